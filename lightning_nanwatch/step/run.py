@@ -16,6 +16,7 @@ from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.step.capture import Capturer
 from lightning_nanwatch.step.checkpoints import Checkpoints
+from lightning_nanwatch.step.folders import incident_folder
 from lightning_nanwatch.step.investigation import Investigator
 from lightning_nanwatch.step.listener import Listener
 from lightning_nanwatch.step.patches import Patches
@@ -75,7 +76,7 @@ class Run:
         self.detects = members.settings is not None or bool(members.rescuers)
         """False if only loggers or the eps tuner are present. Failures are then neither stopped nor reported."""
         self.settings = members.settings or Settings()
-        self.folder = self.settings.dirpath or f"{trainer.log_dir}/nanwatch"
+        self.folder = self.settings.dirpath or incident_folder(trainer)
         self.patches = Patches()
         self.ranks = Ranks(trainer)
         precision.agree(self.ranks)
@@ -146,8 +147,6 @@ class Run:
             try:
                 event(listener)
             except Exception as error:
-                if self.ranks.size > 1:
-                    raise
                 self.reporter.failed(type(listener).__name__, error)
 
     def mends(self, record: Record, error: BaseException) -> bool:
