@@ -185,3 +185,69 @@ def foreach_norm(tensors: list[Tensor], order: float, dtype: torch.dtype | None)
 def concatenated(tensors: list[Tensor]) -> Tensor:
     """All elements in one vector, in one call. It is a view if there is only one tensor."""
     return torch._utils._flatten_dense_tensors(tensors)
+
+
+CALL_OVERRIDE = "_compiled_call_impl"
+"""``Module.__call__`` calls this attribute in place of ``plain_call``, unless it is ``None``."""
+
+CALL_METHODS = ("__call__", "_call_impl")
+"""``torch.compile(module)`` keeps the first as it was then, and ``module.compile()`` the second."""
+
+
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    """The module's ``forward`` with its hooks."""
+    return module._call_impl
+
+
+def never_compiled(function: Callable[..., Any]) -> Any:
+    """Dynamo may inline the function, but makes no graph for it alone. Unlike ``disable``, it costs nothing."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+    return function
+
+
+@never_compiled
+def in_compiled_code() -> bool:
+    """Also between two graphs of a compiled function, where dynamo would compile whatever is called."""
+    if torch.compiler.is_compiling():
+        return True
+    callback = torch._C._dynamo.eval_frame.set_eval_frame(None)
+    torch._C._dynamo.eval_frame.set_eval_frame(callback)
+    return callback is not None
+
+
+def is_recording() -> bool:
+    """Whether ``torch.jit.trace`` or ``torch.export`` would write our operators into the user's program."""
+    return torch.jit.is_tracing() or hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
+
+
+def is_transforming() -> bool:
+    """Whether tensors now stand for others: under ``vmap``, ``grad`` and their relatives, or in any tracing."""
+    return (
+        torch._C._functorch.peek_interpreter_stack() is not None
+        or is_recording()
+        or is_faking()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
+
+
+def is_stand_in(tensor: Tensor) -> bool:
+    """Whether the tensor is fake, or is a transform's wrapper, as are the gradients of ``is_grads_batched=True``."""
+    functorch = torch._C._functorch
+    return (
+        isinstance(tensor, torch._subclasses.FakeTensor)
+        or functorch.is_functorch_wrapped_tensor(tensor)
+        or functorch.is_legacy_batchedtensor(tensor)
+    )
+
+
+def unobserved() -> contextlib.AbstractContextManager[Any]:
+    """``no_modes``, for less where there is no dispatch mode. Selective checkpointing has one that counts operators."""
+    return no_modes() if torch._C._len_torch_dispatch_stack() else no_function_modes()
+
+
+def without_function_mode(mode: Any) -> contextlib.AbstractContextManager[Any]:
+    """Leave ``mode`` for a while, if it is the innermost."""
+    innermost = torch.overrides._get_current_function_mode() is mode
+    return torch.overrides._pop_mode_temporarily() if innermost else contextlib.nullcontext()

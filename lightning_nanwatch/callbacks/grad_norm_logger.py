@@ -1,5 +1,6 @@
 """Log true gradient norms."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -10,7 +11,7 @@ from lightning_nanwatch import arguments
 from lightning_nanwatch.flavours import Callback
 from lightning_nanwatch.reporting import series
 from lightning_nanwatch.reporting.heat_map import HeatMap, Scale
-from lightning_nanwatch.step.gradient_norms import GradientNorms
+from lightning_nanwatch.step.gradient_norms import GradientNorms, Norms
 from lightning_nanwatch.step.guard import Guard
 from lightning_nanwatch.step.listener import Listener, Update
 from lightning_nanwatch.step.ranks import Ranks
@@ -47,8 +48,10 @@ class GradNormLogger(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         names = [name for name, _ in pl_module.named_parameters()]
         names = series.select(names, self.include, self.exclude, "GradNormLogger")
-        if trainer.loggers:
-            run = Guard.of(trainer).started(trainer)
+        run = Guard.of(trainer).started(trainer)
+        # Only rank 0 writes, so it may be the only one with a logger. The others' gradients are needed all the same.
+        logs, names = run.ranks.gather((bool(trainer.loggers), names))[0]
+        if logs:
             run.add_listener(lambda: _Logging(run, self, names))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -60,30 +63,35 @@ class GradNormLogger(Callback):
 class _Logging(Listener):
     def __init__(self, run: Run, settings: GradNormLogger, names: Sequence[str]) -> None:
         self._every_n_steps, self._names = settings.every_n_steps, names
-        self._norms = GradientNorms(run, settings.norm_type)
+        self._attempt = functools.partial(run.attempt, "logging gradient norms")
+        self._norms = GradientNorms(run, settings.norm_type, names, self._attempt)
         self._shortlist = series.Shortlist(settings.max_layers)
         self._heat = HeatMap(names, worst_is_high=True)
         self._loss_scale: float | None = None
         run.reporter.dashboard()
 
     def after_backward(self, run: Run) -> None:
-        self._norms.after_backward()
+        self._attempt(self._norms.after_backward)
 
     def wants_norms(self, run: Run) -> bool:
         return run.is_logged(self._every_n_steps)
 
     def before_update(self, run: Run, update: Update) -> None:
         self._loss_scale = update.loss_scale
-        self._norms.before_update(update, by_parameter=run.is_logged(self._every_n_steps))
+        self._attempt(lambda: self._norms.before_update(update, by_parameter=run.is_logged(self._every_n_steps)))
 
     def after_update(self, run: Run, update: Update) -> None:
-        self._norms.after_update(update)
+        self._attempt(self._norms.after_update, update)
 
     def after_step(self, run: Run, record: Record, *, passed: bool) -> None:
         self._norms.end_step()
-        if not run.is_logged(self._every_n_steps):
-            return
-        norms = self._norms.take()
+        if run.is_logged(self._every_n_steps):
+            self._attempt(self._log, run, self._norms.take())
+
+    def training_ended(self, run: Run) -> None:
+        self._attempt(lambda: self._draw(run, last=True))
+
+    def _log(self, run: Run, norms: Norms) -> None:
         by_parameter = {name: norms.by_parameter[name] for name in self._names if name in norms.by_parameter}
         bits = {name: series.bits(norm) for name, norm in by_parameter.items()}
         run.reporter.scalars(
@@ -98,9 +106,6 @@ class _Logging(Listener):
         if bits:
             self._heat.add(run.reporter.step(), {name: value * math.log10(2) for name, value in bits.items()})
         self._draw(run, last=False)
-
-    def training_ended(self, run: Run) -> None:
-        self._draw(run, last=True)
 
     def _draw(self, run: Run, *, last: bool) -> None:
         if self._heat.is_due(last=last):

@@ -52,9 +52,11 @@ class NumericsLogger(Callback):
         modules, parameters = observable_modules(pl_module), [name for name, _ in pl_module.named_parameters()]
         chosen = set(series.select([*modules, *parameters], self.include, self.exclude, "NumericsLogger"))
         modules, parameters = ([name for name in names if name in chosen] for names in (modules, parameters))
+        # Only rank 0 writes, so it may be the only one with a logger. The others' readings are needed all the same.
+        logs, modules, parameters = run.ranks.gather((bool(trainer.loggers), modules, parameters))[0]
         run.add_listener(
             lambda: LayerLogging(
-                run, modules, parameters, self.every_n_steps, self.max_layers, side_pass=self.side_pass
+                run, modules, parameters, self.every_n_steps, self.max_layers, side_pass=self.side_pass, logs=logs
             )
         )
 

@@ -1,13 +1,11 @@
-"""Statistics of many layers' tensors, gathered over a step and over all ranks."""
+"""Statistics of many layers' tensors, gathered over a step in a form that can be reduced over ranks."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torchmetrics import Metric
 
 from lightning_nanwatch.numerics.norms import widest_float
 from lightning_nanwatch.numerics.sampling import SAMPLE, as_rows, sample
@@ -77,21 +75,15 @@ def _summarise(rows: Tensor) -> tuple[Tensor, Tensor]:
     return torch.stack([peak, rms, count, (rows.shape[1] - finite.count_nonzero(1)).float()], 1), magnitudes
 
 
-class Statistics(Metric):
-    """One entry for each of ``layers``. It belongs to no module, and so to no ``state_dict``."""
-
-    full_state_update = False
-    maxima: Tensor
-    """Two rows: each layer's peak, and the share of the dtype's range that it takes."""
-    totals: Tensor
-    """``sums``, and then ``exponents``. Each state costs a collective, so there are only two."""
+class Statistics:
+    """One entry for each of ``layers``."""
 
     def __init__(self, layers: int, device: torch.device) -> None:
-        super().__init__(dist_sync_fn=_all_reduce)
-        wide = widest_float(device)
-        self.add_state("maxima", torch.zeros(2, layers, dtype=wide), "max")
-        self.add_state("totals", torch.zeros(6 * layers + _BINS, dtype=wide), "sum")
-        self.to(device)
+        self.device = device
+        self.maxima = torch.zeros(2, layers, dtype=widest_float(device), device=device)
+        """Two rows: each layer's peak, and the share of the dtype's range that it takes. Of ranks, the largest."""
+        self.totals = self.maxima.new_zeros(6 * layers + _BINS)
+        """``sums``, and then ``exponents``. Of ranks, the sum."""
 
     @property
     def sums(self) -> Tensor:
@@ -123,30 +115,16 @@ class Statistics(Metric):
         """To the histogram alone."""
         self.exponents.add_(_exponent_counts(rows.abs().float().nan_to_num_(0, 0)))
 
-    def compute(self) -> Tensor:
-        """Each layer's statistics and count of readings, then the histogram: one vector, for one host read."""
+    def read(self) -> tuple[dict[int, LayerStatistics], list[float]]:
+        """The layers that had a reading, and the histogram of exponents, in one host read."""
         squares, count, non_finite, nonzero, underflow, readings = self.sums.unbind(1)
         rms, lost = (squares / count.clamp_min(1)).sqrt(), underflow / nonzero.clamp_min(1)
         table = torch.stack([self.maxima[0], rms, non_finite, -self.maxima[1].log2(), lost, readings], 1)
-        return torch.cat([table.flatten(), self.exponents])
-
-    def take(self) -> tuple[dict[int, LayerStatistics], list[float]]:
-        """The layers that had a reading on any rank, and the histogram of exponents. Then start afresh."""
-        self.update([])  # a rank without readings still takes part
-        table, histogram = self.compute().cpu().split([self.sums.numel(), _BINS])
-        self.reset()
+        table, histogram = torch.cat([table.flatten(), self.exponents]).cpu().split([table.numel(), _BINS])
         table = table.view(-1, 6)
         seen = table[:, 5].nonzero().flatten()
-        return dict(
-            zip(seen.tolist(), map(LayerStatistics._make, table[seen, :5].tolist()), strict=True)
-        ), histogram.tolist()
-
-
-def _all_reduce(state: Tensor, group: Any = None) -> list[Tensor]:
-    """torchmetrics' own way costs a barrier and two all-gathers a state, and memory for every rank's copy."""
-    is_maxima, state = state.dim() == 2, state.clone()
-    dist.all_reduce(state, dist.ReduceOp.MAX if is_maxima else dist.ReduceOp.SUM, group)
-    return [state]
+        layers = map(LayerStatistics._make, table[seen, :5].tolist())
+        return dict(zip(seen.tolist(), layers, strict=True)), histogram.tolist()
 
 
 def _exponent_counts(magnitudes: Tensor) -> Tensor:

@@ -10,12 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_nanwatch import torch_internals
 from lightning_nanwatch.diagnosis.sites import Locator
 from lightning_nanwatch.numerics.statistics import Reading, take_reading
+from lightning_nanwatch.step.interception import intercepting
+from lightning_nanwatch.step.patches import Patches
+from lightning_nanwatch.step.pooling import Attempt
 
 _MOST_LOGITS = 2**22
 """Where logits have to be computed again, only as many samples and queries are taken as give about this many."""
 _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
+_FUSABLE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
 def can_observe(modules: Iterable[nn.Module]) -> bool:
@@ -24,23 +29,33 @@ def can_observe(modules: Iterable[nn.Module]) -> bool:
 
 
 class AttentionLogits(TorchFunctionMode):
-    def __init__(self, root: nn.Module, attempt: Callable[..., Any]) -> None:
+    def __init__(self, root: nn.Module, attempt: Attempt) -> None:
         super().__init__()
         self.readings: list[tuple[str, Reading]] = []
         """With the name of the module that attended."""
         self._root, self._attempt = root, attempt
         self._locator: Locator | None = None
 
+    def attach(self, patches: Patches) -> None:
+        patches.enter_context(self)
+        # ``can_observe`` cannot know of a module that the step itself copies, or puts in eval mode.
+        patches.enter_context(intercepting(lambda each: isinstance(each, _FUSABLE) and not each.training, self._aside))
+
+    def _aside(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with torch_internals.without_function_mode(self):
+            return call(*args, **kwargs)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if not torch.compiler.is_compiling() and func in _WATCHED:
-            self._attempt("reading attention logits", self._read, func, args, kwargs)
+        if not torch.compiler.is_compiling() and func in _WATCHED and not torch_internals.is_transforming():
+            with torch_internals.unobserved():
+                self._attempt(self._read, func, args, kwargs)
         return result
 
     def _read(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         first = args[0] if args else kwargs.get("query", kwargs.get("input"))
-        if type(first) is not Tensor or first.is_nested or not first.numel():
+        if type(first) is not Tensor or first.is_nested or first.is_meta or not first.numel():
             return
         self._locator = self._locator or Locator(self._root)
         name = self._locator.here(None, "").module or ""

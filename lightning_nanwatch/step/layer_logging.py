@@ -1,18 +1,24 @@
-"""Take the readings of sampled steps, and hand their statistics to the loggers."""
+"""Take the readings of sampled steps, and hand their statistics to the loggers.
 
+The ranks meet only when a logged step or a validation loop ends, and then whatever has failed on any of them.
+"""
+
+import functools
 from collections.abc import Sequence
 
 from lightning_nanwatch.incident import listed
 from lightning_nanwatch.numerics import eps as eps_rules
-from lightning_nanwatch.numerics.statistics import LayerStatistics, Statistics
+from lightning_nanwatch.numerics.statistics import LayerStatistics, Reading, Statistics
 from lightning_nanwatch.reporting.early_warning import EarlyWarning
 from lightning_nanwatch.reporting.layer_curves import LayerCurves
 from lightning_nanwatch.step import attention, check, probes
 from lightning_nanwatch.step.listener import Listener, Update
 from lightning_nanwatch.step.patches import Patches
+from lightning_nanwatch.step.pooling import Attempt
+from lightning_nanwatch.step.readings import Readings
 from lightning_nanwatch.step.record import Record
 from lightning_nanwatch.step.run import Run
-from lightning_nanwatch.step.weight_statistics import WeightReading
+from lightning_nanwatch.step.weight_statistics import WeightReading, WeightTable
 
 _VALIDATION_INTERVAL = 50
 _ATTENTION_RETRY = 20
@@ -28,13 +34,25 @@ class LayerLogging(Listener):
         max_layers: int | None,
         *,
         side_pass: bool,
+        logs: bool,
     ) -> None:
+        """``logs`` is whether there is a logger to write to. It and the names are the same on every rank."""
         self._root, self._modules, self._parameters = run.trainer.lightning_module, modules, parameters
-        self._every_n_steps, self._side_pass = every_n_steps, side_pass
+        self._every_n_steps, self._side_pass, self._logs = every_n_steps, side_pass, logs
         self._attending = ["", *modules]
-        sizes = {"activations": modules, "gradients": modules, "validation": modules, "attention": self._attending}
-        self._statistics = {kind: Statistics(len(names), run.ranks.device) for kind, names in sizes.items()}
-        self._statistics["weights"] = Statistics(1, run.ranks.device)
+        self._attempt = functools.partial(run.attempt, "logging the layers' statistics")
+        sizes = {
+            "activations": len(modules),
+            "gradients": len(modules),
+            "attention": len(self._attending),
+            "weights": 1,
+        }
+        self._statistics = {kind: Statistics(size, run.ranks.device) for kind, size in sizes.items()}
+        self._statistics["validation"] = Statistics(len(modules), run.ranks.device)
+        self._updates = WeightTable(parameters, run.ranks.device)
+        tables = {kind: self._statistics[kind] for kind in (sizes if logs else ["activations"])}
+        self._training = Readings({**tables, "updates": self._updates}, run.ranks, self._attempt)
+        self._validation = Readings({"activations": self._statistics["validation"]}, run.ranks, self._attempt)
         self._curves = LayerCurves(run.reporter, modules, max_layers)
         self._warning = EarlyWarning(run.reporter)
         self._compiled = probes.compiled_modules(self._root)
@@ -49,40 +67,84 @@ class LayerLogging(Listener):
         interval = self._every_n_steps or _VALIDATION_INTERVAL
         if not (run.is_logged(self._every_n_steps) if training else record.batch_idx % interval == 0):
             return
-        if not training and (record.stage != "validate" or not run.trainer.loggers):
+        if not training and (record.stage != "validate" or not self._logs):
             return
-        compiled = self._compiled
-        rerun = run.rerun([record]) if compiled and self._side_pass and (training or run.ranks.size == 1) else None
+        readings, rerun = self._training if training else self._validation, None
+        if self._compiled and self._side_pass and (training or run.ranks.size == 1):
+            rerun = self._attempt(run.rerun, [record])
+            rerun = None if run.ranks.any(rerun is None) else rerun  # ranks replay together or not at all
         self._in_side_pass = rerun is not None
         if rerun is not None:
             with Patches() as own:
-                self._attach(run, own, set(), training=training)
-                rerun.run(looking_for="exception")
+                readings.attempt()(self._attach, run, own, readings, set())
+                readings.attempt()(lambda: rerun.run(looking_for="exception"))
             return
-        if compiled and not self._side_pass:
-            self._explain_gaps(run, compiled)
-        self._attach(
-            run,
-            patches,
-            compiled | probes.fused_modules(run.survey.modules.values()),
-            training=training,
-            eager=not compiled,
-        )
+        if self._compiled and not self._side_pass:
+            self._attempt(self._explain_gaps, run, self._compiled)
+        readings.attempt()(self._attach, run, patches, readings, self._compiled)
 
     def before_update(self, run: Run, update: Update) -> None:
         self._gradient_scale = 1.0 if self._in_side_pass else update.loss_scale or 1.0
-        if run.is_logged(self._every_n_steps) and update.finite and run.trainer.loggers and update.has_gradients:
-            owned, named = set(map(id, check.parameters_in(update.optimizer))), run.survey.parameters
-            chosen = {name: named[name] for name in self._parameters if id(named.get(name)) in owned}
-            self._weights = WeightReading(chosen, run.ranks)
+        self._weights = None
+        if run.is_logged(self._every_n_steps) and update.finite and self._logs and update.has_gradients:
+            self._weights = self._training.attempt("weights", "updates")(self._read_weights, run, update)
 
     def after_update(self, run: Run, update: Update) -> None:
         weights, self._weights = self._weights, None
-        if weights is None:
+        if weights is not None:
+            self._training.attempt("weights", "updates")(self._finish_weights, weights)
+            self._attempt(self._log_eps, run, update)
+
+    def after_step(self, run: Run, record: Record, *, passed: bool) -> None:
+        self._weights = None
+        if run.is_logged(self._every_n_steps):
+            self._training.pool(functools.partial(self._log_step, run))
+
+    def evaluation_ended(self, run: Run) -> None:
+        if run.trainer.validating and self._logs:
+            self._validation.pool(lambda: self._curves.validation(self._read("validation", self._modules)[0]))
+
+    def training_ended(self, run: Run) -> None:
+        self._weights = None
+        self._attempt(lambda: self._curves.draw(last=True))
+
+    def _attach(self, run: Run, patches: Patches, readings: Readings, skipped: set[int]) -> None:
+        readers = probes.Probes(run.survey.modules, self._modules, readings.attempt)
+        if readings is self._validation:
+            self._collect_later(patches, readings.attempt("activations"), "validation", readers.activations)
+            readers.attach(patches, skipped, ())
             return
+        self._order = readers.order
+        self._collect_later(patches, readings.attempt("activations"), "activations", readers.activations)
+        self._collect_later(patches, readings.attempt("gradients"), "gradients", readers.gradients)
+        readers.attach(patches, skipped, self._curves.with_gradients if self._logs else ())
+        # Looking slows every operator, so a model that has shown no attention is looked at only now and then.
+        looks = self._logs and not skipped and self._samples_without_attention % _ATTENTION_RETRY == 0
+        if looks and attention.can_observe(run.survey.modules.values()):
+            logits = attention.AttentionLogits(self._root, readings.attempt("attention"))
+            patches.callback(readings.attempt("attention"), self._collect_logits, logits)
+            logits.attach(patches)
+
+    def _collect_later(self, patches: Patches, attempt: Attempt, kind: str, found: list[tuple[int, Reading]]) -> None:
+        patches.callback(attempt, self._statistics[kind].update, found)
+
+    def _collect_logits(self, logits: attention.AttentionLogits) -> None:
+        positions = {name: index for index, name in enumerate(self._attending)}
+        self._statistics["attention"].update(
+            [(positions[name], each) for name, each in logits.readings if name in positions]
+        )
+
+    def _read_weights(self, run: Run, update: Update) -> WeightReading:
+        owned, named = set(map(id, check.parameters_in(update.optimizer))), run.survey.parameters
+        chosen = {name: named[name] for name in self._parameters if id(named.get(name)) in owned}
+        return WeightReading(chosen, run.ranks.device)
+
+    def _finish_weights(self, weights: WeightReading) -> None:
         for _, rows in weights.before:
             self._statistics["weights"].add_exponents(rows)
-        self._curves.weights(*weights.finish())
+        self._updates.add(weights)
+
+    def _log_eps(self, run: Run, update: Update) -> None:
         index, ratios = run.index_of(update.optimizer), {}
         for position, group in enumerate(update.optimizer.param_groups):
             typical = eps_rules.typical_denominator(update.optimizer, group)
@@ -90,50 +152,25 @@ class LayerLogging(Listener):
                 ratios[f"nanwatch.sqrt_v_over_eps/optimizer{index}.group{position}"] = typical / group["eps"]
         run.reporter.scalars(ratios)
 
-    def after_step(self, run: Run, record: Record, *, passed: bool) -> None:
-        self._weights = None
-        if not run.is_logged(self._every_n_steps):
-            return
-        activations, histogram = self._take("activations", self._modules)
+    def _log_step(self, run: Run) -> None:
+        activations, histogram = self._read("activations", self._modules)
         # Of layers that are equally bad, the first to finish is the source: the others pass its result on.
         ranking = {self._modules[index]: position for position, index in enumerate(self._order)}
         self._warning.observe(run.trainer.global_step, activations, ranking)
-        if run.trainer.loggers:
-            gradients, of_gradients = self._take("gradients", self._modules)
-            self._curves.training(activations, gradients, self._gradient_scale)
-            self._curves.attention(self._take("attention", self._attending)[0])
-            weights = self._statistics["weights"].take()[1]
-            self._curves.exponents({"activations": histogram, "gradients": of_gradients, "weights": weights})
-            self._curves.draw(last=False)
+        if not self._logs:
+            return
+        gradients, of_gradients = self._read("gradients", self._modules)
+        logits, weights = self._read("attention", self._attending)[0], self._statistics["weights"].read()[1]
+        self._samples_without_attention = 0 if logits else self._samples_without_attention + 1
+        if (updates := self._updates.read(run.ranks.size / run.ranks.flat_shards)).norms:
+            self._curves.weights(*updates)
+        self._curves.training(activations, gradients, self._gradient_scale)
+        self._curves.attention(logits)
+        self._curves.exponents({"activations": histogram, "gradients": of_gradients, "weights": weights})
+        self._curves.draw(last=False)
 
-    def evaluation_ended(self, run: Run) -> None:
-        if run.trainer.validating and run.trainer.loggers:
-            self._curves.validation(self._take("validation", self._modules)[0])
-
-    def training_ended(self, run: Run) -> None:
-        self._curves.draw(last=True)
-
-    def _attach(self, run: Run, patches: Patches, skipped: set[int], *, training: bool, eager: bool = True) -> None:
-        readers, logits = probes.Probes(run.survey.modules, self._modules, run.attempt), None
-        patches.callback(run.attempt, "reducing activations", lambda: self._collect(readers, logits, training))
-        readers.attach(patches, skipped, self._curves.with_gradients if run.trainer.loggers else ())
-        # Looking slows every operator, so a model that has shown no attention is looked at only now and then.
-        looks = training and eager and self._samples_without_attention % _ATTENTION_RETRY == 0
-        if looks and run.trainer.loggers and attention.can_observe(run.survey.modules.values()):
-            logits = patches.enter_context(attention.AttentionLogits(self._root, run.attempt))
-
-    def _collect(self, readers: probes.Probes, logits: attention.AttentionLogits | None, training: bool) -> None:
-        self._statistics["activations" if training else "validation"].update(readers.activations)
-        if training:
-            self._order = readers.order
-            self._statistics["gradients"].update(readers.gradients)
-            positions = {name: index for index, name in enumerate(self._attending)}
-            found = [(positions[name], each) for name, each in (logits.readings if logits else ()) if name in positions]
-            self._statistics["attention"].update(found)
-            self._samples_without_attention = 0 if found else self._samples_without_attention + 1
-
-    def _take(self, kind: str, names: Sequence[str]) -> tuple[dict[str, LayerStatistics], list[float]]:
-        layers, histogram = self._statistics[kind].take()
+    def _read(self, kind: str, names: Sequence[str]) -> tuple[dict[str, LayerStatistics], list[float]]:
+        layers, histogram = self._statistics[kind].read()
         return {names[index]: statistics for index, statistics in layers.items()}, histogram
 
     def _explain_gaps(self, run: Run, compiled: set[int]) -> None:

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_nanwatch import torch_internals
 from lightning_nanwatch.flavours import is_a
 from lightning_nanwatch.incident import listed
+from lightning_nanwatch.step.float32_layers import HALVES as HALVES
+from lightning_nanwatch.step.float32_layers import in_float32
+from lightning_nanwatch.step.float32_layers import widened as widened
 from lightning_nanwatch.step.patches import Patches
 
-HALVES = (torch.float16, torch.bfloat16)
 _PRECISIONS = {torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed", torch.float32: "32-true"}
 STEP_CONTEXTS = {
     "training_step": "train_step_context",
@@ -85,28 +86,11 @@ def can_widen(trainer: Trainer) -> bool:
     )
 
 
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in HALVES else tensor
-
-
 def widen_layers(patches: Patches, trainer: Trainer, layers: Iterable[str]) -> None:
     """These modules compute in float32, and their results stay float32, since they may not fit anything less."""
     modules = dict(trainer.lightning_module.named_modules()) if layers else {}
     for name in filter(modules.__contains__, layers):
-        # Not hooks: one would have to leave the autocast context that another entered, which cannot be compiled.
-        forward = functools.partial(_in_float32, modules[name].forward, trainer.strategy.root_device.type)
-        patches.set(modules[name], "forward", functools.wraps(modules[name].forward)(forward))
-
-
-def _in_float32(forward: Callable[..., Any], device_type: str, /, *args: Any, **kwargs: Any) -> Any:
-    with torch.autocast(device_type, enabled=False):
-        return forward(*map(_widened_argument, args), **{key: _widened_argument(each) for key, each in kwargs.items()})
-
-
-def _widened_argument(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return widened(value)
-    return apply_to_collection(value, Tensor, widened) if type(value) in (tuple, list, dict) else value
+        patches.enter_context(in_float32(modules[name], trainer.strategy.root_device.type))
 
 
 def stand_in_parameters(

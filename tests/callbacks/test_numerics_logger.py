@@ -153,11 +153,11 @@ def test_a_compiled_model_is_never_recompiled_and_its_panels_are_filled_or_expla
         assert capsys.readouterr().err.count("side_pass=True") == len(texts(curve.folder, "nanwatch/warning")) == 1
 
 
-def test_no_hook_stays_attached_between_sampled_steps():
+def test_calls_are_intercepted_on_sampled_steps_only():
     attached = []
-    model = Toy(lambda model, x, y: attached.append(len(model.body[0]._forward_hooks)) or model.body(x).mean())
+    model = Toy(lambda model, x, y: attached.append(bool(model.body[0]._compiled_call_impl)) or model.body(x).mean())
     logged(model, NanWatch())
-    assert attached == [0, 0, 0, 1] * 2
+    assert attached == [False, False, False, True] * 2
 
 
 def test_a_thousand_modules_stay_readable_and_the_worst_is_kept():
