@@ -1,0 +1,149 @@
+"""The records of one batch."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_nanwatch.data.part import Flaw, Part
+from lightning_nanwatch.data.record_id import RecordId
+from lightning_nanwatch.data.slicing import part_at, with_part
+from lightning_nanwatch.nesting import tensors_in
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A batch that lacks some records."""
+
+    batch: Any
+    collated_anew: bool
+    """If so it is as the loader would give it, and has yet to be transferred. If not it was cut from the given one."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Positions count the records of all loaders, one loader after another. They needn't be rows of any tensor.
+
+    It holds no batch, and reads no tensor until it is asked. If a dataset or a collate_fn raises when records are
+    fetched again, the answer is that nothing is known.
+    """
+
+    parts: tuple[Part, ...]
+    transformed: bool = False
+    """Whether code of the user's has had the batch since it was collated."""
+    frame: Any = None
+    """The batch as it was collated, with ``None`` in place of each loader's share."""
+
+    @classmethod
+    def unknown(cls, why: str) -> "Contents":
+        return cls((Part(None, (), None, why_no_draw=why),))
+
+    @property
+    def size(self) -> int | None:
+        sizes = [part.size for part in self.parts if part.size is not None]
+        return sum(sizes) if len(sizes) == len(self.parts) else None
+
+    @property
+    def left_out(self) -> tuple[RecordId, ...]:
+        """The banned records that were drawn for this batch, and never fetched."""
+        return tuple(record for part in self.parts if part.draw for record in part.draw.left_out)
+
+    @property
+    def all_banned(self) -> bool:
+        """Whether some loader drew nothing but banned records. They are all still in the batch."""
+        return any(part.draw.all_banned for part in self.parts if part.draw)
+
+    def ids(self) -> list[RecordId] | None:
+        return None if isinstance(self._ids, str) else list(self._ids)
+
+    @property
+    def why_unknown(self) -> str | None:
+        """Why ``ids()`` is ``None``, and what to do about it."""
+        return self._ids if isinstance(self._ids, str) else None
+
+    def non_finite(self, batch: Any, fields: Collection[str] | None = None) -> dict[int, tuple[Flaw, ...]]:
+        """The records that are known to hold a NaN or an infinity, in ``fields`` or anywhere, by position."""
+        found: dict[int, tuple[Flaw, ...]] = {}
+        for start, part in self._starts():
+            with contextlib.suppress(Exception):
+                for position, flaw in part.flaws(part_at(batch, part.place), _path_of(batch, part), fields):
+                    found[start + position] = (*found.get(start + position, ()), flaw)
+        return dict(sorted(found.items()))
+
+    def records_of_rows(self, batch: Any, field: str, rows: Iterable[int]) -> list[int] | None:
+        """The positions of the records that own these indices along the first axis of ``field``."""
+        for start, part in self._starts():
+            with contextlib.suppress(Exception):
+                if owners := part.owners(part_at(batch, part.place), _path_of(batch, part), field):
+                    return sorted({start + owners[row] for row in rows})
+        return None
+
+    def without(self, batch: Any, positions: Collection[int]) -> Iterator[Candidate]:
+        """The best first. There is none if a loader would be left without a record."""
+        shares = [(part, kept) for part, kept in self._kept(positions) if part.size]
+        if not shares or not all(kept for _, kept in shares):
+            return
+        candidates: list[Candidate] = []
+        with contextlib.suppress(Exception):
+            # Hooks must not see a share for a second time, so with them either all are collated anew or none is.
+            anew = self.transformed and all(part.draw for part, _ in shares)
+            changed = [(part, kept) for part, kept in shares if anew or len(kept) != part.size]
+            options = [self._options(batch, part, kept, anew) for part, kept in changed]
+            for choice in itertools.product(*options):
+                whole = self.frame if anew else batch
+                for (part, _), share in zip(changed, choice, strict=True):
+                    whole = with_part(whole, part.place, share.batch)
+                candidates.append(Candidate(whole, any(share.collated_anew for share in choice)))
+        yield from candidates
+
+    def less(self, positions: Collection[int]) -> "Contents":
+        """The contents of a candidate of ``without(batch, positions)``."""
+        try:
+            parts = tuple(part if len(kept) == part.size else part.only(kept) for part, kept in self._kept(positions))
+        except Exception as error:
+            return Contents.unknown(f"the records could not be fetched again ({type(error).__name__}: {error})")
+        return dataclasses.replace(self, parts=parts) if parts else self
+
+    @functools.cached_property
+    def _ids(self) -> list[RecordId] | str:
+        found: list[RecordId] = []
+        for part in self.parts:
+            try:
+                ids = part.ids()
+            except Exception as error:
+                ids = f"the ids could not be read ({type(error).__name__}: {error})"
+            if isinstance(ids, str):
+                return ids if part.name is None else f"in loader {part.name!r}, {ids}"
+            found += ids
+        return found
+
+    def _starts(self) -> list[tuple[int, Part]]:
+        if self.size is None:
+            return []
+        starts = itertools.accumulate((part.size or 0 for part in self.parts), initial=0)
+        return list(zip(starts, self.parts, strict=False))
+
+    def _kept(self, positions: Collection[int]) -> list[tuple[Part, list[int]]]:
+        gone = set(positions)
+        return [
+            (part, [at for at in range(part.size or 0) if start + at not in gone]) for start, part in self._starts()
+        ]
+
+    def _options(self, batch: Any, part: Part, kept: list[int], anew: bool) -> list[Candidate]:
+        slices = [] if anew else [Candidate(share, False) for share in part.slices(part_at(batch, part.place), kept)]
+        if slices or (self.transformed and not anew):
+            return slices
+        return [Candidate(share, True) for share in part.collated(kept)]
+
+
+def _path_of(batch: Any, part: Part) -> str:
+    """The expression that leads to the part's share of the batch."""
+    if not part.place:
+        return "batch"
+    marker = torch.empty(0)
+    return next(path for path, found in tensors_in(with_part(batch, part.place, marker), "batch") if found is marker)

@@ -1,0 +1,148 @@
+"""Observe which indices a DataLoader turns into which batch, without changing the loader or its sampler.
+
+The private names of torch that this needs, all of a loader's iterator:
+
+- ``_BaseDataLoaderIter.__init__`` is replaced for the length of one ``iter(loader)``. An iterator with workers draws
+  its first indices before its constructor returns.
+- ``_next_index`` gives the indices of a batch, and ``_next_data`` the batch. Both run in the main process.
+- ``_send_idx`` numbers the tasks of the workers, and ``_task_info`` holds those that have not been delivered.
+- ``DataLoader._iterator`` is the iterator that persistent workers keep from one epoch to the next.
+"""
+
+import contextlib
+import operator
+import threading
+import weakref
+from collections import deque
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, dataloader
+
+from lightning_nanwatch.data.draw import Draw
+from lightning_nanwatch.data.record_id import LoaderName, RecordId
+
+_MOST_UNCLAIMED = 4
+"""How many batches a loop may fetch ahead of the one that it asks about."""
+_CLASS_LOCK = threading.RLock()
+
+
+class Tap:
+    """Iterate over this in place of a loader whose dataset has indices. Other users of the loader notice nothing.
+
+    A batch is recognised by its identity, so a subclass that skips or reorders batches can't cause a wrong name.
+    """
+
+    def __init__(self, loader: DataLoader, name: LoaderName, banned: Collection[RecordId] | None = None) -> None:
+        self._loader, self._name, self._banned = loader, name, banned
+        self._iterators: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._unclaimed: deque[tuple[Any, Draw | None]] = deque(maxlen=_MOST_UNCLAIMED)
+        self._why_unseen = (
+            f"{type(loader).__name__} doesn't hand on the batches of torch's iterator as they are, "
+            "or began to fetch before it was watched"
+        )
+
+    def claim(self, batch: Any) -> Draw | str:
+        """What was drawn for this batch, or why that isn't known. It can be asked once."""
+        for age, (delivered, draw) in enumerate(reversed(self._unclaimed)):
+            if delivered is batch:
+                for _ in range(len(self._unclaimed) - age):
+                    self._unclaimed.popleft()
+                return draw or "the loader has batch_size=None, so an item of its dataset is a whole batch"
+        return self._why_unseen
+
+    def adopt(self, iterator: Any) -> None:
+        """Observe one of the loader's iterators from now on."""
+        with self._never_raising():
+            if isinstance(iterator, dataloader._BaseDataLoaderIter) and iterator not in self._iterators:
+                self._attach(iterator)
+
+    def close(self) -> None:
+        for iterator in self._iterators:
+            vars(iterator).pop("_next_index", None)
+            vars(iterator).pop("_next_data", None)
+        self._iterators.clear()
+        self._unclaimed.clear()
+
+    def __iter__(self) -> Iterator[Any]:
+        self.adopt(getattr(self._loader, "_iterator", None))
+        with self._adopting():
+            iterator = iter(self._loader)
+        return iterator if self._iterators and iterator in list(self._iterators) else self._started_late(iterator)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is the bare loader."""
+        return operator.getitem, ([self._loader], 0)
+
+    def _started_late(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """A subclass whose ``__iter__`` is a generator makes torch's iterator when its first batch is asked for."""
+        try:
+            with self._adopting():
+                first = [next(iterator)]
+            yield first.pop()
+            while True:  # not ``yield from``, which would start an iterator over if its ``__iter__`` does that
+                yield next(iterator)
+        except StopIteration:
+            return
+
+    @contextlib.contextmanager
+    def _adopting(self) -> Iterator[None]:
+        with _CLASS_LOCK, contextlib.ExitStack() as stack:
+            with self._never_raising():
+                base: Any = dataloader._BaseDataLoaderIter
+                construct = base.__init__
+
+                def construct_and_adopt(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+                    construct(iterator, loader, *args, **kwargs)
+                    if loader is self._loader:
+                        self.adopt(iterator)
+
+                stack.callback(setattr, base, "__init__", construct)
+                base.__init__ = construct_and_adopt
+            yield
+
+    def _attach(self, strong: Any) -> None:
+        # An iterator stops its workers when it is freed, which a reference cycle would put off.
+        iterator = weakref.ref(strong)
+        next_index, next_data = type(strong)._next_index, type(strong)._next_data
+        has_workers = self._loader.num_workers > 0
+        pending: dict[int, Draw | None] = {}
+
+        def watched_next_index() -> Any:
+            this: Any = iterator()
+            drawn = next_index(this)
+            with self._never_raising():
+                task = this._send_idx if has_workers else 0
+                for stale in [number for number in pending if number >= task]:  # from before a reset
+                    del pending[stale]
+                draw = Draw.of(self._loader, self._name, drawn)
+                pending[task] = draw = draw.less_banned(self._banned) if draw and self._banned else draw
+                if draw and draw.left_out:
+                    return draw.only(range(len(draw.keys))).keys
+            return drawn
+
+        def watched_next_data() -> Any:
+            this: Any = iterator()
+            batch = next_data(this)
+            with self._never_raising():
+                waiting = this._task_info if has_workers else ()
+                done = [pending.pop(task) for task in list(pending) if task not in waiting]
+                if len(done) == 1:
+                    self._unclaimed.append((batch, done[0]))
+            return batch
+
+        self._iterators.add(strong)
+        vars(strong).update(_next_index=watched_next_index, _next_data=watched_next_data)
+
+    @contextlib.contextmanager
+    def _never_raising(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._why_unseen = f"the loader's sampler could not be observed ({type(error).__name__}: {error})"

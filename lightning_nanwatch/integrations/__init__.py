@@ -1,0 +1,1 @@
+"""What ties the guard to a training loop."""

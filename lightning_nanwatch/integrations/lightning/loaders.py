@@ -1,0 +1,267 @@
+"""Tell which records are in the batch that a Trainer is about to use.
+
+The private names of Lightning that this needs (those of torch are listed in ``data/tap.py``):
+
+- A loop's ``_combined_loader`` holds its loaders. Its ``_mode`` says whether a batch comes from one or from all.
+- Taps take the place of ``CombinedLoader._flattened`` while Lightning starts to iterate, and stay in the iterator
+  that it makes. That happens in ``fit_loop.setup_data`` after ``_load_combined_loader_states``, in
+  ``epoch_loop.on_run_start``, and in the ``reset`` of the other loops.
+- ``CombinedLoader._iterator`` exists already if ``estimated_stepping_batches`` has been read.
+- ``epoch_loop.advance``, ``_evaluation_step`` and ``_predict_step`` show a batch as it was collated.
+- ``LightningModule._on_before_batch_transfer`` calls that hook on the module or on the datamodule.
+
+If one is missing, the records are unknown, and the error is given as the reason.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_nanwatch.data.contents import Contents
+from lightning_nanwatch.data.draw import Draw, forked_randomness
+from lightning_nanwatch.data.part import Part
+from lightning_nanwatch.data.record_id import LoaderName, RecordId
+from lightning_nanwatch.data.slicing import part_at, with_part
+from lightning_nanwatch.data.tap import Tap
+from lightning_nanwatch.step.patches import Patches
+
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_DEFAULT_HOOKS = ("lightning.pytorch.core.hooks", "pytorch_lightning.core.hooks")
+_STEPS = {"train": "training_step", "validation": "validation_step", "test": "test_step", "predict": "predict_step"}
+
+
+class Loaders:
+    """For one call of ``fit``, ``validate``, ``test`` or ``predict``. Closing ``patches`` takes all of it off.
+
+    Make it in ``setup``. By ``on_fit_start``, workers may have been given their first batches, which stay unknown.
+    Records in ``banned`` and ``banned_in_validation`` are dropped before they are fetched, unless there is an
+    ``id_key``. Both may grow during the run.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        patches: Patches,
+        id_key: str | int | None = None,
+        banned: Collection[RecordId] | None = None,
+        banned_in_validation: Collection[RecordId] | None = None,
+    ) -> None:
+        self._trainer, self._id_key = trainer, id_key
+        self._banned = {"train": banned, "validation": banned_in_validation} if id_key is None else {}
+        self._lineups: dict[str, _Lineup] = {}
+        self._iterating: dict[str, bool] = {}
+        self._fetched: dict[tuple[str, int], Callable[[Any], Contents]] = {}
+        self._failure: str | None = None
+        patches.callback(self._close)
+        with self._never_raising():
+            self._transformed = _has_transfer_hooks(trainer)
+            self._install(patches)
+
+    def contents(self, batch: Any, stage: str, dataloader_idx: int = 0) -> Contents:
+        """From a batch-start hook. ``stage`` is ``"train"``, ``"validation"``, ``"test"`` or ``"predict"``."""
+        if self._failure:
+            return Contents.unknown(self._failure)
+        if self._iterating.get(stage):
+            return Contents.unknown(f"{_STEPS[stage]} fetches its own batches; let it take batch, not dataloader_iter")
+        if (describe := self._fetched.get((stage, dataloader_idx))) is None:
+            return Contents.unknown(f"Lightning's own loop wasn't seen to fetch this {stage} batch")
+        try:
+            return describe(batch)
+        except Exception as error:
+            return Contents.unknown(_reason(error))
+
+    def transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
+        """What Lightning does to a collated batch before the step. The random state stays as it is."""
+        trainer = self._trainer
+        with forked_randomness(trainer.strategy.root_device):
+            batch = trainer.precision_plugin.convert_input(batch)
+            batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
+            return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
+
+    def _install(self, patches: Patches) -> None:
+        module, loop, starting = self._trainer.lightning_module, self._trainer.fit_loop, contextlib.ExitStack()
+        for stage, step in _STEPS.items():
+            self._iterating[stage] = "dataloader_iter" in inspect.signature(getattr(module, step)).parameters
+
+        def setup_data(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with starting:
+                return original(*args, **kwargs)
+
+        def load_states(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            starting.enter_context(self._tapped("train"))
+
+        if self._trainer.state.fn == "fit" and not self._iterating["train"]:
+            patches.wrap(loop, "setup_data", setup_data)
+            patches.wrap(loop, "_load_combined_loader_states", load_states)
+            patches.wrap(loop.epoch_loop, "on_run_start", self._with_taps("train"))
+            patches.wrap(loop.epoch_loop, "advance", self._advance)
+            if loop._combined_loader is not None:
+                self._lineup("train").join_late()
+        for stage in ("validation", "test", "predict"):
+            if not self._iterating[stage]:
+                step = "_predict_step" if stage == "predict" else "_evaluation_step"
+                patches.wrap(self._loop(stage), "reset", self._with_taps(stage))
+                patches.wrap(self._loop(stage), step, functools.partial(self._evaluate, stage))
+
+    def _advance(self, original: Callable[..., Any], data_fetcher: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(_Overheard(data_fetcher, functools.partial(self._note, "train")), *args, **kwargs)
+        finally:
+            self._fetched.clear()
+
+    def _evaluate(self, stage: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._note(stage, args)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._fetched.clear()
+
+    def _with_taps(self, stage: str) -> Callable[..., Any]:
+        def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self._tapped(stage):
+                return original(*args, **kwargs)
+
+        return wrapper
+
+    @contextlib.contextmanager
+    def _tapped(self, stage: str) -> Iterator[None]:
+        with Patches() as patches:
+            with self._never_raising():
+                if not self._failure:
+                    lineup = self._lineup(stage)
+                    patches.set(lineup.combined, "_flattened", lineup.iterables)
+            yield
+
+    def _lineup(self, stage: str) -> "_Lineup":
+        combined, known = self._loop(stage)._combined_loader, self._lineups.get(stage)
+        if known and known.loaders is combined.flattened:
+            return known
+        if known:
+            known.close()
+        self._lineups[stage] = _Lineup(combined, self._banned.get(stage))
+        return self._lineups[stage]
+
+    def _loop(self, stage: str) -> Any:
+        trainer = self._trainer
+        validation = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
+        others = {"train": trainer.fit_loop, "test": trainer.test_loop, "predict": trainer.predict_loop}
+        return validation if stage == "validation" else others[stage]
+
+    def _note(self, stage: str, fetched: tuple[Any, ...]) -> None:
+        """Before any hook gets the batch, since one may change it in place."""
+        with self._never_raising():
+            collated, _, dataloader_idx, *_ = fetched
+            lineup = self._lineups[stage]
+            places = {dataloader_idx: ()} if lineup.is_sequential else dict(enumerate(lineup.places))
+            shares = {at: part_at(collated, place) for at, place in places.items()}
+            draws = {at: lineup.claim(at, share) for at, share in shares.items()}
+            frame = functools.reduce(lambda frame, place: with_part(frame, place, None), places.values(), collated)
+
+            def part(at: int, batch: Any) -> Part:
+                name, place, share = lineup.names[at], places[at], shares[at]
+                if share is None:  # in the mode max_size, a loader that has run out
+                    return Part(name, place, 0)
+                # Ids are best read on the host. But a hook may have added them, or moved the rows.
+                if self._transformed:
+                    with contextlib.suppress(LookupError, TypeError):
+                        share = part_at(batch, place)
+                options: dict[str, Any] = {"id_key": self._id_key, "transformed": self._transformed}
+                return Part.of(share, lineup.loaders[at], draws[at], name=name, place=place, **options)
+
+            def describe(batch: Any) -> Contents:
+                return Contents(tuple(part(at, batch) for at in places), self._transformed, frame)
+
+            self._fetched[stage, dataloader_idx] = describe
+
+    def _close(self) -> None:
+        for lineup in self._lineups.values():
+            lineup.close()
+        self._lineups.clear()
+
+    @contextlib.contextmanager
+    def _never_raising(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._failure = _reason(error)
+
+
+class _Overheard:
+    """A data fetcher that tells ``listener`` of each (batch, batch_idx, dataloader_idx) that it gives."""
+
+    def __init__(self, fetcher: Any, listener: Callable[[Any], None]) -> None:
+        self._fetcher, self._listener = fetcher, listener
+
+    def __next__(self) -> Any:
+        self._listener(fetched := next(self._fetcher))
+        return fetched
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fetcher, name)
+
+
+class _Lineup:
+    """The loaders of one loop, each with its name and its place in the batch."""
+
+    def __init__(self, combined: Any, banned: Collection[RecordId] | None) -> None:
+        self.combined, self.loaders = combined, combined.flattened
+        self.is_sequential = combined._mode == "sequential"
+        self.places = list(_places(combined.iterables, {id(loader) for loader in self.loaders}))
+        self.names = [_name(place) if len(self.loaders) > 1 else None for place in self.places]
+        self.iterables = [
+            loader if _why_no_indices(loader) else Tap(loader, name, banned)
+            for loader, name in zip(self.loaders, self.names, strict=True)
+        ]
+
+    def claim(self, at: int, share: Any) -> Draw | str:
+        iterable = self.iterables[at]
+        return iterable.claim(share) if isinstance(iterable, Tap) else _why_no_indices(iterable)
+
+    def join_late(self) -> None:
+        if (running := self.combined._iterator) is not None:
+            running.iterables = self.iterables
+            for iterable, iterator in zip(self.iterables, running.iterators, strict=False):
+                if isinstance(iterable, Tap):
+                    iterable.adopt(iterator)
+
+    def close(self) -> None:
+        running: Any = getattr(self.combined, "_iterator", None)
+        if getattr(running, "iterables", None) is self.iterables:
+            running.iterables = self.loaders
+        for iterable in self.iterables:
+            if isinstance(iterable, Tap):
+                iterable.close()
+
+
+def _places(tree: Any, leaves: set[int], place: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    if id(tree) in leaves:
+        yield place
+    else:
+        for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from _places(child, leaves, (*place, key))
+
+
+def _name(place: tuple[Any, ...]) -> LoaderName:
+    return place[0] if len(place) == 1 and type(place[0]) is int else "/".join(map(str, place))
+
+
+def _why_no_indices(loader: object) -> str:
+    if not isinstance(loader, DataLoader):
+        return f"the batches come from a {type(loader).__name__}, which is not a DataLoader"
+    return "an iterable dataset has no indices" if isinstance(loader.dataset, IterableDataset) else ""
+
+
+def _has_transfer_hooks(trainer: Trainer) -> bool:
+    owners = [trainer.lightning_module, getattr(trainer, "datamodule", None)]
+    hooks = [getattr(owner, name) for owner in owners if owner is not None for name in _TRANSFER_HOOKS]
+    return any(getattr(hook, "__module__", None) not in _DEFAULT_HOOKS for hook in hooks)
+
+
+def _reason(error: Exception) -> str:
+    return f"Lightning's loaders could not be observed ({type(error).__name__}: {error})"

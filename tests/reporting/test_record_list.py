@@ -1,0 +1,59 @@
+import csv
+from pathlib import Path
+
+import pytest
+
+from lightning_nanwatch.data.record_id import RecordId, Underneath
+from lightning_nanwatch.reporting.record_list import HEADER, Entry, RecordList, count_records
+
+
+def entry(value, loader=None, stage="train"):
+    return Entry(RecordId(loader, value), stage, "body.0 (linear)", 3)
+
+
+def rows():
+    with open("out/records.csv", newline="", encoding="utf-8") as file:
+        return list(csv.reader(file))
+
+
+def test_a_row_says_where_the_record_is_and_what_it_did():
+    record = RecordId("a", 7, Underneath("Digits", 40))
+    RecordList("out").append([Entry(record, "train", "input", 12, 'batch["x"]', (1, 5))])
+    assert rows() == [list(HEADER), ["7", "a", "40", "Digits", "train", "input", 'batch["x"]', "1 5", "12"]]
+
+
+@pytest.mark.parametrize("start", "=+-@\t\r")
+def test_a_formula_stays_text(start):
+    text = f"{start}SUM(1,2)"
+    RecordList("out").append([Entry(RecordId(text, text), "train", text, 0, text)])
+    assert rows()[1].count(f"'{text}") == 4
+
+
+@pytest.mark.parametrize("folder", ["out", "memory://record-list"])
+def test_no_record_is_listed_twice_after_a_resume(folder):
+    ids = [5, -5, "05", "=a", "'=a", 'two\nlines, "é"', "\udc80", 2**70]
+    entries = [*map(entry, ids), entry(5, 0), entry(5, stage="validation")]
+    assert RecordList(folder).append(entries + entries) == 10
+    assert RecordList(folder).append([*entries, entry(6)]) == 1
+    assert count_records(folder) == 11
+
+
+def test_a_row_that_a_kill_cut_short_is_written_again():
+    RecordList("out").append([entry(1), entry(2)])
+    file = Path("out/records.csv")
+    file.write_bytes(file.read_bytes()[:-10])
+    assert RecordList("out").append([entry(1), entry(2)]) == 1
+    assert count_records("out") == 2
+
+
+def test_a_record_whose_write_failed_can_be_added_later():
+    records = RecordList("out")
+    Path("out").touch()
+    with pytest.raises(OSError, match="out"):
+        records.append([entry(1)])
+    Path("out").unlink()
+    assert records.append([entry(1)]) == 1
+
+
+def test_there_is_no_file_without_a_record():
+    assert RecordList("out").append([]) == count_records("out") == 0 and not Path("out").exists()
