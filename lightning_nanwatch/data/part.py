@@ -132,7 +132,7 @@ class Part:
         unplaced = [name for name, axis in axes.items() if axis is None]
         for position, single in enumerate(self._singles(path) if unplaced else []):
             for name in unplaced:
-                if name in single and _is_spoiled(own := single[name]):
+                if name in single and _is_spoiled(own := single[name].to_dense()):
                     # The last axis is one of columns unless records are joined or stacked along it.
                     has_columns = own.ndim > 1 and own.shape[-1] == spoiled[name].shape[-1]
                     yield position, Flaw(name, _columns(~own.isfinite()) if has_columns else ())
@@ -144,7 +144,7 @@ class Part:
             return list(range(len(tensor)))
         owners: list[int] = []
         for position, single in enumerate(self._singles(path)):
-            own = single[field]
+            own = single[field].to_dense()
             # Padding follows a record's own values.
             rows = tensor[len(owners) :][tuple(slice(length) for length in own.shape)].detach().cpu()
             if rows.shape != own.shape or not torch.allclose(rows, own.to(rows), rtol=0, atol=0, equal_nan=True):

@@ -243,7 +243,7 @@ def test_batches_that_workers_deliver_out_of_order_are_named():
 
 
 def test_the_index_underneath_is_given():
-    dataset = Subset(ConcatDataset([Records(3), Subset(Records(), torch.tensor([9, 7]))]), [4, 1])
+    dataset = Subset(ConcatDataset([Records(3), Subset(Records(), np.array([9, 7]))]), [4, 1])
     _, contents = first(DataLoader(dataset, 2))
     assert [record.underneath for record in contents.ids()] == [
         Underneath("Records (part 1)", 7),
