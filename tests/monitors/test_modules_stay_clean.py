@@ -135,7 +135,9 @@ def test_a_layer_that_fell_back_to_float32_is_copied_saved_and_traced_as_any_oth
 @pytest.mark.parametrize("form", ["wrapped", "in place", "layer wrapped", "layer in place", "hooked", "whole"])
 def test_the_layers_fallback_reaches_compiled_code(form):
     torch.compiler.reset()
-    model, options = Toy(through_the_block, block=Block), {"backend": "aot_eager", "fullgraph": form != "whole"}
+    # Dynamo compiles no frame of a bare nn.Linear, and calls that an error under fullgraph.
+    options = {"backend": "aot_eager", "fullgraph": form not in ("whole", "layer in place")}
+    model = Toy(through_the_block, block=Block)
     if form == "hooked":
         model.block.grow.register_forward_hook(lambda module, inputs, output: output + 1)
     if form in ("wrapped", "hooked"):
@@ -276,8 +278,12 @@ def test_a_padded_encoder_is_read_in_validation_and_keeps_its_bits():
 
 
 @pytest.mark.parametrize("first_sampled", [1, 2])
-@pytest.mark.parametrize("form", ["wrapped", "in place", "hooked", "broken", "function"])
-def test_compiled_code_beside_watched_modules_is_compiled_as_often_as_without_us(form, first_sampled):
+@pytest.mark.parametrize(
+    ("form", "extra"), [("wrapped", 0), ("in place", 0), ("broken", 0), ("hooked", 1), ("function", 1)]
+)
+def test_compiled_code_beside_watched_modules_is_compiled_at_most_once_more(form, extra, first_sampled):
+    """Dynamo guards on the stack of function modes, and on ``nn.Module`` itself where a module has hooks."""
+
     def graphs(*callbacks):
         torch.compiler.reset()
         made, model = [], Toy(lambda model, x, y: F.mse_loss(model.body(call(x)), y), block=Block)
@@ -294,10 +300,13 @@ def test_compiled_code_beside_watched_modules_is_compiled_as_often_as_without_us
             call = model.block = torch.compile(model.block, **options)
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*global hooks")
-            fit(model, batches(count=4), *callbacks, logger=True, log_every_n_steps=first_sampled)
-        return made
+            finished = fit(model, batches(count=8), *callbacks, logger=True, log_every_n_steps=first_sampled)
+        return finished, made
 
-    assert graphs(NanWatch()) == graphs()
+    (with_us, ours), (without_us, bare) = graphs(NanWatch()), graphs()
+    assert_same(with_us, without_us)
+    assert len(bare) <= len(ours) <= len(bare) + extra
+    assert {len(graph) for graph in ours} == {len(graph) for graph in bare}
 
 
 def test_two_trainers_in_threads_see_only_their_own_calls_of_a_shared_module():
