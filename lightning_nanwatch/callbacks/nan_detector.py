@@ -25,7 +25,7 @@ class NanDetector(Callback):
             then replay, and reports hold what inspection alone shows.
         save: ``"report"`` writes a folder for each incident, and ``"none"`` nothing. ``"replay"`` adds what
             ``nanwatch replay`` needs, which includes the weights and the failed batch, and so training data.
-        dirpath: Where those folders go, as a path or an fsspec URL. By default ``nanwatch`` in the log directory.
+        dirpath: Where those folders go, as a path or an fsspec URL. By default a ``nanwatch`` folder for the run.
     """
 
     def __init__(

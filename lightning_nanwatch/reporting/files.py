@@ -1,7 +1,9 @@
 """One folder for each incident: ``incident.json``, ``report.md`` and, on request, ``replay.pt``."""
 
 import contextlib
+import dataclasses
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Callable
@@ -27,10 +29,11 @@ class UnreadableFile(ValueError):
 
 
 class IncidentFiles:
-    """The caps count what is in the directory, so they hold across resumed runs."""
+    """Several runs may share the directory. The caps count what is in it, so they hold across resumed runs."""
 
     def __init__(self, dirpath: str, rank: int) -> None:
         self._dirpath, self._rank = dirpath, rank
+        self._chosen: dict[str, str] = {}
 
     def write(self, incident: Incident) -> None:
         """Create or update the incident's folder."""
@@ -53,7 +56,7 @@ class IncidentFiles:
 
     def _put(self, incident: Incident, name: str, write: Callable[[IO[bytes]], object]) -> None:
         filesystem, root = fsspec.core.url_to_fs(self._dirpath)
-        folder, draft = f"{root}/{folder_name(incident)}", f"{root}/.draft-{self._rank}"
+        folder, draft = f"{root}/{self._own_name(incident)}", f"{root}/.draft-{self._rank}"
         if not filesystem.exists(folder) and len(_folders(filesystem, root, "incident.json")) >= MOST_FOLDERS:
             return
         filesystem.makedirs(root, exist_ok=True)
@@ -66,6 +69,39 @@ class IncidentFiles:
             with contextlib.suppress(OSError):
                 filesystem.rm(draft)
             raise
+
+    def _own_name(self, incident: Incident) -> str:
+        name = folder_name(incident)
+        if name not in self._chosen:
+            self._chosen[name] = self._choose_name(incident)
+        return self._chosen[name]
+
+    def _choose_name(self, incident: Incident) -> str:
+        """Another run may have met the same culprit at the same step. Later ones add ``-2``, ``-3``... to the name."""
+        filesystem, root = fsspec.core.url_to_fs(self._dirpath)
+        first, taken = folder_name(incident), []
+        for free in itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2))):
+            if not filesystem.exists(f"{root}/{free}/incident.json"):
+                break
+            taken.append(free)
+        stored = {name: _earlier_count(f"{self._dirpath}/{name}", incident) for name in reversed(taken)}
+        alike = {name: count for name, count in stored.items() if count is not None}
+        if alike and incident.count > 1:  # it began before this run was resumed
+            return min(alike, key=lambda name: abs(incident.count - 1 - alike[name]))
+        # Other ranks write only the replay, and rank 0 may just have written the report.
+        if self._rank and taken and taken[-1] in alike and not has_replay(f"{self._dirpath}/{taken[-1]}"):
+            return taken[-1]
+        return free
+
+
+def _earlier_count(folder: str, incident: Incident) -> int | None:
+    """How often the folder's incident had struck, if it differs from this one only in what a repeat changes."""
+    try:
+        stored = read_incident(folder)
+    except UnreadableFile:
+        return None
+    later = {name: getattr(incident, name) for name in ("count", "outcome", "action", "notes")}
+    return stored.count if dataclasses.replace(stored, **later) == incident else None
 
 
 def folder_name(incident: Incident) -> str:
