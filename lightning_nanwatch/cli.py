@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     again.add_argument("--device", default="cpu", choices=["cpu", "cuda", "mps"], help="default: cpu")
     again.add_argument("--pdb", action="store_true", help="stop in the debugger at the culprit")
     inspect = commands.add_parser("inspect", help="list a checkpoint's non-finite and near-limit tensors")
-    inspect.add_argument("file")
+    inspect.add_argument("file", help="a file of torch.save, such as a Lightning checkpoint, or a safetensors file")
     return parser
 
 
@@ -58,11 +58,13 @@ def _show(path: str) -> int:
             print(f"nanwatch: {error}", file=sys.stderr)
             status = 2
     if incidents or not status:
-        print(f"{len(incidents) or 'No'} incident{'s' * (len(incidents) != 1)} under {path}")
+        noun = "incident" if len(incidents) == 1 else "incidents"
+        print(f"{len(incidents) or 'No'} {noun} under {path}")
     for each in incidents.values():
         print(f"  step {each.step}: {each.count} x {each.culprit} ({each.stage}, {each.kind}): {each.outcome}")
     for folder, incident in incidents.items():
-        print(f"\n{folder}{' (can be replayed)' * files.has_replay(folder)}\n{incident}")
+        title = f"{folder} (can be replayed)" if files.has_replay(folder) else folder
+        print(f"\n{title}\n{incident}")
     return status
 
 
