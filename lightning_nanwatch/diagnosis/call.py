@@ -26,7 +26,8 @@ class Call:
         self._overwritten = {id(tensor) for tensor in self.written}
         self.leaves = [leaf.clone() if id(leaf) in self._overwritten else leaf for leaf in self.live]
         unread = torch_internals.flatten(kwargs.get("out"))[0]
-        if self.kernel in _IGNORES_SELF and self.written or self.kernel.endswith("_like") or "new_" in self.kernel:
+        is_template = func.namespace == "aten" and (self.kernel.endswith("_like") or self.kernel.startswith("new_"))
+        if self.kernel in _IGNORES_SELF and self.written or is_template:
             unread += args[:1]
         self.inputs = [
             index

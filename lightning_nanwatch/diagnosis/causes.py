@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from lightning_nanwatch.diagnosis.evidence import SPREADS, has_word, so_many
 from lightning_nanwatch.diagnosis.graph import Evidence, Origin, Value
 from lightning_nanwatch.diagnosis.origins import PRODUCTS
 from lightning_nanwatch.numerics.spans import dtype_name, number
@@ -107,7 +108,7 @@ def behind_a_mask(clues: Clues, plain: Explanation) -> Explanation:
     where = f"{hider} hides it" if hider else "it is left out of the loss"
     cause = f"{plain.cause}; {where}, and the backward pass multiplies it by that element's zero gradient, giving NaN"
     selecting = {"where", "index", "masked_select", "masked_fill", "gather", "nan_to_num", "index_select", "nll_loss"}
-    if hider and hider.op not in selecting | {"index_put", "nansum", "nanmean"} and not hider.op.startswith("clamp"):
+    if hider and hider.op not in selecting | {"index_put", "nansum", "nanmean"} and not has_word(hider.op, "clamp"):
         return Explanation(plain.kind, cause, plain.advice)
     kind = plain.kind if plain.kind.endswith("underflow") or plain.kind == "bad_data" else "discarded_branch"
     return Explanation(kind, cause, "; or ".join(filter(None, [_MASK_FIRST, plain.advice])))
@@ -124,7 +125,7 @@ def outside_tensor(
     phase: str, name: str, dtype: torch.dtype, worst: str, count: int, rows: tuple[int, ...]
 ) -> Explanation:
     """The explanation for a tensor that was non-finite before the step read it."""
-    held = f"{name} ({dtype_name(dtype)}) held {count:,} {worst} value{'s' * (count != 1)} when the step began"
+    held = f"{name} ({dtype_name(dtype)}) held {so_many(count, f'{worst} value')} when the step began"
     if phase == "input":
         advice = "repair or filter these samples in the dataset; if NaN marks a missing value, select around it first"
         if worst != "nan" and dtype == torch.float16:
@@ -155,10 +156,10 @@ def _ctc_lengths(clues: Clues) -> Explanation | None:
 
 def _masked_softmax(clues: Clues) -> Explanation | None:
     rows, mask = clues.evidence.masked_rows, clues.origin.fed_by
-    fused = mask is not None and "attention" in clues.value.kernel
+    fused = mask is not None and has_word(clues.value.kernel, "attention")
     if not rows and not fused:
         return None
-    cause = f"{rows:,} row{'s' * (rows != 1)} of the softmax" if rows else "a row of the attention"
+    cause = f"{so_many(rows, 'row')} of the softmax" if rows else "a row of the attention"
     return Explanation(
         "masked_softmax",
         f"{cause} held nothing but -inf{_from(mask)}",
@@ -171,7 +172,7 @@ def _empty_reduction(clues: Clues) -> Explanation | None:
     if clues.evidence.too_few is None:
         return None
     advice = "take the sum and divide it by count.clamp_min(1), or leave the term out when there is nothing to reduce"
-    if clues.value.kernel.startswith(("std", "var")):
+    if clues.value.kernel in SPREADS:
         advice = "pass correction=0, or set drop_last=True if a short last batch is the reason"
     return Explanation("empty_reduction", f"{clues.op} is {clues.evidence.worst}: {clues.evidence.too_few}", advice)
 
@@ -190,18 +191,18 @@ def _masked_value_used(clues: Clues) -> Explanation | None:
 
 
 def _constant(clues: Clues) -> Explanation | None:
-    if not clues.origin.meant and all(map(math.isfinite, clues.value.scalars)) or "norm" in clues.value.kernel:
+    if not clues.origin.meant and all(map(math.isfinite, clues.value.scalars)) or _is_norm(clues.value.kernel):
         return None
     cause = f"{clues.op} was given {clues.evidence.worst} as a Python number, and nothing masks it afterwards"
     return Explanation("constant", cause, "use a finite value, or leave these elements out of the loss")
 
 
 def _lost_eps(clues: Clues) -> Explanation | None:
-    normalises = "norm" in clues.forward.kernel and clues.evidence.worst == "nan"
+    normalises = _is_norm(clues.forward.kernel) and clues.evidence.worst == "nan"
     if not clues.at_a_pole and not normalises:
         return None
     for value in [clues.forward, *clues.forward.ancestors(_KEEP_ZERO)]:
-        guards = value.kernel in ("add", "sub", "rsub") or "clamp" in value.kernel or "norm" in value.kernel
+        guards = value.kernel in ("add", "sub", "rsub") or has_word(value.kernel, "clamp") or _is_norm(value.kernel)
         for scalar in value.scalars if guards else ():
             stored = torch.tensor(scalar, dtype=value.dtype).item()
             # Either eps itself rounds to 0, or 1 - eps and 1 + eps round to 1.
@@ -240,9 +241,10 @@ def _overflow(clues: Clues) -> Explanation | None:
         cause = f"the result of {clues.op} would reach {number(exact)}, and {limit}"
     else:
         cause = f"{clues.op} is finite in a wider dtype, so a value inside it leaves the range; {limit}"
+    multiplies_activations = kernel in ("mm", "bmm", "baddbmm", "dot") and clues.op.rpartition(" ")[2] != "linear"
     if kernel in ("exp", "exp2", "expm1"):
         advice = "use logsumexp, log_softmax or softplus, subtract the maximum first, or clamp the exponent"
-    elif kernel in ("mm", "bmm", "baddbmm", "dot") and clues.op.rpartition(" ")[2] != "linear" or "attention" in kernel:
+    elif multiplies_activations or has_word(kernel, "attention"):
         advice = "scale before the product, as in (q * scale) @ k, or normalise its inputs"
     elif kernel in PRODUCTS:
         advice = "normalise this layer's input, or run the layer in float32"
@@ -291,7 +293,7 @@ def _domain(clues: Clues) -> Explanation | None:
 
 
 def _division_by_zero(clues: Clues) -> Explanation | None:
-    flat = "norm" in clues.value.kernel or clues.value.kernel == "weight_norm_interface"
+    flat = _is_norm(clues.value.kernel)
     if clues.value.kernel not in _DIVISIONS and not flat:
         return None
     arguments = clues.evidence.arguments
@@ -301,6 +303,10 @@ def _division_by_zero(clues: Clues) -> Explanation | None:
         f"; the denominator comes from {each.maker.name or each.maker.site}" for each in makers if not flat
     )
     return Explanation("division_by_zero", cause, "add an eps to the denominator, or give it a floor with clamp_min")
+
+
+def _is_norm(kernel: str) -> bool:
+    return has_word(kernel, "norm", "renorm")
 
 
 def _from(origin: Origin | None) -> str:

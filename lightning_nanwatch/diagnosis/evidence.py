@@ -12,7 +12,25 @@ from lightning_nanwatch.diagnosis.graph import Evidence
 from lightning_nanwatch.numerics.spans import real_values, span_where
 
 SOFTMAXES = frozenset({"softmax", "log_softmax", "masked_softmax"})
-_SPREADS = frozenset({"std", "var", "std_mean", "var_mean"})
+SPREADS = frozenset({"std", "var", "std_mean", "var_mean"})
+
+
+def has_word(kernel: str, *words: str) -> bool:
+    """Whether one of these is a whole word of the kernel's name.
+
+    >>> has_word("native_layer_norm", "norm"), has_word("log_normal", "norm")
+    (True, False)
+    """
+    return not set(kernel.split("_")).isdisjoint(words)
+
+
+def so_many(count: int, noun: str) -> str:
+    """A count with its noun.
+
+    >>> so_many(1, "row"), so_many(1200, "row")
+    ('1 row', '1,200 rows')
+    """
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def measure(counted: Evidence, call: Call, position: int, result: Tensor, born: Tensor) -> Evidence:
@@ -80,12 +98,12 @@ def _too_few(call: Call, result: Tensor) -> str | None:
         return None
     if not data.numel():
         return f"its input is empty (shape {list(data.shape)})"
-    if call.kernel in _SPREADS:
+    if call.kernel in SPREADS:
         correction = arguments.get("correction")
         count = data.numel() // result.numel()
         if count <= (1 if correction is None else correction):
-            return f"it was taken over {count} value{'s' * (count != 1)}, which leaves no degree of freedom"
-    if call.kernel.startswith("nll_loss") and call.kernel.endswith("forward"):
+            return f"it was taken over {so_many(count, 'value')}, which leaves no degree of freedom"
+    if call.kernel in ("nll_loss_forward", "nll_loss2d_forward"):
         target, ignored = arguments["target"], arguments["ignore_index"]
         counted = target[target != ignored]
         if not counted.numel():
@@ -98,7 +116,7 @@ def _too_few(call: Call, result: Tensor) -> str | None:
 
 
 def _lengths(call: Call, born: Tensor) -> str | None:
-    if not call.kernel.endswith("ctc_loss") or born.dim() != 1:
+    if call.kernel not in ("ctc_loss", "cudnn_ctc_loss", "miopen_ctc_loss") or born.dim() != 1:
         return None
     arguments = call.arguments
     row = int(born.nonzero()[0])

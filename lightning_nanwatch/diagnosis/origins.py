@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_nanwatch.diagnosis import blame
 from lightning_nanwatch.diagnosis.blame import BORN, Labels
 from lightning_nanwatch.diagnosis.call import Call
-from lightning_nanwatch.diagnosis.evidence import fully_masked, measure
+from lightning_nanwatch.diagnosis.evidence import fully_masked, has_word, measure
 from lightning_nanwatch.diagnosis.graph import Evidence, Origin, Value
 from lightning_nanwatch.diagnosis.outside import Named
 from lightning_nanwatch.numerics.spans import (
@@ -126,5 +126,5 @@ class Origins:
             return masked & values.isnan()
         if not origin.meant:
             return None
-        sums_up = call.kernel in _SUMS or "loss" in call.kernel or call.kernel in ("mm", "bmm")
+        sums_up = call.kernel in _SUMS or has_word(call.kernel, "loss") or call.kernel in ("mm", "bmm")
         return non_finite(values) if sums_up else values.isnan()

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -64,12 +65,22 @@ class AttentionLogits(TorchFunctionMode):
                 logits = _products(first, args[1] if len(args) > 1 else kwargs["key"], kwargs.get("scale"))
             elif func is F.multi_head_attention_forward:
                 logits = _multi_head(**inspect.signature(func).bind(*args, **kwargs).arguments)
-            elif first.dim() > 1 and "att" in (name + type(self._root.get_submodule(name)).__name__).lower():
+            elif first.dim() > 1 and _is_attention(f"{name} {type(self._root.get_submodule(name)).__name__}"):
                 # Masks of -1e4 or -1e9 are common here, and only the positive side can overflow a softmax.
                 logits = first.detach().clamp_min(0)
             else:
                 return
             self.readings.append((name, take_reading(logits)))
+
+
+def _is_attention(names: str) -> bool:
+    """Whether a module's name or class says that it attends.
+
+    >>> [_is_attention(each) for each in ("self_attn", "CrossAtt", "att2", "FlattenHead", "attribute_classifier")]
+    [True, True, True, False, False]
+    """
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", names).lower()
+    return bool(re.search(r"attenti|attend|attn|(?<![a-z])att(en)?(?![a-z])", words))
 
 
 def _products(query: Tensor, key: Tensor, scale: float | None) -> Tensor:

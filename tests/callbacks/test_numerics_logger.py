@@ -117,6 +117,17 @@ def test_the_largest_attention_logit(form):
     assert curve("nanwatch/attention_logit") == curve("nanwatch.attention_logit/heads") == expected
 
 
+@pytest.mark.parametrize(("name", "attends"), [("xattn", True), ("flatten", False), ("attributes", False)])
+def test_a_softmax_is_taken_for_attention_by_a_word_of_its_modules_name(name, attends):
+    class Weighing(nn.Module):
+        def forward(self, h):
+            return h.softmax(-1)
+
+    model = Toy(lambda model, x, y: F.mse_loss(getattr(model, name)(model.body(x)), y), **{name: Weighing})
+    fit(model, batches(), NanWatch(), logger=(board := TensorBoardLogger(".")), log_every_n_steps=4)
+    assert ("nanwatch/attention_logit" in events(board.log_dir).Tags()["scalars"]) == attends
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_activation_checkpointing_gives_the_same_curves(reentrant):
     def objective(model, x, y):

@@ -236,6 +236,32 @@ def carried_by_a_python_number(model, x, y):
     return F.mse_loss(model.body(x), y) * weight
 
 
+@fault(put(-1.0, into="y"), "normal", "constant", "use a finite value")
+def noise_around_nan(model, x, y):
+    noise = torch.empty(6, 3).normal_(NAN if y.min() < 0 else 0.0)  # here
+    return (model.body(x) + noise).mean()
+
+
+@torch.library.custom_op("nanwatch_tests::denormalise", mutates_args=())
+def denormalise(x: torch.Tensor) -> torch.Tensor:
+    return x.log()
+
+
+def test_an_operator_with_norm_in_its_name_is_not_taken_for_a_norm():
+    incident = diagnose(Toy(lambda model, x, y: (model.body(x) + denormalise(y)).mean()), batches(negate))
+    assert ("denormalise" in incident.op, incident.kind) == (True, "unknown")
+
+
+@torch.library.custom_op("nanwatch_tests::new_state_like", mutates_args=())
+def new_state_like(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+def test_an_operator_that_is_named_like_a_factory_passes_a_nan_on():
+    incident = diagnose(Toy(lambda model, x, y: (model.body(x) + new_state_like(y.log())).mean()), batches(negate))
+    assert incident.op == "log"
+
+
 @pytest.mark.parametrize(("objective", "spoil", "op", "kind", "advice", "phase", "half", "cause"), FAULTS)
 def test_a_fault_is_named_and_explained(objective, spoil, op, kind, advice, phase, half, cause):
     incident = diagnose(Toy(objective), batches(spoil), **fp16(4.0) if half else {})
