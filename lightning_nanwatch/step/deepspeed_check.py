@@ -1,7 +1,7 @@
 """The check under DeepSpeed, which keeps the gradients to itself and tells of them only after its own step."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 from torch.optim import Optimizer
 
@@ -18,13 +18,20 @@ from lightning_nanwatch.step.window import Window
 class DeepSpeedCheck:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer = run, run.trainer
-        self._engine: Any = run.trainer.strategy.model
+        self._engine = cast(Any, run.trainer.strategy.model)
         self._read: dict[str, float] | None = None
         self._scaler_state: dict[str, Any] = {}
         self._scale: float | None = None
         self._by_parameter: dict[str, float] = {}
-        if run.detects and run.responder.drops_bad_steps:
+        self._vetoes = run.detects and run.responder.drops_bad_steps
+        if self._vetoes:
             deepspeed_internals.prepare(run.patches, self._engine)
+        if self._vetoes and (missing := deepspeed_internals.missing_for_veto(self._engine)):
+            self._vetoes = False
+            run.reporter.notice(
+                f"a bad step cannot be skipped, and may reach the weights: {type(self._engine.optimizer).__name__} of "
+                f"this DeepSpeed release has no {', '.join(missing)}."
+            )
 
     def before_step(self, window: Window, patches: Patches) -> None:
         """Before ``engine.step()``, which is called on every micro-batch. ``patches`` close after it."""
@@ -50,7 +57,7 @@ class DeepSpeedCheck:
         if found and run.detects:
             symptom = min(found, key=lambda each: ["loss", "gradient", "buffer"].index(each.kind))
             window.failed = FailedStep(window.records, symptom, self._trainer.global_step, rank=found[symptom])
-            window.dropped = run.responder.drops_bad_steps
+            window.dropped = self._vetoes
             if window.dropped:
                 deepspeed_internals.veto(patches, engine)
         window.unwatched_failure = bool(found) and not run.detects
@@ -59,6 +66,9 @@ class DeepSpeedCheck:
         run, engine, read = self._run, self._engine, self._read
         if read is None:
             return
+        if window.dropped and not deepspeed_internals.heeded_veto(engine):
+            window.dropped = False
+            run.reporter.notice(f"{type(engine.optimizer).__name__} applied a step that it was told to skip.")
         overflow = deepspeed_internals.overflowed(engine) and not window.dropped
         if overflow and window.failed is None and run.detects:
             failed = FailedStep(window.records, Symptom("gradient", "the model", "inf"), self._trainer.global_step)

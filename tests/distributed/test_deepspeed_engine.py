@@ -1,14 +1,17 @@
 """The real DeepSpeed engine on two CPU ranks. Lightning insists on CUDA, so a subclass leaves that check out."""
 
+import contextlib
 import functools
 import importlib.util
+import logging.handlers
 
 import pytest
 import torch
 import torch.distributed.nn
 import torch.nn.functional as F
 from jobs import Job, assert_equal, own_batches, spread
-from kit import BAD, Toy, fit, marked_line, put, scalars
+from kit import BAD, NAN, Toy, fit, marked_line, put, scalars
+from lightning.pytorch import Callback
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
@@ -152,3 +155,82 @@ def refusals(rank):
 
 def test_what_deepspeed_cannot_do_is_refused_at_the_start(job):
     assert job.run(refusals)[0] == ["PrecisionFallback", "Rollback", "AdamEpsTuner", "StepSkipper"]
+
+
+def plain(model, x, y):
+    return F.mse_loss(model.body(x), y)
+
+
+def spoil_one(rank, fault, **options):
+    name = {"batch": "plain", "loss": "loss_alone", "gradient": "singular"}[fault]
+    spoil = put(NAN) if fault == "batch" else put(-1.0, into="y")
+    watched = train(rank, name, spoil, watch := NanWatch(), count=6, **options)
+    clean = train(rank, name, spoil, count=6, without_bad=True, **options)
+    return watch.incidents, weights(watched), weights(clean)
+
+
+@pytest.mark.parametrize("fault", ["batch", "loss", "gradient"])
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "32-true"])
+@pytest.mark.parametrize("stage", range(4))
+def test_a_step_that_is_reported_as_skipped_left_the_weights_alone(job, stage, precision, fault):
+    if (stage, precision, fault) == (3, "16-mixed", "gradient"):
+        pytest.skip("without a replay, this is the scaler's routine overflow")
+    for incidents, watched, clean in job.run(spoil_one, fault, stage=stage, precision=precision):
+        assert [(each.step, each.count, each.outcome) for each in incidents] == [(BAD, 1, "skipped")]
+        assert_equal(watched, clean)
+
+
+def healthy_in_stage_3(rank, precision):
+    options = {"stage": 3, "precision": precision, "accumulate_grad_batches": 2, "gradient_clip_val": 0.1}
+    watched = train(rank, "plain", None, watch := NanWatch(), **options)
+    return watch.incidents, weights(watched), weights(train(rank, "plain", None, **options))
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "32-true"])
+def test_the_check_that_stage_3_is_given_changes_no_bit_of_a_healthy_run(job, precision):
+    for incidents, watched, bare in job.run(healthy_in_stage_3, precision):
+        assert not incidents
+        assert_equal(watched, bare)
+
+
+class OtherRelease(Callback):
+    """Turns ZeRO 3's optimizer into one that makes its check elsewhere, and may no longer have the name for it."""
+
+    def __init__(self, keeps_the_name):
+        self.keeps_the_name = keeps_the_name
+
+    def on_fit_start(self, trainer, module):
+        optimizer = trainer.strategy.model.optimizer
+        known, name = type(optimizer), "_overflow_check_and_loss_scale_update"
+        hidden = set() if self.keeps_the_name else {name}
+
+        class Moved(known):
+            def __getattribute__(self, wanted):
+                if wanted in hidden:
+                    raise AttributeError(wanted)
+                return super().__getattribute__(wanted)
+
+            def step(self, closure=None):
+                vars(self).pop(name, None)
+                self.__class__ = known
+                known.step(self, closure)
+                self.__class__ = Moved
+
+        optimizer.__class__ = Moved
+
+
+def without_a_veto(rank, keeps_the_name):
+    callbacks = OtherRelease(keeps_the_name), (watch := NanWatch())
+    logging.getLogger("lightning_nanwatch").addHandler(heard := logging.handlers.BufferingHandler(100))
+    with contextlib.suppress(NonFiniteError):
+        train(rank, "loss_alone", put(-1.0, into="y"), *callbacks, stage=3, precision="bf16-mixed")
+    logging.getLogger("lightning_nanwatch").removeHandler(heard)
+    return watch.incidents, [record.getMessage() for record in heard.buffer]
+
+
+@pytest.mark.parametrize(("keeps_the_name", "warning"), [(False, "cannot be skipped"), (True, "told to skip")])
+def test_a_step_that_could_not_be_vetoed_is_not_reported_as_skipped(job, keeps_the_name, warning):
+    ((incident,), said), _ = job.run(without_a_veto, keeps_the_name)
+    assert any(warning in message for message in said)
+    assert incident.outcome != "skipped"
+    assert "untouched" not in incident.action
