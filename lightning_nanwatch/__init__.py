@@ -1,6 +1,8 @@
 """PyTorch Lightning callbacks that name the operator and line behind a NaN, and keep the run alive."""
 
-from lightning_nanwatch import flavours  # noqa: F401  (first, to see which Lightning the user has imported)
+from lightning_nanwatch.integrations.lightning import flavours  # noqa: F401  (first, to see which Lightning is in use)
+
+# isort: split
 from lightning_nanwatch.callbacks.adam_eps_tuner import AdamEpsTuner
 from lightning_nanwatch.callbacks.grad_norm_logger import GradNormLogger
 from lightning_nanwatch.callbacks.nan_detector import NanDetector

@@ -81,6 +81,12 @@ class Incident:
     """The bad input, parameter or buffer, by path."""
     samples: tuple[int, ...] = ()
     """The rows of the batch that are involved."""
+    records: tuple[int | str, ...] = ()
+    """The dataset indices, or ``id_key`` values, of the records that have struck as this culprit, sorted."""
+    onset: int | None = None
+    """For a divergence or an outlier, the step at which it began."""
+    patch: str | None = None
+    """The stable form of the line, if a replay has confirmed one."""
     path: tuple[str, ...] = ()
     """The operators that carried the value from its birth to the symptom."""
     kind: str = "unknown"
@@ -146,6 +152,7 @@ class Incident:
             notes.append(f"all {self.count} were on this one device, which is how faulty hardware looks")
         yield "note", [_wrap(note) for note in notes]
         yield "fix", [_wrap(self.advice)]
+        yield "patch", [self.patch.splitlines() if self.patch else []]
         yield "done", [_wrap(self.action)]
 
     def _position(self) -> str:

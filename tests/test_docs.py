@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 from kit import NAN, Toy, batches, fit, loader, put
 from lightning.pytorch import Trainer
 
@@ -52,7 +53,8 @@ def test_the_nanwatch_commands_run():
     digits = pytest.importorskip("digits")
     digits.train("demo", [lightning_nanwatch.NanWatch(), lightning_nanwatch.NanDetector(save="replay")])
     fit(Toy(), batches()).save_checkpoint("last.ckpt")
-    assert [cli.main(words) for words in commands("nanwatch")] == [0, 1, 1, 0]
+    safetensors.torch.save_model(Toy().body, "model.safetensors")
+    assert [cli.main(words) for words in commands("nanwatch")] == [0, 1, 1, 0, 0]
 
 
 def test_the_make_targets_exist():

@@ -1,21 +1,20 @@
 """Find non-finite values and explain them."""
 
 import os
+from collections.abc import Mapping
 from typing import Any, Literal
 
-from lightning.pytorch import LightningModule, Trainer
-
-from lightning_nanwatch import arguments
-from lightning_nanwatch.callbacks.state import check_version, versioned
-from lightning_nanwatch.flavours import Callback, is_a
+from lightning_nanwatch.base import arguments
+from lightning_nanwatch.callbacks.part import StatefulPart
+from lightning_nanwatch.guard.guard import Guard
+from lightning_nanwatch.guard.policy import Policy
 from lightning_nanwatch.incident import Incident, from_primitives, to_primitives
+from lightning_nanwatch.integrations.lightning.session import Session
+from lightning_nanwatch.monitors.startup import StartupChecks
 from lightning_nanwatch.reporting.ledger import Ledger
-from lightning_nanwatch.step.guard import Guard
-from lightning_nanwatch.step.run import Settings
-from lightning_nanwatch.step.startup import StartupChecks
 
 
-class NanDetector(Callback):
+class NanDetector(StatefulPart):
     """Check every step, and name the operator and line behind a NaN or Inf.
 
     Args:
@@ -27,6 +26,8 @@ class NanDetector(Callback):
             ``nanwatch replay`` needs, which includes the weights and the failed batch, and so training data.
         dirpath: Where those folders go, as a path or an fsspec URL. By default a ``nanwatch`` folder for the run.
     """
+
+    _KEPT_IN_STATE = ("ledger",)
 
     def __init__(
         self,
@@ -43,23 +44,32 @@ class NanDetector(Callback):
             raise ValueError(f"dirpath must be a path, a URL or None, but is {dirpath!r}")
         self.on_incident, self.replay, self.save = on_incident, replay, save
         self.dirpath = None if dirpath is None else os.fspath(dirpath)
-        self.ledger = Ledger()
+        self._forget()
 
     @property
     def incidents(self) -> list[Incident]:
         """One for each culprit, oldest first, and at most 100."""
         return self.ledger.incidents
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        guard = Guard.of(trainer)
-        guard.members.settings = Settings(self.on_incident, self.replay, self.save, self.dirpath)
-        guard.members.ledger = self.ledger
-        if not is_a(trainer.strategy, "DeepSpeedStrategy", "FSDPStrategy"):  # these cast and flatten by design
-            guard.members.listeners.append(StartupChecks())
+    def _bring(self, session: Session) -> None:
+        session.policy, session.ledger = Policy(self.on_incident, self.replay, self.save, self.dirpath), self.ledger
 
-    def state_dict(self) -> dict[str, Any]:
-        return versioned(incidents=[to_primitives(incident) for incident in self.incidents])
+    def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
+        if not guard.loop.traits.keeps_weights:  # it would cast and flatten them by design
+            guard.crew.add(StartupChecks(guard.loop, guard.survey))
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict, "NanDetector")
-        self.ledger.merge(map(from_primitives, state_dict.get("incidents", ())))
+    def _forget(self) -> None:
+        self.ledger = Ledger()
+
+    def _state(self) -> dict[str, Any]:
+        return {"incidents": [to_primitives(incident) for incident in self.incidents]}
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        self.ledger.merge(map(from_primitives, state.get("incidents", ())))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"address": self.ledger.address}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        super().__setstate__(stored)
+        self.ledger.stand_in_for(stored.get("address"))

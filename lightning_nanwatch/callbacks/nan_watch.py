@@ -1,25 +1,38 @@
 """All of the callbacks in one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_nanwatch import arguments
+from lightning_nanwatch.base import arguments
 from lightning_nanwatch.callbacks.adam_eps_tuner import AdamEpsTuner
 from lightning_nanwatch.callbacks.grad_norm_logger import GradNormLogger
 from lightning_nanwatch.callbacks.nan_detector import NanDetector
 from lightning_nanwatch.callbacks.numerics_logger import NumericsLogger
+from lightning_nanwatch.callbacks.part import Part
 from lightning_nanwatch.callbacks.precision_fallback import PrecisionFallback
 from lightning_nanwatch.callbacks.rollback import Rollback
 from lightning_nanwatch.callbacks.step_skipper import StepSkipper
-from lightning_nanwatch.flavours import Callback
 from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.step.guard import Guard
-from lightning_nanwatch.step.lightning_internals import callbacks_of
+from lightning_nanwatch.integrations.lightning.flavours import Callback
+from lightning_nanwatch.integrations.lightning.internals import callbacks_of
+from lightning_nanwatch.integrations.lightning.session import Session
 
 
-class NanWatch(Callback):
+def _default_parts() -> list[Part]:
+    return [
+        NanDetector(),
+        StepSkipper(),
+        PrecisionFallback(),
+        AdamEpsTuner(adapt=False),
+        Rollback(),
+        GradNormLogger(),
+        NumericsLogger(),
+    ]
+
+
+class NanWatch(Part):
     """Every callback of this package, with its defaults. One that the Trainer was given already is used instead.
 
     Args:
@@ -27,22 +40,13 @@ class NanWatch(Callback):
     """
 
     def __init__(self, *, without: Sequence[str] | str = ()) -> None:
-        parts: list[Callback] = [
-            NanDetector(),
-            StepSkipper(),
-            PrecisionFallback(),
-            AdamEpsTuner(adapt=False),
-            Rollback(),
-            GradNormLogger(),
-            NumericsLogger(),
-        ]
-        names = [type(part).__name__ for part in parts]
+        parts = _default_parts()
         given = without if isinstance(without, list | tuple | set | frozenset) else [without]
         self.without = tuple(each.__name__ if isinstance(each, type) else each for each in given)
         for name in self.without:
-            arguments.one_of("each name in without", name, names)
+            arguments.one_of("each name in without", name, [type(part).__name__ for part in parts])
         self._parts = [part for part in parts if type(part).__name__ not in self.without]
-        self._hosted: list[Callback] = []
+        self._hosted: list[Part] = []
         self._detector = next((part for part in self._parts if isinstance(part, NanDetector)), NanDetector())
 
     @property
@@ -51,15 +55,41 @@ class NanWatch(Callback):
         return self._detector.incidents
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        guard, given = Guard.of(trainer), callbacks_of(trainer)
+        session = Session.of(trainer)
+        given = [*callbacks_of(trainer), *session.hosted]
         self._hosted = [part for part in self._parts if not any(isinstance(each, type(part)) for each in given)]
+        session.hosted += self._hosted
         for part in self._hosted:
-            guard.host(trainer, part, stage)
-        self._detector = next((each for each in callbacks_of(trainer) if isinstance(each, NanDetector)), self._detector)
-        guard.members.ledger = self._detector.ledger
+            part.setup(trainer, pl_module, stage)
+        detectors = (each for each in (*given, *self._hosted) if isinstance(each, NanDetector))
+        self._detector = next(detectors, self._detector)
+        session.ledger = self._detector.ledger
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Once training has begun, the parts are no longer the Trainer's callbacks, and Lightning does not ask them."""
+        """Each part's state goes under its own name, so that a run can be resumed with the parts or with the whole."""
         for part in self._hosted:
             if state := part.state_dict():
                 checkpoint["callbacks"].setdefault(part.state_key, state)
+            part.on_save_checkpoint(trainer, pl_module, checkpoint)
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        """A pickle from before some part existed gets it."""
+        super().__setstate__(stored)
+        had = {type(part) for part in self._parts}
+        wanted = [part for part in _default_parts() if type(part).__name__ not in self.without]
+        self._parts = [*self._parts, *(part for part in wanted if type(part) not in had)]
+
+
+def _passing_on(hook: str) -> Callable[..., None]:
+    def passed_on(self: NanWatch, *args: Any, **kwargs: Any) -> None:
+        for part in self._hosted:
+            getattr(part, hook)(*args, **kwargs)
+
+    return passed_on
+
+
+# Lightning does not know the parts, so whatever hook one of them has is passed on. The session loads their state.
+for _hook in dir(Callback):
+    _is_hook = _hook.startswith(("on_", "teardown")) and not _hook.endswith("_checkpoint")
+    if _is_hook and any(getattr(type(part), _hook) is not getattr(Callback, _hook) for part in _default_parts()):
+        setattr(NanWatch, _hook, _passing_on(_hook))

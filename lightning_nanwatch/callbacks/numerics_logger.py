@@ -1,16 +1,16 @@
 """Log each layer's numerics, and warn before an overflow."""
 
-from lightning.pytorch import LightningModule, Trainer
+import functools
 
-from lightning_nanwatch import arguments
-from lightning_nanwatch.flavours import Callback
+from lightning_nanwatch.base import arguments
+from lightning_nanwatch.callbacks.part import Part
+from lightning_nanwatch.guard.guard import Guard
+from lightning_nanwatch.monitors.layer_logging import LayerLogging
+from lightning_nanwatch.monitors.probes import observable_modules
 from lightning_nanwatch.reporting import series
-from lightning_nanwatch.step.guard import Guard
-from lightning_nanwatch.step.layer_logging import LayerLogging
-from lightning_nanwatch.step.probes import observable_modules
 
 
-class NumericsLogger(Callback):
+class NumericsLogger(Part):
     """On sampled steps, log activations and their gradients, attention logits, weights, updates and Adam's state.
 
     It warns once when a layer's headroom is under 2 bits or is shrinking steadily, also without a logger.
@@ -39,27 +39,20 @@ class NumericsLogger(Callback):
         self.every_n_steps, self.max_layers, self.side_pass = every_n_steps, max_layers, side_pass
         self.include, self.exclude = series.patterns("include", include), series.patterns("exclude", exclude)
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        Guard.of(trainer)
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Not earlier: ``configure_model`` may make the modules."""
-        run = Guard.of(trainer).started(trainer)
-        if self.side_pass and not run.settings.replay:
+    def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
+        if stage not in ("fit", "validate"):
+            return
+        if self.side_pass and not guard.policy.replay:
             raise ValueError(
                 "NumericsLogger(side_pass=True) runs steps twice, which NanDetector(replay=False) forbids."
             )
-        modules, parameters = observable_modules(pl_module), [name for name, _ in pl_module.named_parameters()]
+        loop, reporter = guard.loop, guard.reporter
+        modules, parameters = observable_modules(loop.module), list(guard.inventory.parameters())
         chosen = set(series.select([*modules, *parameters], self.include, self.exclude, "NumericsLogger"))
         modules, parameters = ([name for name in names if name in chosen] for names in (modules, parameters))
         # Only rank 0 writes, so it may be the only one with a logger. The others' readings are needed all the same.
-        logs, modules, parameters = run.ranks.gather((bool(trainer.loggers), modules, parameters))[0]
-        run.add_listener(
-            lambda: LayerLogging(
-                run, modules, parameters, self.every_n_steps, self.max_layers, side_pass=self.side_pass, logs=logs
-            )
-        )
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "validate":
-            self.on_train_start(trainer, pl_module)
+        logs, modules, parameters = loop.ranks.gather((bool(reporter.sink.loggers()), modules, parameters))[0]
+        replayer = guard.together.replayer if self.side_pass else None
+        settings = modules, parameters, self.every_n_steps, self.max_layers
+        make = functools.partial(LayerLogging, loop, guard.survey, reporter, replayer, *settings, logs=logs)
+        guard.crew.add_monitor(make, loop.ranks)

@@ -1,25 +1,23 @@
 """Return to a state known to be good."""
 
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
-
-from lightning_nanwatch import arguments
-from lightning_nanwatch.callbacks.state import check_version, versioned
-from lightning_nanwatch.flavours import Callback, is_a
-from lightning_nanwatch.step.guard import Guard
-from lightning_nanwatch.step.response import Failure, Remedy, Rescuer
-from lightning_nanwatch.step.run import Run
-from lightning_nanwatch.step.snapshots import Snapshots
+from lightning_nanwatch.base import arguments
+from lightning_nanwatch.callbacks.part import StatefulPart
+from lightning_nanwatch.guard.guard import Guard
+from lightning_nanwatch.integrations.lightning.session import Session
+from lightning_nanwatch.remedies.rollback import GoBack, Rollbacks
+from lightning_nanwatch.remedies.shelf import Shelf
 
 
-class Rollback(Callback, Rescuer):
+class Rollback(StatefulPart):
     """Keep a few snapshots in host memory, and restore one when the state is non-finite or skipping gets nowhere.
 
     Training then continues with the data that comes next.
 
     Args:
-        every_n_steps: How often to take a snapshot. By default, as often as 0.5% of the training time allows.
+        every_n_steps: How often to take a snapshot. By default at steps 0, 20, 40, 80... and then every 500.
         max_rollbacks: After this many, the next failure ends the run.
         max_host_gb: The memory for snapshots, for the whole node. By default a fifth of what is free, within the
             cgroup's limit. If not even one fits, the last good checkpoint is used.
@@ -28,7 +26,7 @@ class Rollback(Callback, Rescuer):
         rollbacks: How many there have been, resumed runs included.
     """
 
-    severity: ClassVar[int] = 2
+    _KEPT_IN_STATE = ("_rollbacks",)
 
     def __init__(
         self, *, every_n_steps: int | None = None, max_rollbacks: int = 3, max_host_gb: float | None = None
@@ -37,45 +35,37 @@ class Rollback(Callback, Rescuer):
         arguments.integer("max_rollbacks", max_rollbacks, least=0)
         arguments.number("max_host_gb", max_host_gb, least=0, optional=True)
         self.every_n_steps, self.max_rollbacks, self.max_host_gb = every_n_steps, int(max_rollbacks), max_host_gb
-        self.rollbacks = 0
+        self._forget()
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        guard = Guard.of(trainer)
-        if is_a(trainer.strategy, "DeepSpeedStrategy", "FSDPStrategy"):
-            owner = type(trainer.strategy).__name__
-            guard.refuse(self, f"{owner} keeps weights and state to itself. Resume from a checkpoint, or use FSDP2")
-            return
-        guard.members.rescuers.append(self)
-        guard.members.listeners.append(Snapshots(self.every_n_steps, self.max_host_gb))
+    @property
+    def rollbacks(self) -> int:
+        return self._rollbacks.count
+
+    @rollbacks.setter
+    def rollbacks(self, count: int) -> None:
+        self._rollbacks.count = count
+
+    def _why_not(self, session: Session) -> str | None:
+        traits = session.loop.traits
+        if traits.keeps_weights:
+            return f"{traits.name} keeps weights and state to itself. Resume from a checkpoint, or use FSDP2"
+        return None
+
+    def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
+        budget = None if self.max_host_gb is None else self.max_host_gb * 1e9
+        sources = guard.loop, guard.inventory, guard.survey, guard.soundness
+        guard.crew.add(shelf := Shelf(*sources, guard.reporter, self.every_n_steps, budget))
+        guard.crew.add(GoBack(guard.loop, guard.audit, shelf, self._rollbacks, self.max_rollbacks))
         guard.reporter.counters.append(lambda: {"nanwatch/rollbacks": self.rollbacks})
 
-    def rescue(self, run: Run, failure: Failure, so_far: Remedy | None) -> Remedy | None:
-        stuck = so_far.gives_up if so_far else failure.dropped or failure.damaged
-        spoiled = failure.damaged or run.audit.spoiled_since_start or failure.incident.phase == "optimizer"
-        if not stuck and not spoiled:
-            return so_far
-        left = self.rollbacks < self.max_rollbacks
-        if not left and not stuck:
-            return so_far or Remedy("reported", "no rollback is left; training goes on")
-        why = [so_far.action] if so_far and stuck else []
-        snapshots = next(each for each in run.members.listeners if isinstance(each, Snapshots))
-        # Also when it gives up, so that the last checkpoint holds a good state.
-        target = snapshots.restore(run, failure) if left or spoiled or snapshots.in_doubt else None
-        if not left:
-            why.append(f"all {self.max_rollbacks} rollbacks are used up (max_rollbacks)")
-            return Remedy("skipped", "; ".join(why), gives_up=True)
-        if target is None:
-            remedy = so_far or Remedy("reported", "nothing was skipped", gives_up=stuck)
-            return remedy.adding("no snapshot or checkpoint would help")
-        self.rollbacks += 1
-        done = (
-            f"rolled back to {target} ({self.rollbacks} of {self.max_rollbacks}); training goes on with the next batch"
-        )
-        return Remedy("rolled_back", "; ".join([*why, done]), mends=True)
+    def _forget(self) -> None:
+        self._rollbacks = Rollbacks()
 
-    def state_dict(self) -> dict[str, Any]:
-        return versioned(rollbacks=self.rollbacks)
+    def _state(self) -> dict[str, Any]:
+        return {"rollbacks": self.rollbacks}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict, "Rollback")
-        self.rollbacks = state_dict.get("rollbacks", 0)
+    def _load(self, state: Mapping[str, Any]) -> None:
+        self.rollbacks = state.get("rollbacks", 0)
+
+    def _from_unversioned_pickle(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        return {"rollbacks": attributes.pop("rollbacks")} if "rollbacks" in attributes else {}

@@ -1,24 +1,17 @@
 """Drop a bad step, and know when to give up."""
 
-from collections import deque
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
-
-from lightning_nanwatch import arguments
-from lightning_nanwatch.callbacks.state import check_version, versioned
-from lightning_nanwatch.flavours import Callback, is_a
-from lightning_nanwatch.step.guard import Guard
-from lightning_nanwatch.step.listener import Update
-from lightning_nanwatch.step.response import Failure, Remedy, Rescuer
-from lightning_nanwatch.step.run import Run
-from lightning_nanwatch.step.spikes import Spike, SpikeFinder
-
-_MOST_CONSECUTIVE_ON_BAD_STATE = 3
-_COUNTED_SIGMA = 6.0
+from lightning_nanwatch.base import arguments
+from lightning_nanwatch.callbacks.part import StatefulPart
+from lightning_nanwatch.guard.guard import Guard
+from lightning_nanwatch.integrations.lightning.session import Session
+from lightning_nanwatch.remedies.skip import Skip, Skips
+from lightning_nanwatch.remedies.spikes import Spikes
 
 
-class StepSkipper(Callback, Rescuer):
+class StepSkipper(StatefulPart):
     """Skip a step whose loss, gradients or buffers are not finite, and undo what it touched.
 
     Args:
@@ -34,7 +27,7 @@ class StepSkipper(Callback, Rescuer):
         spikes: How many spikes there have been, skipped or not.
     """
 
-    severity: ClassVar[int] = 0
+    _KEPT_IN_STATE = ("_skips",)
 
     def __init__(
         self, *, max_consecutive: int = 10, spike_sigma: float | None = None, hold_schedulers: bool = False
@@ -44,73 +37,54 @@ class StepSkipper(Callback, Rescuer):
         arguments.boolean("hold_schedulers", hold_schedulers)
         self.max_consecutive, self.hold_schedulers = int(max_consecutive), hold_schedulers
         self.spike_sigma = spike_sigma
-        self.skipped_steps = self.spikes = 0
-        self._finders: dict[int, SpikeFinder] = {}
-        self._consecutive = 0
-        self._recent: deque[bool] = deque(maxlen=max(50, 5 * self.max_consecutive))
+        self._forget()
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        guard = Guard.of(trainer)
-        if is_a(trainer.strategy, "DeepSpeedStrategy") and (self.spike_sigma or self.hold_schedulers):
-            guard.refuse(
-                self,
-                "DeepSpeed measures its gradients and steps its scheduler within its own update. "
-                "Leave spike_sigma and hold_schedulers out",
+    @property
+    def skipped_steps(self) -> int:
+        return self._skips.steps
+
+    @skipped_steps.setter
+    def skipped_steps(self, count: int) -> None:
+        self._skips.steps = count
+
+    @property
+    def spikes(self) -> int:
+        return self._skips.spikes
+
+    @spikes.setter
+    def spikes(self, count: int) -> None:
+        self._skips.spikes = count
+
+    def _why_not(self, session: Session) -> str | None:
+        traits = session.loop.traits
+        if traits.keeps_update and (self.spike_sigma or self.hold_schedulers):
+            return (
+                f"{traits.name} measures its gradients and steps its scheduler within its own update. "
+                "Leave spike_sigma and hold_schedulers out"
             )
-        guard.members.rescuers.append(self)
-        guard.members.hold_schedulers = self.hold_schedulers
-        guard.reporter.counters.append(
-            lambda: {"nanwatch/skipped_steps": self.skipped_steps, "nanwatch/spikes": self.spikes}
-        )
-        self.fresh_start()
-
-    def fresh_start(self) -> None:
-        self._consecutive = 0
-        self._recent.clear()
-        self._finders.clear()
-
-    def step_passed(self) -> None:
-        self._consecutive = 0
-        self._recent.append(False)
-
-    def objects_to(self, run: Run, update: Update) -> Spike | None:
-        index = run.index_of(update.optimizer)
-        if index not in self._finders:
-            self._finders[index] = SpikeFinder(self.spike_sigma or _COUNTED_SIGMA, self.max_consecutive)
-        spike = self._finders[index].judge(update.loss, update.norm)
-        self.spikes += spike is not None
-        return spike if self.spike_sigma else None
-
-    def rescue(self, run: Run, failure: Failure, so_far: Remedy | None) -> Remedy:
-        if failure.dropped:
-            self.skipped_steps += 1
-        if failure.incident.kind == "spike":  # never a reason to give up
-            return Remedy("skipped", "step skipped, weights untouched")
-        if failure.dropped:
-            self._consecutive += 1
-            self._recent.append(True)
-        if failure.damaged:
-            return Remedy("skipped", "the weights are no longer finite, which no skip can mend", gives_up=True)
-        if not failure.dropped:
-            return Remedy("reported", "nothing was skipped; training goes on")
-        if reason := self._reason_to_give_up(failure):
-            return Remedy("skipped", f"step skipped, weights untouched; but {reason}", gives_up=True)
-        return Remedy("skipped", "step skipped, weights untouched")
-
-    def _reason_to_give_up(self, failure: Failure) -> str | None:
-        if self._consecutive >= self.max_consecutive:
-            return f"{self._consecutive} steps in a row have failed (max_consecutive={self.max_consecutive})"
-        if failure.incident.phase in ("parameter", "buffer") and self._consecutive >= _MOST_CONSECUTIVE_ON_BAD_STATE:
-            return f"{self._consecutive} steps in a row have failed on a value that skipping does not remove"
-        failed, seen = sum(self._recent), len(self._recent)
-        if seen >= max(20, 3 * self.max_consecutive) and failed > seen // 2 + 1:
-            return f"{failed} of the last {seen} steps have failed"
         return None
 
-    def state_dict(self) -> dict[str, Any]:
-        return versioned(skipped_steps=self.skipped_steps, spikes=self.spikes if self.skipped_steps else 0)
+    def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
+        skips = self._skips
+        guard.crew.add(Skip(skips, self.max_consecutive, holds_schedulers=self.hold_schedulers))
+        guard.crew.add(Spikes(skips, self.spike_sigma, self.max_consecutive))
+        guard.reporter.counters.append(lambda: {"nanwatch/skipped_steps": skips.steps, "nanwatch/spikes": skips.spikes})
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict, "StepSkipper")
-        self.skipped_steps = state_dict.get("skipped_steps", 0)
-        self.spikes = state_dict.get("spikes", 0)
+    def _forget(self) -> None:
+        self._skips = Skips()
+
+    def _has_acted(self) -> bool:
+        return self.skipped_steps > 0
+
+    def _state(self) -> dict[str, Any]:
+        tolerance = {"applies_bad_losses": True} if self._skips.applies_bad_losses else {}
+        return {"skipped_steps": self.skipped_steps, "spikes": self.spikes, **tolerance}
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        self.skipped_steps, self.spikes = state.get("skipped_steps", 0), state.get("spikes", 0)
+        self._skips.applies_bad_losses = state.get("applies_bad_losses", False)
+
+    def _from_unversioned_pickle(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        for name in ("_finders", "_consecutive", "_recent"):
+            attributes.pop(name, None)
+        return {name: attributes.pop(name) for name in ("skipped_steps", "spikes") if name in attributes}

@@ -12,17 +12,19 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch.commands.models import make_model
-from lightning_nanwatch.diagnosis.replay import Symptom
+from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.diagnosis.tracer import Tracer
-from lightning_nanwatch.flavours import Callback, package_of
+from lightning_nanwatch.guard.investigate import Investigator
+from lightning_nanwatch.guard.verdicts import Fault
 from lightning_nanwatch.incident import Incident, listed
+from lightning_nanwatch.integrations.lightning.flavours import Callback, package_of
+from lightning_nanwatch.integrations.lightning.loop import TrainerLoop
+from lightning_nanwatch.replay import saved_steps
+from lightning_nanwatch.replay.replayer import Replay, Replayer
+from lightning_nanwatch.replay.widening import Setting
 from lightning_nanwatch.reporting import files
-from lightning_nanwatch.step import capture
-from lightning_nanwatch.step.investigation import FailedStep, Investigator
-from lightning_nanwatch.step.ranks import Ranks
-from lightning_nanwatch.step.rerun import Rerun
-from lightning_nanwatch.step.survey import Survey
-from lightning_nanwatch.step.widening import Setting, compute_dtype
+from lightning_nanwatch.state.inventory import Inventory
+from lightning_nanwatch.state.survey import Survey
 
 PRECISIONS = ("16-mixed", "bf16-mixed", "16-true", "bf16-true", "32-true", "64-true")
 _ENTRY_POINTS = {"training_step": "fit", "validation_step": "validate", "test_step": "test", "predict_step": "predict"}
@@ -48,7 +50,7 @@ def replay(path: str, model: str | None, config: str | None, precision: str | No
         trainer = package.Trainer(
             accelerator=device,
             devices=1,
-            callbacks=[_Replayer(incident, stored, tuple(layers), debug)],
+            callbacks=[_InPlaceOfABatch(incident, stored, tuple(layers), debug)],
             accumulate_grad_batches=stored["accumulate_grad_batches"],
             default_root_dir=scratch,
             max_epochs=1,
@@ -84,36 +86,46 @@ def _folder(path: str) -> str:
     return replayable[0]
 
 
-class _Replayer(Callback):
+class _InPlaceOfABatch(Callback):
     """Works in place of the first batch, when the model is set up and no data hook has run."""
 
     def __init__(self, incident: Incident, stored: dict[str, Any], layers: tuple[str, ...], debug: bool) -> None:
         self._incident, self._stored, self._layers, self._debug = incident, stored, layers, debug
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if different := capture.load_state(pl_module, self._stored, trainer.strategy.root_device):
+        if different := saved_steps.load_state(pl_module, self._stored, trainer.strategy.root_device):
             if len(different) >= len(self._stored["tensors"]):
                 raise ValueError(f"this is not the model of the incident: they differ in {listed(different, most=3)}")
             print(f"The model and the file do not share {listed(different, most=3)}; those stay as they were made.")
-        survey = Survey(pl_module)
+        loop, survey = TrainerLoop(trainer), Survey(Inventory(pl_module))
+        try:
+            if self._layers:
+                loop.precision.switch(Setting(loop.precision.setting.dtype, self._layers))
+            raise _Done(self._replay(loop, survey))
+        finally:
+            loop.precision.close()
+
+    def _replay(self, loop: TrainerLoop, survey: Survey) -> int:
+        trainer = loop.trainer
         survey.renew()
-        setting = Setting(compute_dtype(trainer), self._layers) if self._layers else None
-        records = capture.records_from(trainer, survey, self._stored, setting)
-        investigator = Investigator(trainer, survey, Ranks(trainer), lambda incident: None, may_replay=True)
-        rerun = investigator.rerun(records)
-        outcome = rerun.run()
+        stage, state = str(trainer.state.stage and trainer.state.stage.value), survey.undo_point(loop.logged_tables())
+        convert = trainer.precision_plugin.convert_input
+        records = saved_steps.records_from(self._stored, stage, loop.ranks.device, state, convert)
+        investigator = Investigator(loop, Replayer(loop, survey, loop.ranks, allowed=True), lambda incident: None)
+        again = investigator.replayer.of(records)
+        outcome = again.run()
         if outcome.finite:
             print("The step is finite: the fault is gone." + self._caveat(trainer))
-            raise _Done(0)
+            return 0
         symptom = outcome.symptom or Symptom("exception", str(outcome.error).split()[0].rstrip(":"))
-        found = investigator.investigate(FailedStep(records, symptom, self._incident.step))
+        found = investigator.investigate(records, Fault(symptom, self._incident.step), again)
         if outcome.error and found.phase == "unknown":
             raise ValueError(f"the step raised {outcome.error}")
         same = all(getattr(found, field) == getattr(self._incident, field) for field in ("module", "op", "tensor"))
         print(f"{found}\nThe fault is still there, with {'the same' if same else 'another'} culprit.")
         if self._debug:
-            _stop_at_culprit(rerun, symptom)
-        raise _Done(1)
+            _stop_at_culprit(again, symptom)
+        return 1
 
     on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = on_train_epoch_start
 
@@ -127,13 +139,13 @@ class _Replayer(Callback):
         return ""
 
 
-def _stop_at_culprit(rerun: Rerun, symptom: Symptom) -> None:
+def _stop_at_culprit(again: Replay, symptom: Symptom) -> None:
     """A first pass finds the culprit's number, and a second stops there."""
-    tracer = Tracer(rerun.module)
-    rerun.run(looking_for=symptom.kind, observer=tracer)
+    tracer = Tracer(again.module)
+    again.run(looking_for=symptom.kind, observer=tracer)
     if (origin := tracer.culprit()) is not None:
-        again = Tracer(rerun.module, stop=(tracer.forward_value(origin.value).number, _debug))
-        rerun.run(looking_for=symptom.kind, observer=again)
+        stopping = Tracer(again.module, stop=(tracer.forward_value(origin.value).number, _debug))
+        again.run(looking_for=symptom.kind, observer=stopping)
 
 
 def _debug(frame: FrameType) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.data.part import Flaw, Part
 from lightning_nanwatch.data.record_id import RecordId
 from lightning_nanwatch.data.slicing import part_at, with_part
-from lightning_nanwatch.nesting import tensors_in
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
+from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.data import slicing
 from lightning_nanwatch.data.draw import Draw, forked_randomness, plain_ids
 from lightning_nanwatch.data.record_id import LoaderName, RecordId
-from lightning_nanwatch.nesting import tensors_in
 
 MOST_COLUMNS = 20
 _FIX = "set id_key to a field of the batch that identifies a record"

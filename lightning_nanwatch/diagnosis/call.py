@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nanwatch import torch_internals
+from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.diagnosis.randomness import TorchRandomness
 from lightning_nanwatch.numerics.pieces import Piece, pieces_of
 from lightning_nanwatch.numerics.spans import real_values

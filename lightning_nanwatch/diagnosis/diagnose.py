@@ -8,14 +8,14 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.diagnosis.blame import HARMLESS
 from lightning_nanwatch.diagnosis.exchange import births
 from lightning_nanwatch.diagnosis.finding import Finding
 from lightning_nanwatch.diagnosis.graph import Value
-from lightning_nanwatch.diagnosis.replay import Outcome, Replay, Symptom
+from lightning_nanwatch.diagnosis.protocols import Outcome, Replay, Symptom
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.incident import Incident, listed
-from lightning_nanwatch.nesting import tensors_in
 from lightning_nanwatch.numerics.spans import dtype_name
 
 _MOST_ROW_REPLAYS = 10
@@ -42,6 +42,16 @@ class Original:
     """Given if weights have moved since: a replay is then trusted only if it comes to the same losses."""
     changed: frozenset[str] = frozenset()
     """Tensors that the step changed, and of which there is no earlier copy."""
+    spoiled: frozenset[str] = frozenset()
+    """Those of the symptom's kind that were non-finite. It is empty if they could not be seen."""
+    may_have_spread: bool = False
+    """Whether a loss scale or a hook that is not replayed may have spoiled more gradients than the fault did."""
+    restored: frozenset[str] = frozenset()
+    """Parameters that are as they were before the step, whatever it writes to them."""
+
+
+class Untrusted(Exception):
+    """The replay says nothing about the step, for the reason that is its message. All ranks raise it."""
 
 
 def diagnose(replay: Replay, original: Original, blank: Incident, known: Known) -> Incident:
@@ -50,16 +60,16 @@ def diagnose(replay: Replay, original: Original, blank: Incident, known: Known) 
     A known culprit that no wider dtype cures costs one replay only.
     """
     tracer, outcome = _trace(replay, original)
+    if reason := _first(replay.gather(_distrust(tracer, outcome, original))):
+        raise Untrusted(reason)
     if outcome.finite:
         return dataclasses.replace(unknown(blank, _NOT_REPRODUCED), kind="not_reproduced")
-    if reason := _first(replay.gather(_distrust(outcome, original))):
-        return unknown(blank, reason)
-    culprit = tracer.culprit()
+    culprit = tracer.culprit() if original.symptom.kind != "exception" or outcome.raised_here else None
     born = births(replay.gather(culprit.number if culprit else None), replay.gather(tracer.origins.senders))
     if not born:
         return unknown(blank, "the replay failed too, but read no non-finite tensor on the way")
     (owner, number), ranks = born[0], sorted({rank for rank, _ in born})
-    symptom, changed = outcome.symptom or original.symptom, original.changed | outcome.written
+    symptom, changed = outcome.symptom or original.symptom, original.changed | outcome.written - original.restored
     finding = Finding(tracer, tracer.origins[number], symptom, changed) if owner == replay.rank else None
 
     def from_owner(work: Callable[[Finding], T]) -> T:
@@ -70,9 +80,8 @@ def diagnose(replay: Replay, original: Original, blank: Incident, known: Known) 
         return first_look
     if (earlier := known(first_look)) and not earlier.finite_in:
         return dataclasses.replace(first_look, fails_in=earlier.fails_in)
-    incident = dataclasses.replace(
-        first_look, notes=(f"ranks {listed(ranks)} each had such a fault",) * (len(ranks) > 1)
-    )
+    notes = (f"ranks {listed(ranks)} each had such a fault",) if len(ranks) > 1 else ()
+    incident = dataclasses.replace(first_look, notes=notes)
     if incident.tensor is None:
         incident = _try_wider(replay, incident, from_owner(lambda it: it.origin.value.dtype))
     elif incident.phase == "input" and len(incident.samples) > 1 and original.symptom.kind != "exception":
@@ -92,18 +101,29 @@ def _trace(replay: Replay, original: Original) -> tuple[Tracer, Outcome]:
     culprit = tracer.culprit()
     # Watching the spelling switches torch's fused inference paths off, and the fault may be theirs.
     missed = outcome.finite and not replay.module.training
-    if missed or any(replay.gather(culprit is not None and culprit.value.name in outcome.written)):
-        tracer = Tracer(replay.module, spelling=not missed, excused=original.changed | outcome.written)
+    written = outcome.written - original.restored
+    if missed or any(replay.gather(culprit is not None and culprit.value.name in written)):
+        tracer = Tracer(replay.module, spelling=not missed, excused=original.changed | written)
         outcome = replay.run(looking_for=kind, observer=tracer)
     return tracer, outcome
 
 
-def _distrust(outcome: Outcome, original: Original) -> str | None:
+def _distrust(tracer: Tracer, outcome: Outcome, original: Original) -> str | None:
+    if tracer.failure is not None:
+        return f"the step could not be traced ({tracer.failure})"
     if outcome.error is not None and original.symptom.kind != "exception":
         return f"the replay raised {outcome.error}"
+    if outcome.finite:
+        return None
     for then, now in zip(original.losses or (), outcome.losses[::-1], strict=False):
         if math.isfinite(then) != math.isfinite(now) or abs(then - now) > _LOSS_TOLERANCE * abs(then):
             return "an optimizer had moved the weights before the step failed, and the replay came to another loss"
+    alike = outcome.spoiled == original.spoiled or original.may_have_spread and outcome.spoiled < original.spoiled
+    if original.spoiled and not alike:
+        different = listed(sorted(outcome.spoiled ^ original.spoiled), most=2)
+        return f"the replay failed in another way than the step: they differ in {different}"
+    if original.symptom.kind == "gradient" and not all(map(math.isfinite, outcome.losses)):
+        return "the replay failed in another way than the step, whose loss was finite"
     return None
 
 
@@ -154,5 +174,8 @@ def _harmful_rows(replay: Replay, suspects: tuple[int, ...], value: Value | None
             guilty += rows
             continue
         first, second = rows[: len(rows) // 2], rows[len(rows) // 2 :]
-        groups += [second] if not fails_with(first) else [first, second] if fails_with(second) else [first]
+        if not fails_with(first):
+            groups.append(second)
+        else:
+            groups += [first, second] if fails_with(second) else [first]
     return tuple(sorted(guilty))

@@ -7,7 +7,7 @@ from torch import nn
 from lightning_nanwatch.diagnosis import causes, story
 from lightning_nanwatch.diagnosis.graph import Origin, Value
 from lightning_nanwatch.diagnosis.outside import owner_of
-from lightning_nanwatch.diagnosis.replay import Symptom
+from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.diagnosis.sites import Site
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.incident import Incident, listed
@@ -31,13 +31,17 @@ class Finding:
             return dataclasses.replace(blank, cause=reason)
         end = f"gradient of {symptom.name}" if symptom.kind == "gradient" else symptom.name
         is_state = value.phase in ("parameter", "buffer")
+        site = value.site if value.kernel else None
+        if not value.kernel and self._hidden and self._returns:
+            site = self._returns.site
+        via = ["a collective"] if self._sent else []
         incident = dataclasses.replace(
-            _at(blank, value.site if value.kernel else self._returns.site if self._hidden and self._returns else None),
+            _at(blank, site),
             phase=value.phase,
             tensor=value.name,
             batch_idx=batch_indices[min(value.batch, len(batch_indices) - 1)],
             samples=() if is_state else self.origin.rows,
-            path=(*story.path(self._carriers), *["a collective"] * self._sent, end),
+            path=(*story.path(self._carriers), *via, end),
         )
         if is_state and value.name:
             return dataclasses.replace(incident, module=owner_of(module, value.name))

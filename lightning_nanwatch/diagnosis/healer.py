@@ -4,33 +4,57 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_nanwatch import torch_internals
-from lightning_nanwatch.diagnosis import blame
-from lightning_nanwatch.diagnosis.replay import Replay
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.nesting import tensors_in
+from lightning_nanwatch.diagnosis.blame import HARMLESS
+from lightning_nanwatch.diagnosis.protocols import Outcome, Replay
 from lightning_nanwatch.diagnosis.tracer import Tracer
-from lightning_nanwatch.numerics.spans import worst_of
+from lightning_nanwatch.numerics.spans import real_values, worst_of
+
+_UNWRITTEN = ("empty", "new_empty", "resize")
 
 
-def raised_by_non_finite_values(replay: Replay) -> bool:
-    """Whether the step's exception goes away when its operators are given finite values only."""
+def healed_outcome(replay: Replay) -> Outcome | None:
+    """How the step ends when it meets finite values only. ``None`` if it raises as before, or does not raise again."""
     error = replay.run(looking_for="exception").error
-    return error is not None and replay.run(looking_for="exception", observer=_Healer(replay.module)).error != error
+    if error is None:
+        return None
+    healed = replay.run(looking_for="exception", observer=_Healer(replay.module), edit_batch=_heal_batch)
+    return None if healed.error == error else healed
+
+
+def _heal_batch(position: int, batch: Any) -> None:
+    """The step may hand it to NumPy before any operator has read it."""
+    for _, tensor in tensors_in(batch):
+        if worst_of(tensor) and (values := real_values(tensor)) is not None and 0 not in values.stride():
+            values.nan_to_num_(HARMLESS, HARMLESS, HARMLESS)
 
 
 class _Healer(Tracer):
-    """An ``Observer`` that hands every operator harmless numbers in place of non-finite ones."""
+    """An ``Observer`` under which no operator reads or returns a non-finite number.
+
+    A value is healed where it is born. What follows from it is then as in any step: a covariance stays positive
+    definite, which a matrix whose NaNs were replaced is not.
+    """
 
     def found(self, tensor: Tensor) -> None:
         pass
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._paused or func.is_view:
+        if torch_internals.has_wrapper(types):
+            return NotImplemented
+        if self._paused or func.is_view or torch_internals.kernel_name(func).startswith(_UNWRITTEN):
             return func(*args, **kwargs)
-        written = {id(tensor) for tensor in torch_internals.written_by(func, args, kwargs)}
+        written = list(torch_internals.written_by(func, args, kwargs))
         leaves, rebuild = torch_internals.flatten((args, kwargs))
-        for index, leaf in enumerate(leaves):
-            if isinstance(leaf, Tensor) and id(leaf) not in written and worst_of(leaf):
-                leaves[index] = leaf.nan_to_num(blame.HARMLESS, blame.HARMLESS, blame.HARMLESS)
-        args, kwargs = rebuild(leaves)
-        return func(*args, **kwargs)
+        args, kwargs = rebuild([leaf if any(leaf is each for each in written) else _healed(leaf) for leaf in leaves])
+        returned = func(*args, **kwargs)
+        for result in torch_internals.flatten(returned)[0]:
+            if isinstance(result, Tensor) and worst_of(result) and (values := real_values(result)) is not None:
+                values.nan_to_num_(HARMLESS, HARMLESS, HARMLESS)
+        return returned
+
+
+def _healed(leaf: Any) -> Any:
+    return leaf.nan_to_num(HARMLESS, HARMLESS, HARMLESS) if isinstance(leaf, Tensor) and worst_of(leaf) else leaf

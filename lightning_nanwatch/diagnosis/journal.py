@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nanwatch import torch_internals
+from lightning_nanwatch.base import torch_internals
 
 
 class Journal(torch_internals.TorchDispatchMode):

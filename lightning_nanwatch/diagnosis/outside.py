@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_nanwatch.nesting import tensors_in
+from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.numerics.spans import real_values, worst_of
 
 

@@ -61,14 +61,16 @@ class Site:
 class Spelling(TorchFunctionMode):
     """Knows the call that is running as the user wrote it: ``linear``, where the dispatcher says ``addmm``."""
 
-    def __init__(self, on_result: Callable[[Any], None]) -> None:
+    def __init__(self, on_result: Callable[[Any], None], on_export: Callable[[torch.Tensor], None]) -> None:
         super().__init__()
         self.name: str | None = None
-        self._on_result = on_result
+        self._on_result, self._on_export = on_result, on_export
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "").partition(".")[0].strip("_").lower()
         name = name.removeprefix("linalg_").removeprefix("special_")
+        if name in ("numpy", "array", "tolist") and args:
+            self._on_export(args[0])
         self.name = None if name in ("", "backward", "grad", "get") else _SPELLINGS.get(name, name)
         try:
             result = func(*args, **(kwargs or {}))
@@ -76,6 +78,11 @@ class Spelling(TorchFunctionMode):
             return result
         finally:
             self.name = None
+
+
+def outermost(play: Callable[..., None], *args: Any) -> None:
+    """Call ``play``. Whatever called this is no part of the step, and no site is sought there."""
+    play(*args)
 
 
 class Locator:
@@ -90,7 +97,7 @@ class Locator:
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             code, package = frame.f_code, frame.f_globals.get("__name__") or ""
-            if package == f"{_OURS}.step.rerun" and code.co_name == "run":
+            if code is outermost.__code__:
                 module = module or ""
                 break
             if module is None and code.co_argcount and code.co_varnames[0] == "self":

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_nanwatch import torch_internals
+from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.diagnosis import blame
 from lightning_nanwatch.diagnosis.blame import Labels, Taint
 from lightning_nanwatch.diagnosis.call import Call
@@ -23,10 +23,6 @@ from lightning_nanwatch.diagnosis.sites import Locator, Site, Spelling, users_fr
 from lightning_nanwatch.numerics.spans import Span, real_values, span_of, worst_of
 
 _NO_VALUES = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize", "set"})
-
-
-class TracerFailed(BaseException):
-    """A fault of the tracer's own, which the step's ``except Exception`` must not take for one of the step's."""
 
 
 class Tracer(torch_internals.TorchDispatchMode):
@@ -48,10 +44,12 @@ class Tracer(torch_internals.TorchDispatchMode):
         self.origins = Origins(excused)
         self.symptom: Value | None = None
         """The maker of the symptom. If the step raised, of the last non-finite tensor that it examined."""
+        self.failure: str | None = None
+        """A fault of the tracer's own. It then lets the step run on unwatched, since not every pass can be left."""
         self._symptom_origins: frozenset[int] = frozenset()
         self._module, self._stop, self._calls = module, stop, 0
         self._locator = Locator(module)
-        self._spelling = Spelling(self._on_spelled_result)
+        self._spelling = Spelling(self._on_spelled_result, self._on_export)
         self._use_spelling = spelling
         self._provenance = Provenance()
         self._outside = Outside([])
@@ -94,12 +92,16 @@ class Tracer(torch_internals.TorchDispatchMode):
         self._phase = phase
 
     def found(self, tensor: Tensor) -> None:
+        with self._own_work():
+            self._take_for_symptom(tensor)
+            self._done = True
+
+    def _take_for_symptom(self, tensor: Tensor) -> None:
         values = real_values(tensor)
         assert values is not None
         operand, labels = self._read(values, values, None, recheck=True)
         assert labels is not None
         self.symptom, self._symptom_origins = operand.maker, blame.origins_in(labels, values)
-        self._done = True
 
     def sending(self, tensors: list[Tensor]) -> Parcel | None:
         with self._own_work():
@@ -115,6 +117,7 @@ class Tracer(torch_internals.TorchDispatchMode):
                 self.origins[number].sent_as = self.origins[number].sent_as or maker
             meant = {number: self.origins[number].meant for number in self.origins.by_guilt(sent)}
             return Parcel.of([(values, labels) for values, _, labels in read], meant) if sent else None
+        return None
 
     def received(self, tensors: list[Tensor], parcels: list[Any], kernel: str) -> None:
         with self._own_work():
@@ -132,7 +135,7 @@ class Tracer(torch_internals.TorchDispatchMode):
         kwargs = kwargs or {}
         if torch_internals.has_wrapper(types):
             return NotImplemented
-        if self._paused or torch_internals.is_faking() or "c10d" in func.namespace:
+        if self._paused or self.failure or torch_internals.is_faking() or "c10d" in func.namespace:
             return func(*args, **kwargs)
         if torch_internals.is_composite(func):
             with self:
@@ -147,6 +150,8 @@ class Tracer(torch_internals.TorchDispatchMode):
         with self._own_work():
             call = Call(func, args, kwargs)
             site = self._locator.here(spelled, kernel)
+        if self.failure:
+            return func(*args, **kwargs)
         try:
             returned = func(*args, **kwargs)
         except Exception:
@@ -166,7 +171,7 @@ class Tracer(torch_internals.TorchDispatchMode):
             with self.paused():
                 yield
         except Exception as error:
-            raise TracerFailed(f"{type(error).__name__}: {error}") from error
+            self.failure = self.failure or f"{type(error).__name__}: {error}"
         finally:
             self._spelling.name = spelled
 
@@ -277,3 +282,10 @@ class Tracer(torch_internals.TorchDispatchMode):
         if not self._paused and self.origins.newest:
             with self._own_work():
                 self.origins.take_rows_from(result)
+
+    def _on_export(self, tensor: Tensor) -> None:
+        """Code outside torch, such as scipy's, is about to read the tensor, and may raise on it."""
+        if not self._paused and not self._done:
+            with self._own_work():
+                if worst_of(tensor):
+                    self._take_for_symptom(tensor)

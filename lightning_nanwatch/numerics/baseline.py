@@ -1,8 +1,8 @@
 """What is usual for a series of numbers, robustly."""
 
 import math
-from collections import deque
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
 
 LEAST_VALUES = 12
 _WINDOW = 64
@@ -41,3 +41,35 @@ class Baseline:
     def sigmas(self, value: float) -> float:
         """How far ``value`` is above the median. 0 until there are enough values to tell."""
         return 0.0 if math.isnan(self.median) else (value - self.median) / self._spread
+
+
+class Outliers:
+    """Tells a spike from a change of level, in a few series that move together. Only upward outliers count."""
+
+    def __init__(self, sigma: float, longest: int) -> None:
+        """When more than ``longest`` of twice as many recent points are outliers, they are the new level."""
+        self._sigma, self._longest = sigma, longest
+        self.usual: defaultdict[str, Baseline] = defaultdict(Baseline)
+        self._recent: deque[Mapping[str, float] | None] = deque(maxlen=2 * longest)
+
+    def is_far(self, name: str, value: float) -> bool:
+        return self.usual[name].sigmas(value) > self._sigma
+
+    def add(self, values: Mapping[str, float]) -> str | None:
+        """The first series in which this point is an outlier. It then stays out of the baselines.
+
+        >>> outliers = Outliers(sigma=6, longest=2)
+        >>> [outliers.add({"loss": value}) for value in [1.0] * 12 + [9.0] * 4][-4:]
+        ['loss', 'loss', None, None]
+        """
+        far = next((name for name, value in values.items() if self.is_far(name, value)), None)
+        self._recent.append(values if far else None)
+        accepted = [] if far else [values]
+        if far and len(outliers := [each for each in self._recent if each]) > self._longest:
+            self.usual.clear()
+            self._recent.clear()
+            far, accepted = None, outliers
+        for point in accepted:
+            for name, value in point.items():
+                self.usual[name].add(value)
+        return far

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from lightning_nanwatch import torch_internals
+from lightning_nanwatch.base import torch_internals
 
 _MOST_SAMPLED = 10_000
 _MOST_TENSORS = 100

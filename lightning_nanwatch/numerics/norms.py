@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from lightning_nanwatch import torch_internals
+from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.numerics.packing import Packing
 from lightning_nanwatch.numerics.spans import real_values
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_nanwatch import torch_internals
+from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.numerics.pieces import pieces_of
 
+HALVES = (torch.float16, torch.bfloat16)
 _READABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 

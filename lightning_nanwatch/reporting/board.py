@@ -1,12 +1,11 @@
-"""What only TensorBoard gets: the dashboard, text, pictures and histograms."""
+"""What only TensorBoard gets: the dashboard, text, pictures and histograms. ``writer`` is a ``SummaryWriter``."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_nanwatch import torch_internals
+from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.reporting.markdown import code_block
 
 DASHBOARD = {
@@ -31,21 +30,17 @@ DASHBOARD = {
 }
 
 
-def add_dashboard(logger: TensorBoardLogger) -> None:
+def add_dashboard(writer: Any) -> None:
     # TensorBoard matches these from the start of a tag, where a logger may have put a prefix.
     layout = {
         question: {title: ["Multiline", [f"(.*-)?{tags}"]] for title, tags in charts.items()}
         for question, charts in DASHBOARD.items()
     }
-    logger.experiment.add_custom_scalars(layout)
+    writer.add_custom_scalars(layout)
 
 
-def add_scalars(logger: Any, values: Mapping[str, float], step: int, *, plain: bool) -> None:
-    """A ``plain`` TensorBoard logger gets one event for all, where ``log_metrics`` would write one for each."""
-    writer = logger.experiment if plain else None
-    if not type(writer).__module__.startswith("torch."):
-        logger.log_metrics(dict(values), step)
-        return
+def add_scalars(writer: Any, values: Mapping[str, float], step: int) -> None:
+    """One event for all, where ``add_scalar`` would write one for each."""
     from tensorboard.compat.proto.summary_pb2 import Summary
 
     summary = Summary()
@@ -54,20 +49,20 @@ def add_scalars(logger: Any, values: Mapping[str, float], step: int, *, plain: b
     torch_internals.file_writer_of(writer).add_summary(summary, step)
 
 
-def add_text(logger: TensorBoardLogger, tag: str, text: str, step: int) -> None:
-    logger.experiment.add_text(tag, code_block(text), step)
+def add_text(writer: Any, tag: str, text: str, step: int) -> None:
+    writer.add_text(tag, code_block(text), step)
 
 
-def add_picture(logger: TensorBoardLogger, tag: str, draw: Callable[[Any], np.ndarray], step: int) -> None:
+def add_picture(writer: Any, tag: str, draw: Callable[[Any], np.ndarray], step: int) -> None:
     """``draw`` is given the module ``pictures``, so that Pillow is imported only now."""
     from lightning_nanwatch.reporting import pictures
 
-    logger.experiment.add_image(tag, draw(pictures), step, dataformats="HWC")
+    writer.add_image(tag, draw(pictures), step, dataformats="HWC")
 
 
-def add_histogram(logger: TensorBoardLogger, tag: str, lowest: int, counts: Sequence[float], step: int) -> None:
+def add_histogram(writer: Any, tag: str, lowest: int, counts: Sequence[float], step: int) -> None:
     """Bins of width 1, from ``lowest``."""
     middles = np.arange(len(counts)) + lowest + 0.5
     moments = [float(np.dot(counts, middles**power)) for power in range(3)]
     limits = (middles + 0.5).tolist()
-    logger.experiment.add_histogram_raw(tag, lowest, limits[-1], *moments, limits, list(counts), step)
+    writer.add_histogram_raw(tag, lowest, limits[-1], *moments, limits, list(counts), step)

@@ -12,8 +12,8 @@ from typing import IO, Any
 import fsspec
 import torch
 
+from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.incident import Incident, from_primitives, to_primitives
-from lightning_nanwatch.nesting import tensors_in
 from lightning_nanwatch.reporting.markdown import code_block
 
 INCIDENT_FORMAT, REPLAY_FORMAT = "lightning_nanwatch.incident", "lightning_nanwatch.replay"

@@ -16,17 +16,20 @@ _KEPT_FIRST = 20  # the earliest incidents usually explain the later ones
 class Ledger:
     def __init__(self) -> None:
         self._entries: dict[tuple[object, ...], Incident] = {}
-        self._address = _register(self)
+        self.address = _register(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy in a spawned process keeps the original's address. A copy in the same process needs its own."""
-        vars(self).update(state)
-        if self._address[0] == os.getpid():
-            self._address = _register(self)
+        """Pickles of release 0.1.0 hold a ledger."""
+        self._entries, self.address = state["_entries"], _register(self)
+
+    def stand_in_for(self, address: tuple[int, int] | None) -> None:
+        """A copy in a spawned process takes the original's address. Any other copy keeps its own."""
+        if address is not None and address[0] == os.getppid():
+            self.address = address
 
     def for_parent(self) -> object:
         """An object that, when it is unpickled where this ledger was made, brings the original up to date."""
-        return _Delivery(self._address, self.incidents)
+        return _Delivery(self.address, self.incidents)
 
     @property
     def incidents(self) -> list[Incident]:

@@ -1,38 +1,42 @@
-"""Tell the user: on the console, through the Trainer's loggers, and in files. A failure here never ends the run."""
+"""Tell the user: on the console, through the loop's loggers, and in files. A failure here never ends the run."""
 
 import contextlib
-import functools
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from lightning.pytorch import Trainer
-
-from lightning_nanwatch.flavours import is_a
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.reporting import board, console
 from lightning_nanwatch.reporting.files import IncidentFiles
 from lightning_nanwatch.reporting.heat_map import HeatMap, Scale
 from lightning_nanwatch.reporting.ledger import CAPACITY
+from lightning_nanwatch.reporting.sink import Sink
 
 T = TypeVar("T")
 
 
 class Reporter:
-    def __init__(self, trainer: Trainer, step: Callable[[], int], is_plain: Callable[[Any], bool]) -> None:
-        """``step`` gives the loggers' x axis, and ``is_plain`` tells an unmodified TensorBoardLogger."""
+    def __init__(self, sink: Sink) -> None:
+        self.sink = sink
         self.files: IncidentFiles | None = None
         self.replays: dict[tuple[object, ...], dict[str, Any]] = {}
         """What is to be saved with an incident that is about to be reported."""
         self.counters: list[Callable[[], Mapping[str, float]]] = []
-        """Running totals by tag. They are logged whenever Lightning logs, and after every failure."""
+        """Running totals by tag. They are logged whenever the loop logs, and after every failure."""
         self._counted: tuple[int, dict[str, float]] | None = None
-        self._trainer, self.step, self._is_plain = trainer, step, is_plain
         self._has_dashboard = False
         self._drawing: list[threading.Thread] = []
         self._said: set[str] = set()
         self._incidents: dict[tuple[object, ...], Incident] = {}
+
+    def step(self) -> int:
+        return self.sink.step
+
+    def is_logged(self, every_n_steps: int | None) -> bool:
+        """Whether the running training step is one of these. ``None`` means those on which the loop logs."""
+        interval = every_n_steps or self.sink.every_n_steps
+        return bool(interval) and (self.sink.step + 1) % interval == 0
 
     def incident(self, entry: Incident, step: int, *, news: bool, aloud: bool) -> None:
         """In full if there is ``news``. A mere repeat gets one line, when its count reaches a power of two."""
@@ -75,9 +79,8 @@ class Reporter:
     def scalars(self, values: Mapping[str, float | None]) -> None:
         """Straight to the loggers: ``self.log`` would fill ``callback_metrics``, and be undone with a skipped step."""
         finite = {tag: value for tag, value in values.items() if value is not None and math.isfinite(value)}
-        for logger in self._trainer.loggers if finite and self._trainer.is_global_zero else ():
-            add = functools.partial(board.add_scalars, plain=self._is_plain(logger))
-            self.attempt(f"logging to {type(logger).__name__}", add, logger, finite, self.step())
+        for name, log in self.sink.loggers() if finite and self.sink.is_main else ():
+            self.attempt(f"logging to {name}", log, finite, self.step())
 
     def text(self, tag: str, text: str) -> None:
         self._to_boards(board.add_text, tag, text, self.step())
@@ -104,7 +107,7 @@ class Reporter:
             self.text("nanwatch/warning", message)
 
     def say(self, message: str) -> None:
-        if self._trainer.is_global_zero:
+        if self.sink.is_main:
             _say(message)
 
     def say_once(self, topic: str, message: str) -> None:
@@ -128,18 +131,18 @@ class Reporter:
 
     def _draw(self, tag: str, draw: Callable[[Any], Any]) -> None:
         """Off the training thread. Pictures are rare, so each gets a thread, which ``finish`` waits for."""
-        if self._trainer.is_global_zero:
+        if self.sink.is_main:
             thread = threading.Thread(target=self._to_boards, args=(board.add_picture, tag, draw, self.step()))
             self._drawing = [each for each in self._drawing if each.is_alive()] + [thread]
             thread.start()
 
     def _to_boards(self, write: Callable[..., None], *args: Any) -> None:
-        for logger in self._trainer.loggers if self._trainer.is_global_zero else ():
-            if is_a(logger, "TensorBoardLogger"):
-                self.attempt("writing to TensorBoard", write, logger, *args)
+        writers = self.attempt("writing to TensorBoard", self.sink.boards) if self.sink.is_main else None
+        for writer in writers or ():
+            self.attempt("writing to TensorBoard", write, writer, *args)
 
     def _save(self, incident: Incident) -> None:
-        if self.files is not None and self._trainer.is_global_zero:
+        if self.files is not None and self.sink.is_main:
             self.attempt("saving an incident", self.files.write, incident)
         if self.files is not None and (payload := self.replays.pop(incident.key, None)):
             self.attempt("saving an incident", self.files.write_replay, incident, payload)

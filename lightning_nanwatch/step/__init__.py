@@ -1,1 +1,1 @@
-"""What the callbacks share, once per Trainer: record a step, check it, drop it, undo it."""
+"""The names under which release 0.1.0 documented its extension recipe, and that its pickles hold."""

@@ -9,8 +9,9 @@ from kit import NAN, Toy, batches, fit, fp16, is_finite, put
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn, optim
 
-from lightning_nanwatch import NanDetector, NanWatch, NonFiniteError, Rollback, StepSkipper, memory
-from lightning_nanwatch.step.host_snapshot import HostSnapshot
+from lightning_nanwatch import NanDetector, NanWatch, NonFiniteError, Rollback, StepSkipper
+from lightning_nanwatch.base import memory
+from lightning_nanwatch.state.snapshot import Snapshot
 
 
 class Faulty(optim.Adam):
@@ -180,7 +181,7 @@ def test_snapshots_are_bounded_and_gone_after_the_run():
 
     def alive():
         gc.collect()
-        return sum(type(each) is HostSnapshot for each in gc.get_objects())
+        return sum(type(each) is Snapshot for each in gc.get_objects())
 
     counts = []
     counting = pl.callbacks.LambdaCallback(on_train_epoch_end=lambda *_: counts.append(alive()))

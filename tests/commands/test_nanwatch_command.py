@@ -17,7 +17,8 @@ from kit import NAN, Toy, batches, fit, fp16, loader, put, trainer
 
 from lightning_nanwatch import NanDetector, NanWatch
 from lightning_nanwatch.cli import main
-from lightning_nanwatch.reporting import files, portable
+from lightning_nanwatch.replay import portable
+from lightning_nanwatch.reporting import files
 
 ROOT = Path(__file__).parents[2]
 

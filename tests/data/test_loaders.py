@@ -27,11 +27,11 @@ from torch.utils.data import (
     default_collate,
 )
 
+from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.data.part import Flaw
 from lightning_nanwatch.data.record_id import RecordId, Underneath
 from lightning_nanwatch.data.record_set import RecordSet
-from lightning_nanwatch.integrations.lightning.loaders import Loaders
-from lightning_nanwatch.step.patches import Patches
+from lightning_nanwatch.integrations.lightning.loaders import Loaders, transfer
 
 
 class Records(Dataset):
@@ -427,7 +427,7 @@ def test_a_batch_that_hooks_have_changed_is_collated_and_transferred_again():
         assert list(contents.non_finite(batch)) == [0]
         assert contents.records_of_rows(batch, 'batch["a"]["x"]', [2]) is None
         (candidate,), before = contents.without(batch, [0]), randomness()
-        moved = watch.loaders.transfer(candidate.batch)
+        moved = transfer(watch.loaders._trainer, candidate.batch)
         assert candidate.collated_anew and randomness() == before
         assert moved["a"]["x"][:, 0].tolist() == [2, 1] and moved["b"][:, 0].tolist() == [0, 2]
         assert moved["b"].dtype == torch.float64

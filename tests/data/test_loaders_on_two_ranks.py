@@ -8,9 +8,9 @@ from jobs import Job, spread
 from kit import Toy, seed, trainer
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.data.record_id import RecordId
 from lightning_nanwatch.integrations.lightning.loaders import Loaders
-from lightning_nanwatch.step.patches import Patches
 
 
 def run(rank, watches):

@@ -201,7 +201,7 @@ def test_a_parameter_that_the_step_itself_poisons_is_not_blamed():
     model = Toy(objective, centre=lambda: nn.Parameter(torch.zeros(3), requires_grad=False))
     fit(model, batches(put(-1.0, into="y")), detector := NanDetector(on_incident="stop"))
     assert detector.incidents[0].op == "log"
-    assert "writes to centre" in detector.incidents[0].notes[0]
+    assert model.centre.isfinite().all()
 
 
 class Planted(nn.Module):

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import re
 
 import pytest
 import torch
@@ -90,7 +91,7 @@ def failing_everywhere_in_turn(rank, setup, on):
     for start, length in [*((start, 1) for start in range(0, count, count // 20 + 1)), (0, 10**6)]:
         with Scarce(start, length if rank == on else 0), contextlib.redirect_stderr(said := io.StringIO()):
             finished = train(rank, setup, name := f"{start}+{length}")
-        runs.append((name, said.getvalue().count("failed, and the run goes on"), weights_of(finished)))
+        runs.append((name, re.findall(r"(.*) failed, and the run goes on", said.getvalue()), weights_of(finished)))
     return healthy, runs
 
 
@@ -100,7 +101,8 @@ def test_wherever_one_rank_fails_the_run_goes_on_and_what_is_logged_is_true(job,
     assert all(map(math.isfinite, truth.values()))
     for rank, (healthy, runs) in enumerate(results):
         for name, warnings, weights in runs:
-            assert warnings == (rank == on), name
+            assert bool(warnings) == (rank == on), name
+            assert len(warnings) == len(set(warnings)), name
             assert_equal(weights, healthy)
     for name, _, _ in results[0][1]:
         assert points(name).items() <= truth.items(), name

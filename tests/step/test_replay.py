@@ -181,7 +181,7 @@ def asserting(model, x, y):
     ("objective", "error"), [(normal, ValueError), (bce, RuntimeError), (asserting, AssertionError)]
 )
 def test_a_step_that_raises_is_explained_and_its_own_exception_goes_on(objective, error, capsys):
-    watch = NanWatch()
+    watch = NanDetector()
     with pytest.raises(error) as raised:
         fit(Toy(objective), batches(negative_label), watch)
     (incident,) = watch.incidents

@@ -23,7 +23,6 @@ def set_rate(value):
 
 
 def large():
-    """Too large for its weights to be checked on every step."""
     return Toy(ballast=lambda: nn.Linear(400, 400))
 
 
@@ -45,10 +44,10 @@ def test_the_update_that_wrote_nan_is_named_with_its_step(at):
     assert "lr is nan" in incident.cause
 
 
-def test_in_a_large_model_the_optimizer_is_blamed_on_the_evidence_of_its_settings():
-    incident = incident_after(large(), At(BAD, set_rate(NAN)))
-    assert (incident.step, incident.phase) == (BAD + 1, "optimizer")
-    assert "between steps 2 and" in incident.notes[0]
+def test_the_size_of_the_model_does_not_change_the_report():
+    small, big = (incident_after(make(), At(BAD, set_rate(NAN))) for make in (Toy, large))
+    assert (big.step, big.phase) == (BAD, "optimizer")
+    assert str(big) == str(small)
 
 
 @pytest.mark.parametrize("make", [Toy, large])

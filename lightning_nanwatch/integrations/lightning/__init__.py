@@ -1,1 +1,1 @@
-"""What ties the guard to a Trainer."""
+"""The guard in a Lightning Trainer. ``patch_table.py`` lists all that is changed there."""

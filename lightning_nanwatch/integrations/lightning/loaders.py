@@ -22,13 +22,14 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.data.contents import Contents
 from lightning_nanwatch.data.draw import Draw, forked_randomness
 from lightning_nanwatch.data.part import Part
 from lightning_nanwatch.data.record_id import LoaderName, RecordId
 from lightning_nanwatch.data.slicing import part_at, with_part
 from lightning_nanwatch.data.tap import Tap
-from lightning_nanwatch.step.patches import Patches
+from lightning_nanwatch.integrations.lightning.patch_table import replace, wrap
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _DEFAULT_HOOKS = ("lightning.pytorch.core.hooks", "pytorch_lightning.core.hooks")
@@ -75,14 +76,6 @@ class Loaders:
         except Exception as error:
             return Contents.unknown(_reason(error))
 
-    def transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        """What Lightning does to a collated batch before the step. The random state stays as it is."""
-        trainer = self._trainer
-        with forked_randomness(trainer.strategy.root_device):
-            batch = trainer.precision_plugin.convert_input(batch)
-            batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
-            return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
-
     def _install(self, patches: Patches) -> None:
         module, loop, starting = self._trainer.lightning_module, self._trainer.fit_loop, contextlib.ExitStack()
         for stage, step in _STEPS.items():
@@ -97,17 +90,17 @@ class Loaders:
             starting.enter_context(self._tapped("train"))
 
         if self._trainer.state.fn == "fit" and not self._iterating["train"]:
-            patches.wrap(loop, "setup_data", setup_data)
-            patches.wrap(loop, "_load_combined_loader_states", load_states)
-            patches.wrap(loop.epoch_loop, "on_run_start", self._with_taps("train"))
-            patches.wrap(loop.epoch_loop, "advance", self._advance)
+            wrap(patches, self._trainer, "trainer.fit_loop.setup_data", setup_data)
+            wrap(patches, self._trainer, "trainer.fit_loop._load_combined_loader_states", load_states)
+            wrap(patches, self._trainer, "trainer.fit_loop.epoch_loop.on_run_start", self._with_taps("train"))
+            wrap(patches, self._trainer, "trainer.fit_loop.epoch_loop.advance", self._advance)
             if loop._combined_loader is not None:
                 self._lineup("train").join_late()
         for stage in ("validation", "test", "predict"):
             if not self._iterating[stage]:
                 step = "_predict_step" if stage == "predict" else "_evaluation_step"
-                patches.wrap(self._loop(stage), "reset", self._with_taps(stage))
-                patches.wrap(self._loop(stage), step, functools.partial(self._evaluate, stage))
+                wrap(patches, self._loop(stage), "loop.reset", self._with_taps(stage))
+                wrap(patches, self._loop(stage), f"loop.{step}", functools.partial(self._evaluate, stage))
 
     def _advance(self, original: Callable[..., Any], data_fetcher: Any, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -135,7 +128,7 @@ class Loaders:
             with self._never_raising():
                 if not self._failure:
                     lineup = self._lineup(stage)
-                    patches.set(lineup.combined, "_flattened", lineup.iterables)
+                    replace(patches, lineup.combined, "loaders._flattened", lineup.iterables)
             yield
 
     def _lineup(self, stage: str) -> "_Lineup":
@@ -190,6 +183,14 @@ class Loaders:
             yield
         except Exception as error:
             self._failure = _reason(error)
+
+
+def transfer(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
+    """What Lightning does to a collated batch before the step. The random state stays as it is."""
+    with forked_randomness(trainer.strategy.root_device):
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
+        return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
 
 
 class _Overheard:

@@ -1,0 +1,49 @@
+"""What an optimizer owns, and the optimizers that it wraps."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanwatch.base.patches import Patches
+
+
+def parameters_in(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def gradients_in(optimizer: Optimizer) -> list[Tensor]:
+    return [gradient for parameter in parameters_in(optimizer) if (gradient := parameter.grad) is not None]
+
+
+def named_gradients(parameters: Iterable[tuple[str, Tensor]], optimizer: Optimizer) -> dict[str, Tensor]:
+    names = {id(parameter): name for name, parameter in parameters}
+    return {
+        names.get(id(parameter), f"parameter {index} of {type(optimizer).__name__}"): parameter.grad
+        for index, parameter in enumerate(parameters_in(optimizer))
+        if parameter.grad is not None
+    }
+
+
+def family(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizer, and those that do its work: the inner one of Lookahead, SAM or ZeRO, or several in a list."""
+    found = [optimizer]
+    for member in found:
+        for value in vars(member).values():
+            for each in _few_items(value):
+                if isinstance(each, Optimizer) and not any(each is known for known in found):
+                    found.append(each)
+    return found
+
+
+def hold_schedulers(patches: Patches, schedulers: Iterable[Any]) -> None:
+    """Until ``patches`` close, their ``step`` does nothing."""
+    for scheduler in schedulers:
+        patches.set(scheduler, "step", lambda *args, **kwargs: None)
+
+
+def _few_items(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | tuple) else [value]

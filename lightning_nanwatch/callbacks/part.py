@@ -1,0 +1,88 @@
+"""What all the callbacks have in common: how they join a run, and the formats of their state and their pickles."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_nanwatch.guard.guard import Guard
+from lightning_nanwatch.integrations.lightning.flavours import Callback
+from lightning_nanwatch.integrations.lightning.session import Session
+
+STATE_VERSION = 1
+PICKLE_VERSION = 1
+_BOUND_TO_THE_MODEL = ("log", "log_dict")  # Lightning sets them on each callback
+
+
+class Part(Callback):
+    """A subclass calls ``_forget`` in its constructor."""
+
+    _KEPT_IN_STATE: tuple[str, ...] = ()
+    """The attributes that ``_forget`` sets, and that a pickle holds as ``_state`` instead."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        session, name = Session.of(trainer), type(self).__name__
+        reason = self._why_not(session)
+        if reason is None:
+            self._bring(session)
+            session.joiners.append(lambda guard: self._join(guard, stage, asked_for=not session.is_hosted(self)))
+        elif session.is_hosted(self):
+            session.reporter.say_once(f"without {name}", f"NanWatch leaves {name} out: {reason}.")
+        else:
+            raise ValueError(f"{name} does not work in this set-up: {reason}.")
+
+    def _why_not(self, session: Session) -> str | None:
+        """Why it cannot work in this set-up, and what to do. That is an error only if it was asked for by name."""
+        return None
+
+    def _bring(self, session: Session) -> None:
+        """Whatever has to be known before the model is set up."""
+
+    def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
+        """Add remedies or monitors, when the first loop starts."""
+
+    def _forget(self) -> None:
+        """Set the state to that of a new callback."""
+
+    def _state(self) -> dict[str, Any]:
+        """Primitives only."""
+        return {}
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        pass
+
+    def _from_unversioned_pickle(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Take release 0.1.0's private attributes out, and return the state that they held."""
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        left_out = (*self._KEPT_IN_STATE, *_BOUND_TO_THE_MODEL)
+        attributes = {name: value for name, value in vars(self).items() if name not in left_out}
+        return {"pickle_version": PICKLE_VERSION, "attributes": attributes, "state": self._state()}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        if stored.get("pickle_version", PICKLE_VERSION) > PICKLE_VERSION:
+            raise ValueError(f"This {type(self).__name__} was pickled by a newer release. Upgrade lightning_nanwatch.")
+        attributes = dict(stored["attributes"] if "pickle_version" in stored else stored)
+        state = stored["state"] if "pickle_version" in stored else self._from_unversioned_pickle(attributes)
+        self._forget()
+        vars(self).update(attributes)
+        if state:
+            self._load(state)
+
+
+class StatefulPart(Part):
+    def state_dict(self) -> dict[str, Any]:
+        """Empty while nothing has happened, so that a healthy run's checkpoints hold no trace of us."""
+        return {"version": STATE_VERSION, **self._state()} if self._has_acted() else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("version", STATE_VERSION) > STATE_VERSION:
+            raise ValueError(
+                f"This checkpoint holds {type(self).__name__} state in format {state_dict['version']}, and this "
+                f"release reads up to {STATE_VERSION}. Upgrade lightning_nanwatch."
+            )
+        self._load(state_dict)
+
+    def _has_acted(self) -> bool:
+        return any(self._state().values())

@@ -1,0 +1,1 @@
+"""The way of a step: record, check, undo, diagnose, decide, report. ``guard.py`` shows it whole."""

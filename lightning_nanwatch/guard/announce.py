@@ -1,0 +1,113 @@
+"""Report: fold an incident into the ledger, tell the user, and end the run if nothing else is left."""
+
+import dataclasses
+
+from lightning_nanwatch.guard.policy import Policy
+from lightning_nanwatch.guard.remedy import Plan
+from lightning_nanwatch.guard.verdicts import Failure, Stop
+from lightning_nanwatch.incident import Incident, NonFiniteError, listed
+from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.replay.replayer import Replay
+from lightning_nanwatch.replay.saved_steps import Capturer
+from lightning_nanwatch.reporting.files import MOST_REPLAY_BYTES, MOST_REPLAYS
+from lightning_nanwatch.reporting.ledger import CAPACITY, Ledger
+from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.state.soundness import Soundness
+
+_REPORTED = Plan("reported", "reported only: evaluation is never stopped, and its values are left as they are")
+
+
+class Announcer:
+    def __init__(
+        self, loop: Loop, reporter: Reporter, ledger: Ledger, policy: Policy, folder: str, soundness: Soundness
+    ) -> None:
+        self._loop, self._ranks, self._reporter, self._ledger = loop, loop.ranks, reporter, ledger
+        self._on_incident, self._folder, self._soundness = policy.on_incident, folder, soundness
+        self._capturer = Capturer(loop.module) if policy.save == "replay" else None
+        self._unshared: list[tuple[Incident, Plan]] = []
+
+    def training(self, failure: Failure, plan: Plan | None) -> Stop | None:
+        self._reporter.log_counters()
+        if plan is not None and not plan.gives_up:
+            self.report(failure.incident, plan)
+            return None
+        said = [plan.action] if plan else []
+        if plan is None and failure.undone is not None:
+            said.append(f"the step was dropped, {failure.undone}")
+        if self._on_incident == "warn":
+            said.append("training goes on, as on_incident='warn' asks")
+            self.report(failure.incident, Plan("skipped" if failure.is_dropped else "reported", "; ".join(said)))
+            return None
+        said.append("training ends here")
+        if plan and (
+            saved := self._reporter.attempt("saving a checkpoint", self._ranks.together, self._save_last_good)
+        ):
+            said.append(saved)
+        raises = self._on_incident == "raise"
+        entry = self.report(
+            failure.incident, Plan("raised" if raises else "stopped", "; ".join(said)), aloud=not raises
+        )
+        return Stop(NonFiniteError(entry) if raises else None)
+
+    def evaluation(self, incident: Incident, plan: Plan | None) -> None:
+        """Ranks may have different numbers of batches here, so they compare notes when the loop ends."""
+        words = _words(plan or _REPORTED)
+        if self._ranks.size == 1:
+            self.report(incident, words)
+        elif len(self._unshared) < CAPACITY:
+            self._unshared.append((incident, words))
+
+    def evaluation_ended(self) -> None:
+        unshared, self._unshared = self._unshared, []
+        found = [pair for pairs in self._ranks.gather(unshared) for pair in pairs]
+        # Where a step was to blame on some rank, the others have only seen its effect on the epoch's value.
+        for incident, plan in [pair for pair in found if pair[0].batch_idx is not None] or found[:1]:
+            self.report(incident, plan, alone=True)
+
+    def exception(self, incident: Incident, error: Exception) -> None:
+        """For an exception that goes on. The other ranks know nothing of it."""
+        plan = Plan("raised", "this step cannot be rescued, so its own exception goes on")
+        notes_are_shown = hasattr(error, "add_note")  # from Python 3.11
+        entry = self.report(incident, plan, aloud=not notes_are_shown, alone=True)
+        vars(error).setdefault("__notes__", []).append(str(entry))
+
+    def report(self, incident: Incident, plan: Plan, *, aloud: bool = True, alone: bool = False) -> Incident:
+        """Returns the ledger's entry. Unless it is ``alone``, all ranks take rank 0's."""
+        if not alone:
+            incident, plan = self._ranks.gather((incident, _words(plan)))[0]
+        earlier = self._ledger.find(incident)
+        entry = self._ledger.add(dataclasses.replace(incident, outcome=plan.outcome, action=plan.action))
+        news = not earlier or earlier.outcome != entry.outcome or plan.mends
+        self._reporter.attempt(
+            "reporting", lambda: self._reporter.incident(entry, incident.step, news=news, aloud=aloud)
+        )
+        return entry
+
+    def keep_for_replay(self, incident: Incident, replay: Replay) -> None:
+        """With ``save="replay"``, take what a new culprit's step saw, before any remedy changes it."""
+        reporter, files = self._reporter, self._reporter.files
+        if not self._capturer or not files or self._ledger.find(incident) or incident.rank != self._ranks.rank:
+            return
+        size = sum(parameter.numel() * parameter.element_size() for parameter in self._loop.module.parameters())
+        obstacle = next(filter(None, (record.obstacle for record in replay.records)), None)
+        if self._loop.traits.shards_the_model or obstacle:
+            reporter.notice(f"no replay is saved: {obstacle or 'the model is sharded'}.")
+        elif reporter.attempt("saving an incident", files.room_for_replay, size) is False:
+            reporter.notice(f"no replay is saved beyond {MOST_REPLAYS} files or {MOST_REPLAY_BYTES / 1e9:g} GB.")
+        elif payload := reporter.attempt("saving an incident", self._capturer.capture, replay):
+            reporter.replays[incident.key] = payload
+
+    def _save_last_good(self) -> str | None:
+        path = f"{self._folder}/last-good.ckpt"
+        if poison := self._soundness.poison_in_run():
+            earlier = self._loop.last_good()
+            where = f"; the last sound checkpoint is {earlier}" if earlier else ""
+            return f"the state is not saved as last-good.ckpt, for the non-finite {listed(poison, most=3)}{where}"
+        if self._loop.save(path, self._soundness.poison_in_checkpoint):
+            return f"the last good state is in {path}"
+        return None
+
+
+def _words(plan: Plan) -> Plan:
+    """What can be sent to another rank."""
+    return Plan(plan.outcome, plan.action, mends=plan.mends)

@@ -1,0 +1,106 @@
+"""Keep track of which weights and optimizer state are non-finite, and since when."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.diagnosis import bad_updates, causes
+from lightning_nanwatch.diagnosis.outside import owner_of
+from lightning_nanwatch.incident import Incident
+from lightning_nanwatch.numerics import sums
+from lightning_nanwatch.numerics.spans import bad_rows, count_non_finite, worst_of
+from lightning_nanwatch.state.inventory import Inventory
+
+
+class WeightAudit:
+    def __init__(self, inventory: Inventory, ranks: Ranks, step: int) -> None:
+        self.spoiled_ids: set[int] = set()
+        """Of the parameters that held a non-finite value at the last look."""
+        self._inventory, self._ranks = inventory, ranks
+        self._counts: dict[str, int] = {}
+        self._spoiled_state: set[str] = set()
+        self._history: dict[str, str] = {}
+        self._looked_at: int | None = None
+        self._confirmed: tuple[int, Sequence[Tensor]] = step, ()
+        self.poisoned_at_start = self.newly_spoiled(step)
+        self._counts_at_start = self._counts
+
+    @property
+    def spoiled_since_start(self) -> bool:
+        """As of the last look."""
+        return any(count > self._counts_at_start.get(name, 0) for name, count in self._counts.items())
+
+    def is_spoiled(self, name: str) -> bool:
+        return name in self._counts
+
+    def was_restored(self) -> None:
+        self._counts, self._history = self._counts_at_start, {}
+        self._spoiled_state.clear()
+        self.newly_spoiled(self._looked_at or 0)
+
+    def newly_spoiled(self, step: int) -> list[str]:
+        """The parameters with more non-finite values than at the last look. At the first, -inf is taken as meant."""
+        named = {name: each for name, each in self._inventory.parameters().items() if not nn.parameter.is_lazy(each)}
+        counts: dict[str, int] = {}
+        if sums.any_suspicious(named.values(), self._ranks):
+            counts = self._count({name: [each] for name, each in named.items()})
+        found = [name for name, count in counts.items() if count > self._counts.get(name, 0)]
+        if self._looked_at is None:
+            found = [name for name in found if self._ranks.any(worst_of(named[name]) in ("nan", "inf"))]
+        else:
+            confirmed = set(map(id, self._confirmed[1]))
+            for name in found:
+                since = max(self._looked_at, self._confirmed[0] if id(named[name]) in confirmed else 0)
+                self._history[name] = f"it was written between steps {since} and {step}"
+        self.spoiled_ids = {id(named[name]) for name in counts if name in named}
+        self._counts, self._looked_at = counts, step
+        return found
+
+    def confirm_clean(self, step: int, weights: Sequence[Tensor]) -> None:
+        """These were finite after that step's update."""
+        self._confirmed = step, weights
+
+    def newly_spoiled_state(self, optimizer: Optimizer) -> list[str]:
+        """The parameters whose optimizer state has become non-finite."""
+        state = {
+            name: list(bad_updates.moments(optimizer, parameter).values())
+            for name, parameter in self._inventory.parameters().items()
+            if name not in self._spoiled_state and name not in self._counts
+        }
+        if not sums.any_suspicious([each for moments in state.values() for each in moments], self._ranks):
+            return []
+        found = list(self._count(state))
+        self._spoiled_state.update(found)
+        return found
+
+    def unread(self, name: str, blank: Incident) -> Incident:
+        """The incident for a spoiled parameter that no step has failed on."""
+        parameter = self._inventory.parameters()[name]
+        worst, count = worst_of(parameter) or "nan", count_non_finite(parameter)
+        explanation = causes.outside_tensor("parameter", name, parameter.dtype, worst, count, bad_rows(parameter))
+        return dataclasses.replace(
+            blank,
+            phase="parameter",
+            module=owner_of(self._inventory.module, name),
+            tensor=name,
+            kind=explanation.kind,
+            cause=explanation.cause,
+            advice=explanation.advice,
+            notes=("this step did not read those values",),
+        )
+
+    def with_history(self, incident: Incident) -> Incident:
+        """Add when a culprit parameter was written, as far as that is known."""
+        if incident.phase != "parameter" or incident.tensor not in self._history:
+            return incident
+        advice = "check what writes to it: an update with too high a learning rate, a hook, or the step itself"
+        return dataclasses.replace(incident, notes=(*incident.notes, self._history[incident.tensor]), advice=advice)
+
+    def _count(self, tensors: dict[str, list[Tensor]]) -> dict[str, int]:
+        """The non-finite values under each name that has any, on all ranks together."""
+        counts = self._ranks.gather(Counter({name: sum(map(count_non_finite, each)) for name, each in tensors.items()}))
+        return dict(sum(counts, Counter()))

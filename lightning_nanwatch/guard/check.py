@@ -1,0 +1,168 @@
+"""Check: sum on the device, read once, and look closer only if a sum is not finite."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.optimizers import gradients_in, named_gradients
+from lightning_nanwatch.diagnosis.protocols import Symptom, spoiled_name
+from lightning_nanwatch.diagnosis.symptoms import spoiled_buffers, symptoms
+from lightning_nanwatch.guard.listener import Update
+from lightning_nanwatch.guard.open_step import OpenStep
+from lightning_nanwatch.guard.verdicts import Fault
+from lightning_nanwatch.numerics import sums
+from lightning_nanwatch.numerics.norms import SumOfSquares, exact_norm, plain_sum
+from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.state.early_writes import EarlyWrites
+from lightning_nanwatch.state.survey import Survey
+
+_SUMS = ("gradients", "buffers", "loss", "last update", "scale", "overflow")
+
+
+@dataclass(frozen=True)
+class Reading:
+    loss: float | None
+    norm: float
+    update: Update | None
+    fault: Fault | None = None
+    doubts_last_update: bool = False
+    """Whether the weights' sum after the update before this one is not finite."""
+
+
+class Check:
+    """It may not fail: where its sums do, it looks at each tensor, and where that fails too, the step has a fault."""
+
+    def __init__(
+        self, loop: Loop, survey: Survey, early: EarlyWrites, reporter: Reporter, is_meant: Callable[[OpenStep], bool]
+    ) -> None:
+        """``is_meant`` tells whether the step wrote a buffer's infinity as a constant."""
+        self._loop, self._ranks, self._survey, self._early = loop, loop.ranks, survey, early
+        self._reporter, self._is_meant = reporter, is_meant
+        self._summers: defaultdict[str, SumOfSquares] = defaultdict(lambda: SumOfSquares(loop.ranks.device))
+
+    def __call__(
+        self,
+        step: OpenStep,
+        optimizer: Optimizer | None,
+        scaler: GradScaler | None,
+        last_update: Tensor | None,
+        gradients: Mapping[str, Tensor] | None = None,
+    ) -> Reading:
+        """One collective and one host read. Without an optimizer, only the ``gradients`` that are given are seen."""
+        if step.is_surveyed:
+            self._summers.clear()
+        made = self._reporter.attempt("summing a step", self._sums, step, optimizer, scaler, last_update, gradients)
+        own = made or dict.fromkeys(_SUMS, torch.full((), math.nan, device=self._ranks.device))
+        read = sums.read(own, self._ranks)
+        suspects, fault = sums.suspicious(read), None
+        is_unscaled = scaler is not None and bool(torch_internals.overflow_flags(scaler, optimizer))
+        if is_unscaled and "overflow" not in suspects:
+            torch_internals.tell_scaler(scaler, optimizer, overflow=read["overflow"] > 0)
+        if suspects & {"gradients", "buffers", "loss"}:
+            # A hook can spoil the gradients after the scaler has looked at them.
+            skipping = None if is_unscaled and not read["overflow"] > 0 else scaler
+            fault = self._fault_or_unchecked(step, optimizer, skipping, gradients)
+        norm = math.sqrt(read["gradients"] * self._ranks.flat_shards)
+        if "gradients" in suspects and optimizer is not None and not (fault and fault.bad_gradients):
+            norm = self._reporter.attempt("summing a step", self._ranks.together, self._exact, optimizer) or math.nan
+        loss, update = read["loss"] if step.losses else None, None
+        if optimizer is not None:
+            scale = (
+                read["scale"] if scaler is not None and torch_internals.scale_on_device(scaler) is not None else None
+            )
+            scaled_by = 1.0 if is_unscaled else scale or 1.0
+            index = next((at for at, each in enumerate(self._loop.optimizers) if each is optimizer), 0)
+            update = Update(optimizer, index, step.records[-1].place, loss, norm / scaled_by, scale, scaled_by)
+        return Reading(loss, norm, update, fault, "last update" in suspects)
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return self._survey.guarded_buffers() | self._early.guarded()
+
+    def _sums(
+        self,
+        step: OpenStep,
+        optimizer: Optimizer | None,
+        scaler: GradScaler | None,
+        last_update: Tensor | None,
+        gradients: Mapping[str, Tensor] | None,
+    ) -> dict[str, Tensor]:
+        """The same number of them on every rank, whatever each has seen."""
+        device, scale = self._ranks.device, scaler and torch_internals.scale_on_device(scaler)
+        visible = list((gradients or {}).values()) if optimizer is None else gradients_in(optimizer)
+        buffers, flags = self._buffers(), torch_internals.overflow_flags(scaler, optimizer) if scaler else []
+        found = (
+            self._summers["gradients"](visible) if visible else None,
+            self._summers["buffers"](list(buffers.values())) if buffers else None,
+            plain_sum([loss for _, loss in step.losses], device) if step.losses else None,
+            last_update,
+            plain_sum([scale], device) if isinstance(scale, Tensor) else None,
+            plain_sum(flags, device) if flags else None,
+        )
+        zero = plain_sum([], device)
+        return {name: zero if each is None else each for name, each in zip(_SUMS, found, strict=True)}
+
+    def _exact(self, optimizer: Optimizer) -> float:
+        return exact_norm(gradients_in(optimizer), self._ranks.mean) * math.sqrt(self._ranks.flat_shards)
+
+    def _fault_or_unchecked(
+        self, step: OpenStep, optimizer: Optimizer | None, scaler: GradScaler | None, given: Mapping[str, Tensor] | None
+    ) -> Fault | None:
+        try:
+            return self._ranks.together(self._fault, step, optimizer, scaler, given)
+        except Exception as error:
+            symptom = Symptom("unchecked", type(error).__name__)
+            blank = step.records[-1].place.blank_incident(self._ranks, symptom, self._loop.step)
+            cause = f"looking for non-finite values raised {type(error).__name__}: {error}"
+            return Fault(symptom, self._loop.step, incident=dataclasses.replace(blank, cause=cause))
+
+    def _fault(
+        self, step: OpenStep, optimizer: Optimizer | None, scaler: GradScaler | None, given: Mapping[str, Tensor] | None
+    ) -> Fault | None:
+        """``scaler`` is given if it will skip non-finite gradients by itself."""
+        gradients = (given or {}) if optimizer is None else named_gradients(self._survey.parameters.items(), optimizer)
+        everyone = self._ranks.gather((self._symptoms(step, gradients), step.raised))
+        found = [(rank, *pair) for rank, (own, _) in enumerate(everyone) for pair in own]
+        if not found:
+            return None
+        bad_gradients = tuple(dict.fromkeys(name for _, symptom, name in found if symptom.kind == "gradient"))
+        for rank, (_, incident) in enumerate(everyone):
+            if incident is not None:
+                symptom = Symptom("exception", incident.symptom or "")
+                return Fault(symptom, self._loop.step, rank, bad_gradients=bad_gradients, incident=incident)
+        order = ["loss", "buffer", "gradient"] if scaler else ["loss", "gradient", "buffer"]
+        rank, symptom, _ = min(found, key=lambda each: order.index(each[1].kind))
+        spoiled = frozenset(name for _, each, name in found if each.kind == symptom.kind)
+        if all(each.kind == "buffer" and each.worst == "inf" for _, each, _ in found) and self._is_meant(step):
+            self._survey.stop_guarding(set(spoiled))
+            return None
+        is_harmless = optimizer is not None and all(each.kind == "loss" for _, each, _ in found)
+        return Fault(
+            symptom,
+            self._loop.step,
+            None if symptom.kind == "gradient" else rank,  # by now every rank has the bad gradients
+            spoiled,
+            bad_gradients,
+            is_harmless,
+            tuple(loss.double().sum().item() for _, loss in reversed(step.losses)) if step.updated else None,
+            scaler_state=scaler.state_dict() if scaler is not None and symptom.kind == "gradient" else None,
+        )
+
+    def _symptoms(self, step: OpenStep, gradients: Mapping[str, Tensor]) -> list[tuple[Symptom, str]]:
+        """Of the losses only the first, at which a replay ends."""
+        before = step.records[0].state.copies() | step.weights.copies()
+        losses = [(each, position) for position, loss in step.losses for each, _ in symptoms("loss", [("loss", loss)])]
+        others = (
+            *symptoms("gradient", gradients.items()),
+            *symptoms("buffer", spoiled_buffers(self._buffers(), before)),
+        )
+        found = [*losses[:1], *((symptom, 0) for symptom, _ in others)]
+        return [(symptom, spoiled_name(symptom, self._ranks.rank, position)) for symptom, position in found]

@@ -1,0 +1,61 @@
+"""Decide: go down the ladder, take the first plan that a replay confirms, and apply it."""
+
+from collections.abc import Sequence
+
+from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
+from lightning_nanwatch.guard.verdicts import Failure
+from lightning_nanwatch.replay.loop import Precision
+from lightning_nanwatch.reporting.reporter import Reporter
+
+LADDER = ["precision", "rollback", "repair", "filter", "skip", "stand-in skip"]
+
+
+class Decider:
+    def __init__(self, remedies: Sequence[Remedy], precision: Precision, reporter: Reporter) -> None:
+        self._remedies, self._precision, self._attempt = remedies, precision, reporter.attempt
+
+    def decide(self, failure: Failure, ranks: Ranks) -> Plan | None:
+        """The plan that has been applied. A remedy that fails costs a warning, and the next is asked."""
+        *higher, skippers, stand_ins = ([each for each in self._remedies if each.rung == rung] for rung in LADDER)
+        # Skipping comes last, but is asked first: the others act differently once it would give up.
+        otherwise: Plan | None = None
+        for skipper in (*skippers, *stand_ins):
+            otherwise = otherwise or self._ask(skipper, failure, None, ranks)[0]
+        chosen: Plan | None = None
+        for remedy in (remedy for rung in higher for remedy in rung):
+            chosen, otherwise = self._ask(remedy, failure, otherwise, ranks)
+            if chosen is not None:
+                break
+        for remedy in self._remedies:
+            self._attempt(type(remedy).__name__, remedy.decided, failure, chosen or otherwise)
+        return chosen or otherwise
+
+    def apply(self, plan: Plan, *, to_evaluation: bool = False) -> Plan:
+        """Put the lasting part of a plan into force."""
+        setting = plan.change.setting if plan.change else None
+        if setting is not None and to_evaluation:
+            self._precision.evaluation = setting
+        elif setting is not None:
+            self._precision.switch(setting)
+        return plan.adding(plan.adopt() if plan.adopt else None)
+
+    def _ask(
+        self, remedy: Remedy, failure: Failure, otherwise: Plan | None, ranks: Ranks
+    ) -> tuple[Plan | None, Plan | None]:
+        """The remedy's plan, applied, and the plan that is left if it has none."""
+        answer = self._attempt(type(remedy).__name__, ranks.together, self._first_confirmed, remedy, failure, otherwise)
+        return (answer, otherwise) if isinstance(answer, Plan) else (None, answer.otherwise if answer else otherwise)
+
+    def _first_confirmed(self, remedy: Remedy, failure: Failure, otherwise: Plan | None) -> Plan | Pass | None:
+        refusals: list[str] = []
+        for plan in remedy.propose(failure, otherwise, refusals):
+            if isinstance(plan, Pass):
+                return plan
+            if plan.change is not None and not plan.is_proven and failure.replay is not None:
+                outcome = failure.replay.run(change=plan.change)
+                if not outcome.finite:  # a replay that raises is no cure
+                    refusals.append(f"{plan.change}: {outcome.error or outcome.symptom}")
+                    continue
+            return self.apply(plan, to_evaluation=failure.is_evaluation)
+        return None

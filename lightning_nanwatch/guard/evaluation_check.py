@@ -1,0 +1,59 @@
+"""The check of validation, test and prediction steps. Each rank checks its own."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.diagnosis.diagnose import unknown
+from lightning_nanwatch.diagnosis.protocols import SymptomKind, spoiled_name
+from lightning_nanwatch.diagnosis.symptoms import symptoms
+from lightning_nanwatch.guard.verdicts import Fault
+from lightning_nanwatch.incident import Incident
+from lightning_nanwatch.numerics import sums
+from lightning_nanwatch.state.record import Place
+
+
+@dataclass(frozen=True)
+class Values:
+    """Those that one step has logged or returned, and that are watched."""
+
+    kind: SymptomKind
+    tensors: Sequence[tuple[str, Tensor]]
+    cumulative: Collection[str] = ()
+    """The names of metrics, whose states stay NaN after the step that spoiled them."""
+
+
+class EvaluationCheck:
+    """For one loop."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.last: Place | None = None
+        self._ranks = ranks
+        self._left_spoiled: set[str] = set()
+
+    def __call__(self, place: Place, values: Values) -> Fault | None:
+        self.last = place
+        known = self._left_spoiled.intersection(values.cumulative)
+        tensors = [(name, value) for name, value in values.tensors if name not in known]
+        if not tensors or not sums.any_suspicious([value for _, value in tensors], self._ranks):
+            return None
+        found = [symptom for symptom, _ in symptoms(values.kind, tensors)]
+        spoiled = frozenset() if known else frozenset(spoiled_name(each, self._ranks.rank, 0) for each in found)
+        return Fault(found[0], place.step, spoiled=spoiled) if found else None
+
+    def left_as_it_was(self, values: Values) -> None:
+        self._left_spoiled.update(symptom.name for symptom, _ in symptoms(values.kind, values.tensors))
+
+    def of_the_epoch(self, values: Sequence[tuple[str, Tensor]]) -> list[Incident]:
+        """A value that is computed at the end of the epoch belongs to no step, so it is reported but not traced."""
+        if self.last is None or self._left_spoiled or self.last.stage == "sanity_check":
+            return []
+        found = []
+        for symptom, _ in symptoms("loss", values):
+            reason = f"every step was finite; {symptom.name} went wrong when it was computed at the end of the epoch"
+            blank = self.last.blank_incident(self._ranks, symptom)
+            found.append(unknown(dataclasses.replace(blank, batch_idx=None), reason))
+        return found

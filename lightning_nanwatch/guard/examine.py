@@ -1,0 +1,110 @@
+"""Put together all that is known of one failed step: its diagnosis, the state of the weights, and what may be tried."""
+
+import dataclasses
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanwatch.guard.investigate import Investigator
+from lightning_nanwatch.guard.open_step import OpenStep
+from lightning_nanwatch.guard.overflow import OverflowProbe, backoff_is_useless
+from lightning_nanwatch.guard.update_watch import UpdateWatch
+from lightning_nanwatch.guard.verdicts import Failure, Fault, Retry, Undone
+from lightning_nanwatch.incident import listed
+from lightning_nanwatch.numerics.spans import worst_of
+from lightning_nanwatch.replay.changes import Change
+from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.state.early_writes import EarlyWrites
+from lightning_nanwatch.state.record import Portion, Record
+
+
+class Examiner:
+    def __init__(
+        self, loop: Loop, investigator: Investigator, updates: UpdateWatch, early: EarlyWrites, reporter: Reporter
+    ) -> None:
+        self._loop, self._ranks, self._investigator = loop, loop.ranks, investigator
+        self._updates, self._early, self._attempt = updates, early, reporter.attempt
+        self._probe = OverflowProbe()
+
+    def no_fault(self, step: OpenStep) -> None:
+        if step.verdict.passed:
+            self._probe.step_passed()
+            if step.is_surveyed:
+                self._investigator.learn_harmless(step.records[0])
+
+    def hides_a_fault(self, step: OpenStep, overflow: Fault) -> bool:
+        def fails_unscaled() -> bool:
+            replay = self._investigator.replay_of(step.records)
+            return replay is not None and replay.run(looking_for="gradient").symptom is not None
+
+        assert overflow.scaler_state is not None
+        scale, now = overflow.scaler_state["scale"], self._investigator.clock
+        return self._probe.is_fault(scale, now, lambda: self._ranks.together(fails_unscaled))
+
+    def before_it_is_applied(self, step: OpenStep, fault: Fault, optimizer: Optimizer | None) -> Fault:
+        """The update goes on, and the diagnosis will need the weights from before it."""
+        if optimizer is None:
+            return fault
+        named: dict[str, Tensor] = dict(self._loop.module.named_parameters())
+        keeps = not self._investigator.replayer.obstacle_here(step.records) and not self._loop.traits.shards_the_model
+        weights = {each: each.detach().clone() for each in named.values() if keeps and each.requires_grad}
+        innocent = frozenset() if keeps else frozenset(name for name, each in named.items() if not worst_of(each))
+        return dataclasses.replace(fault, weights=weights, innocent=innocent)
+
+    def examine(self, step: OpenStep, fault: Fault, undone: Undone | None, *, may_retry: bool) -> Failure:
+        """A failure of its own leaves the incident unknown."""
+        failure = self._attempt("examining a step", self._ranks.together, self._examine, step, fault, undone, may_retry)
+        blank = step.records[-1].place.blank_incident(self._ranks, fault.symptom, fault.step)
+        return failure or Failure(blank, undone, fault=fault, records=step.records)
+
+    def examine_evaluation(self, alone: Investigator, record: Record, fault: Fault, *, may_retry: bool) -> Failure:
+        replay = alone.replay_of([record])
+        incident = alone.investigate([record], fault, replay)
+        return Failure(incident, None, False, fault, [record], replay, may_retry and replay is not None)
+
+    def retry(self, failure: Failure, change: Change | None) -> Retry:
+        """Go back to where the step began."""
+        first, portions = failure.records[0], (change.portions if change else None) or {}
+        first.rewind()
+        if failure.fault is not None and failure.fault.scaler_state is not None:
+            self._loop.restore_scale(failure.fault.scaler_state)
+        return Retry(
+            [
+                (
+                    record,
+                    portions[at]
+                    if at in portions
+                    else Portion(record.copy.fresh(), record.contents, record.weightless),
+                )
+                for at, record in enumerate(failure.records)
+            ]
+        )
+
+    def _examine(self, step: OpenStep, fault: Fault, undone: Undone | None, may_retry: bool) -> Failure:
+        if earlier := self._updates.earlier_damage():
+            return earlier
+        if fault.symptom.kind == "spike" and fault.incident is not None:
+            return Failure(fault.incident, undone, records=step.records)
+        replay = self._investigator.replay_of(step.records, fault)
+        incident = self._investigator.investigate(step.records, fault, replay, undone)
+        written = frozenset(replay.written) if replay else frozenset()
+        self._early.learn(written)
+        if undone is not None:
+            undone = dataclasses.replace(undone, lost_weights=undone.lost_weights | written - undone.restored_weights)
+        for_good = undone.lost_weights if undone else frozenset()
+        incident, damaged = self._updates.after_failure(incident, dropped=undone is not None, written=for_good)
+        if undone is None:
+            return Failure(incident, None, damaged, fault, step.records, replay)
+        if lost := sorted(undone.lost_state | undone.lost_weights):
+            note = f"{listed(lost)} had never changed before, so it was not copied, and could not be put back"
+            incident = dataclasses.replace(incident, notes=(*incident.notes, note))
+        if incident.phase == "input" and len(step.records) == 1:
+            step.records[
+                0
+            ].randomness.restore()  # chance had no part in this fault: go on as if the batch had never come
+        if fault.scaler_state is not None and backoff_is_useless(incident.kind, fault.scaler_state["scale"]):
+            self._loop.restore_scale(fault.scaler_state)
+        can_retry = replay is not None and undone.is_whole and not step.was_interrupted
+        may_retry = may_retry and can_retry and not damaged and not self._loop.traits.keeps_update
+        return Failure(incident, undone, damaged, fault, step.records, replay, may_retry)

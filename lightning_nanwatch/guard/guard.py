@@ -1,0 +1,367 @@
+"""The way of a step: record, check, undo, diagnose, decide, report. A loop's adapter calls the public methods."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import LBFGS, Optimizer
+
+from lightning_nanwatch.base.nesting import copy_nested
+from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.guard import undo
+from lightning_nanwatch.guard.announce import Announcer
+from lightning_nanwatch.guard.audit import WeightAudit
+from lightning_nanwatch.guard.check import Check, Reading
+from lightning_nanwatch.guard.crew import Crew
+from lightning_nanwatch.guard.decide import Decider
+from lightning_nanwatch.guard.evaluation_check import EvaluationCheck, Values
+from lightning_nanwatch.guard.examine import Examiner
+from lightning_nanwatch.guard.investigate import Investigator
+from lightning_nanwatch.guard.listener import Update
+from lightning_nanwatch.guard.open_step import OpenStep
+from lightning_nanwatch.guard.policy import Policy
+from lightning_nanwatch.guard.recorder import Recorder
+from lightning_nanwatch.guard.remedy import Plan
+from lightning_nanwatch.guard.update_watch import UpdateWatch
+from lightning_nanwatch.guard.verdicts import Failure, Fault, GoOn, Retry, Stop, Undone, Verdict
+from lightning_nanwatch.incident import Incident
+from lightning_nanwatch.replay.float32_layers import widened
+from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.replay.replayer import Replayer
+from lightning_nanwatch.reporting.files import IncidentFiles
+from lightning_nanwatch.reporting.ledger import Ledger
+from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.state.inventory import Inventory
+from lightning_nanwatch.state.record import Place, Portion, Record
+from lightning_nanwatch.state.soundness import Soundness
+from lightning_nanwatch.state.survey import Survey
+
+MOST_RETRIES = 3
+_LONGEST_MANUAL_STEP = 256
+_GO_ON = GoOn()
+
+
+class Guard:
+    def __init__(self, loop: Loop, reporter: Reporter, ledger: Ledger, policy: Policy | None, folder: str) -> None:
+        """Make it once the model and its optimizers are set up. ``policy`` is ``None`` without a detector."""
+        self.loop, self.reporter, self.ledger, self.folder = loop, reporter, ledger, folder
+        self.policy = policy or Policy()
+        self.crew = Crew(reporter, policy)
+        sharded = loop.traits.shards_the_model
+        self.inventory = Inventory(loop.module, lambda: loop.optimizers, loop.keepers, sharded=sharded)
+        self.survey, self.soundness = Survey(self.inventory), Soundness(self.inventory, loop.ranks)
+        self.audit = WeightAudit(self.inventory, loop.ranks, loop.step)
+        self.together, self.alone = (
+            Investigator(loop, Replayer(loop, self.survey, ranks, allowed=self.policy.replay), ledger.find)
+            for ranks in (loop.ranks, loop.ranks.alone())
+        )
+        self._recorder = Recorder(loop, self.survey, reporter)
+        early = self._recorder.early_writes
+        self._check = Check(loop, self.survey, early, reporter, lambda step: self.together.is_meant(step.records))
+        self._updates = UpdateWatch(loop, self.inventory, self.audit)
+        self._examiner = Examiner(loop, self.together, self._updates, early, reporter)
+        self._decider = Decider(self.crew.remedies, loop.precision, reporter)
+        self._announcer = Announcer(loop, reporter, ledger, self.policy, folder, self.soundness)
+        self._evaluation = EvaluationCheck(self.alone.ranks)
+        self._step: OpenStep | None = None
+        self._update: Update | None = None
+        self._follows_a_drop = False
+        if self.policy.save != "none":
+            reporter.files = IncidentFiles(folder, loop.ranks.rank)
+
+    @property
+    def is_in_a_step(self) -> bool:
+        return self._step is not None
+
+    # Record
+
+    def begin_batch(self, place: Place, portion: Portion, rest: tuple[Any, ...], patches: Patches) -> Portion:
+        """Returns what is to run. ``rest`` are the step's other arguments, and ``patches`` close when it has run."""
+        step, precision = self._step or self._recorder.open(), self.loop.precision.name
+        self._step, is_new = step, not step.records and not step.retries
+        record = self._recorder.add(step, place, portion, rest)
+        if is_new:
+            self.together.clock += 1
+            self.alone.clock += 1
+            self.crew.tell("before_step", record)
+        if self.loop.precision.name != precision:  # the weights have become float32, after the batch was cast
+            portion = dataclasses.replace(portion, batch=copy_nested(portion.batch, widened))
+            self._step = step = self._recorder.reopen(step)
+            record = self._recorder.add(step, place, portion, rest)
+        self.crew.tell("before_batch", record, patches)
+        return portion
+
+    def saw_loss(self, loss: Tensor) -> None:
+        """Before each backward pass, with the unscaled loss."""
+        if step := self._step:
+            step.losses.append((len(step.records) - 1, loss.detach()))
+            step.had_backward, step.is_checked = True, False
+
+    # Check
+
+    def before_update(
+        self, optimizer: Optimizer | None, scaler: GradScaler | None, gradients: Mapping[str, Tensor] | None = None
+    ) -> tuple[Verdict, Reading | None]:
+        """After the last backward pass and any unscaling, before clipping. The loop has to obey ``drop``."""
+        step = self._step
+        assert step is not None
+        step.is_checked, self._update = True, None
+        if step.verdict.fault is not None:
+            return step.verdict, None
+        self._recorder.learn_weights(step, optimizer)
+        reading = self._check(step, optimizer, scaler, self._updates.last_total, gradients)
+        if self.crew.detects:
+            watch = self._updates.checked
+            self._attempt("checking the weights", watch, optimizer, step.records[-1].place, reading.doubts_last_update)
+        verdict = self._judge(step, reading, optimizer)
+        step.losses, step.verdict = [], step.verdict.then(verdict)
+        self._update = reading.update if verdict.passed else None
+        return verdict, reading
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        step, update, self._update = self._step, self._update, None
+        if step is None or update is None:
+            return
+        step.updated.append(optimizer)
+        if self.crew.detects:
+            self._attempt("checking the weights", self._updates.applied)
+        self.crew.tell("after_update", update)
+
+    def overrule(self, verdict: Verdict) -> None:
+        """For an engine that tells only after its own step what it has done."""
+        assert self._step is not None
+        self._step.verdict = verdict
+
+    def _judge(self, step: OpenStep, reading: Reading, optimizer: Optimizer | None) -> Verdict:
+        fault, update = reading.fault, reading.update
+        can_drop = not isinstance(optimizer, LBFGS)  # it has moved the weights by now
+        if update is not None:
+            self.crew.tell("before_update", update)
+        if fault is None:
+            spike = self.crew.objection(update, self.loop) if update is not None and can_drop else None
+            return Verdict(spike, drop=spike is not None)
+        if not self.crew.detects:
+            return Verdict(is_unwatched=True)
+        if fault.scaler_state is not None:
+            return Verdict(overflow=fault)
+        if can_drop and self.crew.drops(fault):
+            return Verdict(fault, drop=True)
+        return Verdict(self._examiner.before_it_is_applied(step, fault, optimizer))
+
+    def end_batch(self, *, more_follow: bool, loss: Tensor | None = None) -> GoOn | Retry | Stop:
+        """After the update if there was one, before schedulers and hooks. ``loss`` is what a manual step returned."""
+        step = self._step
+        assert step is not None
+        go_on = self._undo_stand_in(step)
+        if more_follow:
+            return go_on
+        if loss is not None and not step.had_backward and not step.is_checked:
+            step.losses.append((len(step.records) - 1, loss.detach()))
+        if not step.is_checked and step.verdict.fault is None:
+            self.before_update(None, None)
+            step.is_checked = False
+            if self._waits_for_its_update(step):
+                return self._respond(self._news(), go_on)
+        self._step = None
+        self._recorder.learn_weights(step, None)
+        self._recorder.learn_state(step.records[0], by_content=step.is_surveyed)
+        outcome = self._settle(step, go_on) if self.crew.detects else go_on
+        if isinstance(outcome, Retry):
+            self._step = self._recorder.open(step.retries + 1)
+        elif not isinstance(outcome, Stop) or outcome.error is None:
+            self.crew.tell("after_step", step.records[-1], passed=step.verdict.passed)
+        return outcome
+
+    def _waits_for_its_update(self, step: OpenStep) -> bool:
+        """A manual step may accumulate. But one that moves its weights by hand has no update to wait for."""
+        by_hand = self._recorder.early_writes.moves_weights or bool(step.weights.moved(step.updated))
+        accumulates = self.loop.traits.is_manual and step.had_backward and not by_hand
+        return step.verdict.passed and accumulates and len(step.records) < _LONGEST_MANUAL_STEP
+
+    # Undo, diagnose, decide, report
+
+    def _settle(self, step: OpenStep, go_on: GoOn) -> GoOn | Retry | Stop:
+        verdict = step.verdict
+        overflow = None if verdict.fault else verdict.overflow
+        if overflow and self._attempt("checking an overflow", self._examiner.hides_a_fault, step, overflow):
+            verdict = Verdict(overflow, drop=self.crew.drops(overflow))
+        follows_a_drop, self._follows_a_drop = self._follows_a_drop, verdict.drop
+        if verdict.fault is None:
+            self._attempt("checking a step", self._examiner.no_fault, step)
+            return self._respond(self._news(), go_on)
+        undone = self._undo(step, follows_a_drop) if verdict.drop else None
+        failure = self._examiner.examine(step, verdict.fault, undone, may_retry=step.retries < MOST_RETRIES)
+        if failure.fault is not None:
+            replay = self.together.replayer.of(step.records, failure.fault.weights)
+            self._attempt("saving an incident", self._announcer.keep_for_replay, failure.incident, replay)
+        if undone is not None:
+            go_on = GoOn(True, after_hooks=self.leave_out())
+        return self._respond([failure], go_on)
+
+    def _undo(self, step: OpenStep, follows_a_drop: bool) -> Undone:
+        # A fault may hang on what a module's generator draws, and must not be drawn again for ever.
+        undone = self._attempt(
+            "undoing a step", self.loop.ranks.together, undo.undo, self.loop, step, not follows_a_drop
+        )
+        return undone or Undone(lost_state=frozenset({"the modules' state"}))
+
+    def _undo_stand_in(self, step: OpenStep) -> GoOn:
+        record = step.records[-1]
+        if record.weightless:
+            self._attempt("undoing a step", record.rewind)
+        elif step.raised is None or step.raised.batch_idx != record.place.batch_idx:
+            return _GO_ON
+        return GoOn(after_hooks=self.leave_out())
+
+    def _respond(self, failures: Sequence[Failure], go_on: GoOn) -> GoOn | Retry | Stop:
+        for failure in failures:
+            plan = self._decider.decide(failure, self.loop.ranks)
+            if stop := self._announcer.training(failure, plan):
+                return dataclasses.replace(stop, meanwhile=go_on)
+            if plan is not None and plan.retries and not plan.gives_up:
+                return self._examiner.retry(failure, plan.change)
+            if plan is not None and plan.mends:  # the others were found in a state that is gone
+                return dataclasses.replace(go_on, was_rolled_back=plan.outcome == "rolled_back")
+        return go_on
+
+    def _news(self) -> list[Failure]:
+        """The failures that belong to no step."""
+        if not self.crew.detects or not self._updates.has_news:
+            return []
+        return self._attempt("checking the weights", self.loop.ranks.together, self._updates.failures) or []
+
+    def catch_up(self, *, thorough: bool) -> GoOn | Stop:
+        """Between two steps, before anything else reads the weights. A ``thorough`` look is at all of them."""
+        together, look = self.loop.ranks.together, self._updates.catch_up
+        failures = self._attempt("checking the weights", together, look, thorough) if self.crew.detects else None
+        outcome = self._respond(failures or [], _GO_ON)
+        assert not isinstance(outcome, Retry)
+        return outcome
+
+    def take_precaution(self, plan: Plan, incident: Incident | None) -> None:
+        """For a remedy that sees a failure coming. All ranks call it together."""
+        plan = self._decider.apply(plan)
+        if incident is None:
+            self.reporter.action(plan.action)
+        else:
+            self._announcer.report(incident, plan)
+
+    # A step that raises
+
+    def raised(self, error: Exception, *, can_go_on: bool, can_restart: bool) -> GoOn | Retry | None:
+        """``None``: let the exception go on. ``Retry``: start the batch again. ``GoOn``: as if its loss were NaN."""
+        step = self._step
+        if step is None or not step.records or not self.crew.detects or error is step.let_go:
+            return None
+        if can_restart and not self.loop.traits.is_manual and (retry := self._mend(step.records[-1], error)):
+            return retry
+        incident, is_sure = self._attempt("explaining an exception", self.alone.explain, step.records, error) or (
+            None,
+            False,
+        )
+        if incident is not None and is_sure and can_go_on and self.crew.rescues:
+            step.raised = step.raised or incident
+            self.saw_loss(torch.full((), math.nan, device=self.loop.ranks.device))
+            return _GO_ON
+        step.let_go = error
+        self._let_go(incident, step.records, error)
+        return None
+
+    def abandon(self) -> None:
+        """The step will not be finished."""
+        self._step = None
+
+    def _mend(self, record: Record, error: Exception) -> Retry | None:
+        may_run_again = not self.loop.ranks.has_peers and not self.alone.replayer.obstacle_here([record])
+        plan = self.crew.mend(record, error) if may_run_again else None
+        if plan is None:
+            return None
+        self.reporter.action(self._decider.apply(plan, to_evaluation=record.place.stage != "train").action)
+        record.rewind()
+        return Retry([(record, Portion(record.copy.fresh(), record.contents))])
+
+    def _let_go(self, incident: Incident | None, records: Sequence[Record], error: Exception) -> None:
+        if incident is not None:
+            replay = self.alone.replayer.of(records)
+            self._attempt("saving an incident", self._announcer.keep_for_replay, incident, replay)
+            self._attempt("explaining an exception", self._announcer.exception, incident, error)
+
+    # Evaluation
+
+    def begin_evaluation(self, place: Place, portion: Portion, rest: tuple[Any, ...], patches: Patches) -> Record:
+        if self._evaluation.last is None:
+            self._recorder.survey()
+        if self._step is not None:
+            self._step.restart = None
+        self.alone.clock += 1
+        record = self._recorder.take(place, portion, rest)
+        self.crew.tell("before_batch", record, patches)
+        return record
+
+    def evaluated(self, record: Record, values: Values, *, may_retry: bool) -> GoOn | Retry:
+        """It is reported on, and never stopped."""
+        is_first = self._evaluation.last is None
+        self._recorder.learn_state(record, by_content=is_first)
+        values = values if self.crew.detects else Values(values.kind, ())
+        fault = self._attempt("checking a step", self._evaluation, record.place, values)
+        if fault is None:
+            if is_first:
+                self._attempt("checking a step", self.alone.learn_harmless, record)
+            return _GO_ON
+        failure, plan = self._decide_alone(record, fault, may_retry)
+        self._announcer.evaluation(failure.incident, plan)
+        if plan is not None and plan.retries:
+            return self._examiner.retry(failure, plan.change)
+        self._evaluation.left_as_it_was(values)
+        return _GO_ON
+
+    def evaluation_raised(self, record: Record, error: Exception, *, may_retry: bool) -> Retry | None:
+        """``None``: let the exception go on."""
+        if not self.crew.detects:
+            return None
+        if may_retry and (retry := self._mend(record, error)):
+            return retry
+        incident, is_sure = self._attempt("explaining an exception", self.alone.explain, [record], error) or (
+            None,
+            False,
+        )
+        if incident is not None and is_sure:
+            fault = Fault(Symptom("exception", type(error).__name__), record.place.step, incident=incident)
+            failure, plan = self._decide_alone(record, fault, may_retry)
+            if plan is not None and plan.retries:
+                self._announcer.evaluation(failure.incident, plan)
+                return self._examiner.retry(failure, plan.change)
+            incident = failure.incident
+        self._let_go(incident, [record], error)
+        return None
+
+    def _decide_alone(self, record: Record, fault: Fault, may_retry: bool) -> tuple[Failure, Plan | None]:
+        failure = self._examiner.examine_evaluation(self.alone, record, fault, may_retry=may_retry)
+        replay = self.alone.replayer.of([record])
+        self._attempt("saving an incident", self._announcer.keep_for_replay, failure.incident, replay)
+        return failure, self._decider.decide(failure, self.alone.ranks)
+
+    def leave_out(self) -> Callable[[], None] | None:
+        """For a batch of which nothing is left. Returns what is to be called after its hooks."""
+        return self._attempt("undoing a step", undo.undo_of_hooks, self.loop, self.survey)
+
+    def evaluation_ended(self, stage: str, values: Callable[[], Sequence[tuple[str, Tensor]]]) -> None:
+        """On all ranks. ``values`` gives the epoch's."""
+        check, self._evaluation = self._evaluation, EvaluationCheck(self.alone.ranks)
+        found = (
+            self._attempt("checking an epoch's values", lambda: check.of_the_epoch(values()))
+            if self.crew.detects
+            else []
+        )
+        for incident in found or ():
+            self._announcer.evaluation(incident, None)
+        self._announcer.evaluation_ended()
+        self.crew.tell("evaluation_ended", stage)
+
+    def _attempt(self, what: str, work: Callable[..., Any], *args: Any) -> Any:
+        return self.reporter.attempt(what, work, *args)

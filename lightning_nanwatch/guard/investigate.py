@@ -1,0 +1,165 @@
+"""Diagnose: turn a fault into an incident, by replay where that is allowed and affordable, else by inspection."""
+
+import dataclasses
+import re
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from lightning_nanwatch.diagnosis import inspection
+from lightning_nanwatch.diagnosis.budget import MOST_IN_WINDOW, WINDOW, ReplayBudget
+from lightning_nanwatch.diagnosis.diagnose import Known, Original, Untrusted, diagnose, unknown
+from lightning_nanwatch.diagnosis.healer import healed_outcome
+from lightning_nanwatch.diagnosis.outside import Named, named_tensors
+from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.tracer import Tracer
+from lightning_nanwatch.guard.verdicts import Fault, Undone
+from lightning_nanwatch.incident import NOT_REPLAYED, Incident
+from lightning_nanwatch.numerics.spans import bad_rows
+from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.replay.replayer import Replay, Replayer
+from lightning_nanwatch.state.record import Record
+
+_DEVICE_FAILURES = ("out of memory", "can't allocate memory", "CUDA error", "CUBLAS_STATUS", "device-side assert")
+_SPEAKS_OF_NAN = re.compile(r"\b(nans?|infs?|(non-?|in)?finite)\b", re.IGNORECASE)
+
+
+class Investigator:
+    def __init__(self, loop: Loop, replayer: Replayer, known: Known) -> None:
+        self.clock = 0
+        """Steps so far."""
+        self.replayer, self.ranks = replayer, replayer.ranks
+        self._loop, self._known = loop, known
+        self._budget = ReplayBudget()
+        self._harmless: set[str] = set()
+
+    def replay_of(self, records: Sequence[Record], fault: Fault | None = None) -> Replay | None:
+        """``None`` if some rank may not run these batches again."""
+        return None if self.replayer.obstacle(records) else self.replayer.of(records, fault.weights if fault else None)
+
+    def learn_harmless(self, record: Record) -> None:
+        """What is non-finite in a healthy step is not to be accused by inspection."""
+        tensors = [named for named in self._tensors(record) if named.phase != "parameter"]
+        self._harmless |= {named.name for named in inspection.suspects(tensors)}
+
+    def is_meant(self, records: Sequence[Record]) -> bool:
+        """Whether the step wrote a buffer's infinity as a constant, as the reset of a running minimum does."""
+        if (replay := self.replay_of(records)) is None:
+            return False
+        outcome = replay.run(looking_for="buffer", observer=(tracer := Tracer(replay.module)))
+        origin = tracer.culprit()
+        return outcome.symptom is not None and all(self.ranks.gather(origin is None or origin.meant))
+
+    def investigate(
+        self, records: Sequence[Record], fault: Fault, replay: Replay | None, undone: Undone | None = None
+    ) -> Incident:
+        """The same on all ranks. A failure of its own gives the phase "unknown"."""
+        if fault.incident is not None:
+            return fault.incident
+        here = records[-1].place.blank_incident(self.ranks, fault.symptom, fault.step)
+        blank = self.ranks.gather(here)[fault.rank or 0]
+        if fault.rank is None and self.ranks.size > 1:
+            blank = dataclasses.replace(blank, rank=None, host=None, device=None)
+        try:
+            return self.ranks.together(self._investigate, records, fault, replay, undone or Undone(), blank, here)
+        except Exception as error:
+            return unknown(blank, f"the diagnosis itself failed with {type(error).__name__}: {error}")
+
+    def explain(self, records: Sequence[Record], error: Exception) -> tuple[Incident | None, bool]:
+        """The incident behind an exception, if a non-finite value is, and whether the step runs through without that.
+
+        The other ranks know nothing of it, so this takes an investigator that works alone.
+        """
+        is_fatal = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if is_fatal or any(text in str(error) for text in _DEVICE_FAILURES):
+            return None, False
+        fault = Fault(Symptom("exception", type(error).__name__), records[-1].place.step)
+        why = self.replayer.obstacle_here(records)
+        if why is None and self._loop.traits.shards_the_model:
+            why = "the other ranks are not there for a replay"
+        replay = None if why else self.replayer.of(records)
+        healed = None if replay is None else healed_outcome(replay)
+        if replay is not None and healed is None and replay.run(looking_for="exception").needs_peers:
+            why = "the other ranks are not there for a replay"
+        if why:
+            here = records[-1].place.blank_incident(self.ranks, fault.symptom)
+            suspects = self._suspects(records, frozenset())
+            return inspection.inspect(self._loop.module, suspects, here, why) if suspects else None, False
+        # With harmless numbers a step may raise all the same, as when they do not add up to 1.
+        admits = not self.ranks.has_peers and bool(_SPEAKS_OF_NAN.search(str(error)))
+        if healed is None and not admits:
+            return None, False
+        is_cured = healed is not None and healed.error is None
+        is_rationed = not self._budget.allows(self._signature(records, fault), self.clock)
+        incident = self.investigate(records, fault, replay)
+        if incident.phase == "unknown" and not (is_rationed and is_cured):
+            return None, False
+        return incident, is_cured or admits
+
+    def _investigate(
+        self,
+        records: Sequence[Record],
+        fault: Fault,
+        replay: Replay | None,
+        undone: Undone,
+        blank: Incident,
+        here: Incident,
+    ) -> Incident:
+        changed = undone.lost_state | undone.lost_weights | records[0].state.lost()
+        if replay is None:
+            return self._inspect(records, changed | fault.innocent, blank, here, self.replayer.obstacle(records) or "")
+        signature = self._signature(records, fault)
+        if not self._budget.allows(signature, self.clock):
+            if usual := self._budget.usual_culprit(signature):
+                return self._repeat(usual, records, blank)
+            return unknown(blank, f"the step was not replayed, after {MOST_IN_WINDOW} replays in {WINDOW} steps")
+        indices = tuple(record.place.batch_idx for record in records)
+        is_exact = fault.scaler_state is None and not self._loop.traits.hooks_touch_gradients
+        spreads = fault.symptom.kind != "gradient" or not is_exact
+        original = Original(
+            fault.symptom, here, indices, fault.losses, changed, fault.spoiled, spreads, undone.restored_weights
+        )
+        try:
+            incident = diagnose(replay, original, blank, self._known)
+        except Untrusted as reason:
+            incident = self._inspect(records, changed | fault.innocent, blank, here, str(reason))
+        self._budget.spend(signature, self.clock, incident)
+        return incident
+
+    def _inspect(
+        self, records: Sequence[Record], excused: frozenset[str], blank: Incident, here: Incident, why: str
+    ) -> Incident:
+        module, suspects = self._loop.module, self._suspects(records, excused)
+        found = self.ranks.first(inspection.inspect(module, suspects, here, why) if suspects else None)
+        return found or inspection.inspect(module, [], blank, why)
+
+    def _repeat(self, usual: Incident, records: Sequence[Record], blank: Incident) -> Incident:
+        """The known culprit at this step's position. Its rows are known only if it is in the batch."""
+        inputs = [(record, named) for record in records for named in _batch_tensors(record)]
+        rows = [(record, bad_rows(named.tensor)) for record, named in inputs if named.name == usual.tensor]
+        own = next(((self.ranks.rank, record.place.batch_idx, bad) for record, bad in rows if bad), None)
+        rank, batch_idx, samples = self.ranks.first(own) or (blank.rank, blank.batch_idx, ())
+        position = {"step": blank.step, "epoch": blank.epoch, "dataloader_idx": blank.dataloader_idx}
+        notes = (*usual.notes, NOT_REPLAYED)
+        return dataclasses.replace(usual, **position, rank=rank, batch_idx=batch_idx, samples=samples, notes=notes)  # type: ignore[arg-type]
+
+    def _tensors(self, record: Record) -> list[Named]:
+        """The batch and the modules' state as the step found them, and the parameters as they are."""
+        return named_tensors(self._loop.module, record.copy.batch, record.state.tensors | record.state.copies())
+
+    def _suspects(self, records: Sequence[Record], excused: frozenset[str]) -> list[tuple[int, Named]]:
+        found = [(records[0].place.batch_idx, named) for named in self._tensors(records[0])]
+        found += [(record.place.batch_idx, named) for record in records[1:] for named in _batch_tensors(record)]
+        found.sort(key=lambda pair: pair[1].phase != "input")
+        excused |= self._harmless | records[0].state.lost()
+        return [(index, named) for index, named in found if inspection.suspects([named], excused)]
+
+    def _signature(self, records: Sequence[Record], fault: Fault) -> Hashable:
+        inputs = [named for record in records for named in _batch_tensors(record)]
+        bad_inputs = tuple(self.ranks.gather(frozenset(named.name for named in inspection.suspects(inputs))))
+        stage = records[0].place.stage
+        return stage, self._loop.precision.name, fault.symptom, fault.bad_gradients, fault.rank, bad_inputs
+
+
+def _batch_tensors(record: Record) -> list[Named]:
+    return named_tensors(torch.nn.Module(), record.copy.batch, {})

@@ -1,0 +1,67 @@
+"""How monitors and remedies hear of a step."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch.optim import Optimizer
+
+from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.state.record import Place, Record
+
+
+@dataclass(frozen=True)
+class Update:
+    """What the step's one check has read, just before an optimizer's update and before the loop's own clipping."""
+
+    optimizer: Optimizer
+    index: int
+    """The optimizer's position among the loop's."""
+    place: Place
+    loss: float | None
+    """The sum of the unscaled losses that were backpropagated for it."""
+    norm: float
+    """The 2-norm of its gradients, unscaled."""
+    loss_scale: float | None = None
+    still_scaled_by: float = 1.0
+    """What ``.grad`` has to be divided by: a fused optimizer unscales by itself."""
+    has_gradients: bool = True
+    """False if an engine keeps the gradients and the update to itself."""
+    parameter_norms: Mapping[str, float] = field(default_factory=dict)
+    """In that case, the 2-norms by parameter, if a listener wanted them."""
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.norm) and math.isfinite(self.loss or 0.0)
+
+
+class Listener:
+    """Override what you need. An exception in any of these costs one warning, and not the run."""
+
+    def before_step(self, record: Record) -> None:
+        """The first batch of a training step is about to run. A retry is the same step."""
+
+    def before_batch(self, record: Record, patches: Patches) -> None:
+        """A batch of any stage is about to run. ``patches`` come off as soon as it has, before any replay."""
+
+    def after_backward(self) -> None:
+        """The gradients are still scaled, and no hook of the user's has seen them."""
+
+    def wants_norms(self) -> bool:
+        """Whether this step's ``Update`` is to have ``parameter_norms``."""
+        return False
+
+    def before_update(self, update: Update) -> None:
+        """Also called for an update that is about to be skipped."""
+
+    def after_update(self, update: Update) -> None:
+        """The optimizer has applied finite gradients."""
+
+    def after_step(self, record: Record, *, passed: bool) -> None:
+        """The last batch of a training step has run. No scheduler has stepped, and no batch-end hook has run."""
+
+    def evaluation_ended(self, stage: str) -> None:
+        """A validation, test or prediction loop has ended, on all ranks."""
+
+    def training_ended(self) -> None:
+        """Also after an exception, so this must hold no collective."""

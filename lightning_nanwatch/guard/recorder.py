@@ -1,0 +1,96 @@
+"""Record: before a batch runs, keep what is needed to undo it and to run it again."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim import LBFGS, Optimizer
+
+from lightning_nanwatch.diagnosis.randomness import Randomness
+from lightning_nanwatch.guard.open_step import OpenStep
+from lightning_nanwatch.guard.policy import is_sampled
+from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.state.batch_copies import MOST_BYTES, BatchCopier, BatchCopy
+from lightning_nanwatch.state.early_writes import EarlyWrites
+from lightning_nanwatch.state.record import Place, Portion, Record
+from lightning_nanwatch.state.survey import Survey
+from lightning_nanwatch.state.undo_point import UndoPoint
+
+_TOO_LARGE = f"the step's batches take more than {MOST_BYTES // 2**20} MiB, and were not kept"
+
+
+class Recorder:
+    """A failure here costs the replay and the undo of one step, and never its check."""
+
+    def __init__(self, loop: Loop, survey: Survey, reporter: Reporter) -> None:
+        self.early_writes = EarlyWrites(loop.ranks.device)
+        self._loop, self._survey, self._attempt = loop, survey, reporter.attempt
+        self._sees_weights = not loop.traits.keeps_weights and not loop.traits.shards_the_model
+        self._copier = BatchCopier()
+        self._steps = 0
+
+    def open(self, retries: int = 0) -> OpenStep:
+        surveyed = not retries and is_sampled(self._steps)
+        if not retries:
+            self._steps += 1
+        if surveyed:
+            self.survey()
+        before = self._attempt("recording a step", self.early_writes.before_step, self._loop.optimizers, surveyed)
+        return OpenStep(surveyed, before or EarlyWrites(self._loop.ranks.device).before_step((), False), retries)
+
+    def reopen(self, step: OpenStep) -> OpenStep:
+        """Begin the same step again, after the model's tensors have been replaced."""
+        self.survey()
+        return OpenStep(step.is_surveyed, self.early_writes.before_step(self._loop.optimizers, step.is_surveyed))
+
+    def survey(self) -> None:
+        self._attempt("recording a step", self._survey.renew)
+        if self._sees_weights:
+            self._attempt("recording a step", self.early_writes.renew, self._survey.parameters)
+
+    def add(self, step: OpenStep, place: Place, portion: Portion, rest: tuple[Any, ...]) -> Record:
+        room = MOST_BYTES - sum(record.copy.copied_bytes for record in step.records)
+        if step.records and step.records[-1].copy.is_over_limit:  # else it would outlive its turn
+            step.records[-1] = dataclasses.replace(step.records[-1], copy=BatchCopy(None), obstacle=_TOO_LARGE)
+        if any(record.obstacle for record in step.records):
+            room = 0
+        record = self.take(place, portion, rest, room, tensors=step.restart is None or portion.weightless)
+        step.records.append(record)
+        step.restart, step.had_backward = step.restart or record.state, False
+        return record
+
+    def take(
+        self, place: Place, portion: Portion, rest: tuple[Any, ...], room: int = MOST_BYTES, *, tensors: bool = True
+    ) -> Record:
+        copy = self._attempt("recording a step", self._copier.copy, portion.batch, room)
+        state = self._attempt("recording a step", self._undo_point, tensors)
+        obstacle = None
+        if copy is None or state is None:
+            obstacle = "the step could not be recorded"
+        elif isinstance(portion.batch, Iterator):  # a replay would use up further batches
+            obstacle = "a step that takes dataloader_iter cannot be run again"
+        return Record(
+            place,
+            copy or BatchCopy(None),
+            rest,
+            Randomness(self._loop.ranks.device),
+            state or UndoPoint([], None),
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            portion.contents,
+            portion.weightless,
+            obstacle,
+        )
+
+    def learn_weights(self, step: OpenStep, optimizer: Optimizer | None) -> None:
+        """LBFGS moves the weights between its closures by design, and is never skipped."""
+        if step.is_surveyed and not isinstance(optimizer, LBFGS):
+            self._attempt("recording a step", self.early_writes.learn_from, step.weights, step.updated)
+
+    def learn_state(self, record: Record, *, by_content: bool) -> None:
+        self._attempt("recording a step", lambda: self._survey.learn(record.state, by_content=by_content))
+
+    def _undo_point(self, tensors: bool) -> UndoPoint:
+        return self._survey.undo_point(self._loop.logged_tables(), tensors=tensors)

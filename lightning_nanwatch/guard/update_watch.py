@@ -1,0 +1,165 @@
+"""Find the update that wrote a non-finite weight. The weights are summed after each, whatever the model's size."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.optimizers import parameters_in
+from lightning_nanwatch.diagnosis import bad_updates
+from lightning_nanwatch.diagnosis.outside import owner_of
+from lightning_nanwatch.guard.audit import WeightAudit
+from lightning_nanwatch.guard.policy import is_sampled
+from lightning_nanwatch.guard.verdicts import Failure
+from lightning_nanwatch.incident import Incident, listed
+from lightning_nanwatch.numerics.norms import SumOfSquares
+from lightning_nanwatch.numerics.spans import count_non_finite, worst_of
+from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.state.inventory import Inventory
+from lightning_nanwatch.state.record import Place
+
+_READ_IN_PART = (nn.Embedding, nn.EmbeddingBag, nn.ParameterList, nn.ParameterDict)
+
+
+@dataclass(frozen=True)
+class _Update:
+    optimizer: Optimizer
+    place: Place
+    step: int
+    weights: Sequence[Tensor]
+    """Those that had gradients, and were finite."""
+    total: Tensor | None = None
+    """Their sum of squares just afterwards. It is read with the next check, which spares a host read."""
+
+
+class UpdateWatch:
+    def __init__(self, loop: Loop, inventory: Inventory, audit: WeightAudit) -> None:
+        self._loop, self._ranks, self._inventory, self._audit = loop, loop.ranks, inventory, audit
+        self._summers: defaultdict[int, SumOfSquares] = defaultdict(lambda: SumOfSquares(loop.ranks.device))
+        self._found = list(audit.poisoned_at_start)
+        """Spoiled parameters that no incident has named yet."""
+        self._failures: list[Failure] = []
+        self._next: _Update | None = None
+        self._last: _Update | None = None
+        self._place: Place | None = None
+        self._applied, self._is_thorough = 0, False
+
+    @property
+    def last_total(self) -> Tensor | None:
+        return None if self._last is None else self._last.total
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._found or self._failures)
+
+    def checked(self, optimizer: Optimizer | None, place: Place, doubts_last: bool) -> None:
+        """Called before an update, when the check has read ``last_total``."""
+        last, self._last, self._next, self._place = self._last, None, None, place
+        self._is_thorough = is_sampled(self._applied)
+        if last is not None and not doubts_last:
+            self._audit.confirm_clean(last.step, last.weights)
+        elif last is not None:
+            self._ranks.together(self._examine, last, False)
+        if self._is_thorough:
+            self._found += self._ranks.together(self._audit.newly_spoiled, self._loop.step)
+            self._summers.clear()
+        if optimizer is not None:
+            spoiled = self._audit.spoiled_ids
+            weights = [each for each in parameters_in(optimizer) if each.grad is not None and id(each) not in spoiled]
+            self._next = _Update(optimizer, place, self._loop.step, weights)
+
+    def applied(self) -> None:
+        """The update that was checked last had finite gradients, and has been applied."""
+        update, self._next = self._next, None
+        if update is None:
+            return
+        self._applied += 1
+        if self._is_thorough:
+            self._ranks.together(self._examine, update, True)
+            return
+        self._last = update  # also if the sum fails on this rank, since the others go by theirs
+        total = self._summers[id(update.optimizer)](update.weights)
+        self._last = _Update(update.optimizer, update.place, update.step, update.weights, total)
+
+    def catch_up(self, thorough: bool) -> list[Failure]:
+        """Look now at what the next check would have, since something else is about to read the weights."""
+        self._read_last()
+        if thorough:
+            self._found += self._audit.newly_spoiled(self._loop.step)
+        return self.failures()
+
+    def earlier_damage(self) -> Failure | None:
+        """The update that spoiled the weights, if the step that failed is only its consequence."""
+        self._read_last()
+        failures = [failure for failure in self._failures if failure.is_damaged]
+        self._failures = [failure for failure in self._failures if not failure.is_damaged]
+        return failures[0] if failures else None
+
+    def after_failure(self, incident: Incident, *, dropped: bool, written: frozenset[str]) -> tuple[Incident, bool]:
+        """The incident with what is known of the weights, and whether the step damaged them.
+
+        ``written`` are those that a dropped step has written for good.
+        """
+        since = self._audit.newly_spoiled(self._loop.step)
+        by_others = [name for name in since if name not in written] if dropped else []
+        self._found = [] if incident.phase in ("parameter", "optimizer") else self._found + by_others
+        return self._audit.with_history(incident), len(since) > len(by_others)
+
+    def failures(self) -> list[Failure]:
+        """Those found since the last call."""
+        failures, self._failures = self._failures, []
+        self._found = [name for name in self._found if self._audit.is_spoiled(name)]  # a rollback may have come between
+        if self._found and self._place is not None:
+            name, others, self._found = self._found[0], self._found[1:], []
+            worst = worst_of(self._inventory.parameters()[name])
+            incident = self._audit.unread(name, self._place.blank_incident(self._ranks, _symptom(worst, "weights")))
+            incident = self._ranks.first(incident if worst else None) or incident
+            failures.append(Failure(_with_others(self._audit.with_history(incident), others)))
+        return failures
+
+    def _read_last(self) -> None:
+        last, self._last = self._last, None
+        if last is not None and self._ranks.any(last.total is None or bool(worst_of(last.total))):
+            self._examine(last, False)
+
+    def _examine(self, update: _Update, just_now: bool) -> None:
+        """``just_now``: the weights were looked at before the update, and nothing else has run since."""
+        parameters, owned = self._inventory.parameters(), set(map(id, parameters_in(update.optimizer)))
+        spoiled = self._audit.newly_spoiled(update.step if just_now else self._loop.step)
+        weights = [name for name in spoiled if id(parameters[name]) in owned]
+        if not just_now:
+            weights = [
+                name for name in weights if self._ranks.any(self._was_the_update(name, parameters[name], update))
+            ]
+        self._found += [name for name in spoiled if name not in weights]
+        names = weights or self._audit.newly_spoiled_state(update.optimizer)
+        if names:
+            name, parameter, module = names[0], parameters[names[0]], self._inventory.module
+            symptom = _symptom(worst_of(parameter), "weights" if weights else "optimizer state")
+            blank = update.place.blank_incident(self._ranks, symptom, update.step)
+            incident = bad_updates.explain_update(module, name, parameter, update.optimizer, blank, just_now=just_now)
+            incident = self._ranks.first(incident if incident.phase == "optimizer" else None) or incident
+            self._failures.append(Failure(_with_others(incident, names[1:]), is_damaged=bool(weights)))
+
+    def _was_the_update(self, name: str, parameter: Tensor, update: _Update) -> bool:
+        """A value that was there before would have spoiled the step, unless it lay in a part that was not read."""
+        if not any(each is parameter for each in update.weights) or not worst_of(parameter):
+            return False
+        owner = self._inventory.module.get_submodule(owner_of(self._inventory.module, name))
+        is_dense = type(owner).__module__.startswith("torch.nn.") and not isinstance(owner, _READ_IN_PART)
+        is_whole = count_non_finite(parameter) == torch_internals.local(parameter).numel()
+        in_state = any(map(worst_of, bad_updates.moments(update.optimizer, parameter).values()))
+        return is_dense or is_whole or in_state or bool(bad_updates.optimizer_evidence(parameter, update.optimizer))
+
+
+def _symptom(worst: str | None, what: str) -> str:
+    return f"{'NaN' if worst == 'nan' else 'Inf'} {what}"
+
+
+def _with_others(incident: Incident, others: list[str]) -> Incident:
+    notes = [f"the same holds for {listed(others, most=3)}"] if others else []
+    return dataclasses.replace(incident, notes=(*incident.notes, *notes))

@@ -1,0 +1,145 @@
+"""Keep poison out of ModelCheckpoint's files, remember which files are good, and go back to one."""
+
+import copy
+import functools
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import fsspec
+from lightning.pytorch import Trainer
+
+from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.incident import listed
+from lightning_nanwatch.integrations.lightning import internals
+from lightning_nanwatch.integrations.lightning.flavours import is_a
+from lightning_nanwatch.integrations.lightning.patch_table import wrap
+from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.state.inventory import Inventory
+
+PoisonIn = Callable[[Mapping[str, Any]], list[str]]
+_POLICIES = ("_save_topk_checkpoint", "_save_last_checkpoint", "on_exception")
+_WRITE = "_save_checkpoint"
+_REMEMBERED = 16
+
+
+class _Refused(Exception):
+    """Leaves a save before it removes an older file. It holds the path under which the state was kept instead."""
+
+
+class Checkpoints:
+    def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
+        self._trainer, self._ranks = trainer, ranks
+        self._good: deque[str] = deque(maxlen=_REMEMBERED)
+        self._is_saving = False
+
+    def protect(
+        self, patches: Patches, reporter: Reporter, folder: str, poison_in: PoisonIn, rescue: Callable[[], None]
+    ) -> None:
+        """``rescue`` comes before each save, so that what is saved may be the state that it restores."""
+
+        def write(callback: Any, original: Callable[..., None], checkpoint: Any, path: str, **options: Any) -> None:
+            poison = reporter.attempt("checking a checkpoint", self._ranks.together, poison_in, checkpoint)
+            if not poison:
+                original(checkpoint, path, **options)
+                self._good.extend([str(path)] if poison is not None else [])
+                return
+            is_the_only_one = not self._trainer.interrupted and self.last_good() is None
+            other = f"{callback.dirpath}/non-finite.ckpt" if is_the_only_one else f"{folder}/non-finite.pt"
+            original(checkpoint, other, **options)
+            self._trainer.strategy.barrier()
+            reporter.notice(
+                f"ModelCheckpoint saves nothing under its own names while {listed(poison, most=3)} "
+                f"{'is' if len(poison) == 1 else 'are'} non-finite, so its files stay good. That state goes to {other}."
+            )
+            raise _Refused(other if is_the_only_one else None)
+
+        def writing(callback: Any, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            with Patches() as meanwhile:
+                wrap(meanwhile, self._trainer, "trainer.strategy.save_checkpoint", functools.partial(write, callback))
+                save(*args, **kwargs)
+
+        for callback in internals.callbacks_of(self._trainer):
+            if not is_a(callback, "ModelCheckpoint"):
+                continue
+            if missing := [name for name in (*_POLICIES, _WRITE) if not callable(getattr(callback, name, None))]:
+                reporter.notice(
+                    f"{type(callback).__name__} has no {listed(missing)} in this release of Lightning, so the "
+                    "protection of its files is off: they may come to hold non-finite values."
+                )
+                continue
+            wrap(patches, callback, f"checkpoint.{_WRITE}", functools.partial(writing, callback))
+            for name in (*_POLICIES, _WRITE):
+                wrap(patches, callback, f"checkpoint.{name}", functools.partial(self._saving, callback, rescue))
+
+    def save(self, path: str, poison_in: PoisonIn) -> bool:
+        written = []
+
+        def write(original: Callable[..., None], checkpoint: Any, *args: Any, **options: Any) -> None:
+            if not poison_in(checkpoint):
+                self._ranks.together(lambda: original(checkpoint, *args, **options))  # only rank 0 may be writing
+                written.append(path)
+
+        self._ranks.meet()
+        with Patches() as meanwhile:
+            wrap(meanwhile, self._trainer, "trainer.strategy.save_checkpoint", write)
+            self._trainer.save_checkpoint(path)
+        return bool(written)
+
+    def last_good(self) -> str | None:
+        paths = filter(None, [*reversed(self._good), self._trainer.ckpt_path])
+        existing = (path for path in map(str, paths) if fsspec.core.url_to_fs(path)[0].exists(path))
+        return self._ranks.gather(next(existing, None))[0]
+
+    def load(self, path: str, *, sharded: bool) -> None:
+        """What a snapshot restores, from a file. The loops' counters stay, so that the data goes on."""
+        trainer = self._trainer
+        checkpoint = internals.load_own_checkpoint(trainer, path)
+        eps = [[group.get("eps") for group in optimizer.param_groups] for optimizer in trainer.optimizers]
+        trainer.strategy.load_model_state_dict(checkpoint, strict=trainer.lightning_module.strict_loading)
+        if "optimizer_states" in checkpoint or sharded:
+            trainer.strategy.load_optimizer_state_dict(checkpoint)
+        else:
+            for optimizer in trainer.optimizers:
+                optimizer.state.clear()
+        for optimizer, values in zip(trainer.optimizers, eps, strict=True):
+            for group, value in zip(optimizer.param_groups, values, strict=False):
+                group.update({} if value is None else {"eps": value})
+        for config, state in zip(trainer.lr_scheduler_configs, checkpoint.get("lr_schedulers", ()), strict=False):
+            config.scheduler.load_state_dict(state)
+        if state := checkpoint.get(type(trainer.precision_plugin).__qualname__):
+            trainer.precision_plugin.load_state_dict(state)
+        self._load_averages(checkpoint)
+
+    def _load_averages(self, checkpoint: dict[str, Any]) -> None:
+        """Only those who keep one are given the checkpoint: the others would go back in time for nothing."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        in_module = Inventory(module).averages().keys()
+        if in_module:
+            module.on_load_checkpoint(checkpoint)
+        for callback in internals.callbacks_of(trainer):
+            keepers = {"callback": callback}.copy
+            if "callbacks" in checkpoint and Inventory(module, keepers=keepers).averages().keys() - in_module:
+                callback.on_load_checkpoint(trainer, module, checkpoint)
+                if state := checkpoint["callbacks"].get(callback.state_key):
+                    callback.load_state_dict(state)
+
+    def _saving(
+        self, callback: Any, rescue: Callable[[], None], save: Callable[..., None], *args: Any, **kwargs: Any
+    ) -> None:
+        """The outermost call takes back ModelCheckpoint's notes of a save that was refused."""
+        if self._is_saving:
+            save(*args, **kwargs)
+            return
+        if not self._trainer.interrupted:
+            rescue()
+        notes = {key: copy.copy(value) if type(value) is dict else value for key, value in vars(callback).items()}
+        self._is_saving = True
+        try:
+            save(*args, **kwargs)
+        except _Refused as refused:
+            vars(callback).update(notes)
+            callback.best_model_path = callback.best_model_path or refused.args[0] or ""
+        finally:
+            self._is_saving = False

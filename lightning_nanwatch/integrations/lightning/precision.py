@@ -1,0 +1,159 @@
+"""Change the precision of a running Trainer for one step, or for good."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import Precision
+from torch import Tensor
+from torch.optim import LBFGS
+
+from lightning_nanwatch.base import memory
+from lightning_nanwatch.base.optimizers import family
+from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.integrations.lightning import strategies
+from lightning_nanwatch.integrations.lightning.flavours import is_a, package_of
+from lightning_nanwatch.integrations.lightning.patch_table import replace
+from lightning_nanwatch.numerics.spans import HALVES
+from lightning_nanwatch.replay import widening
+from lightning_nanwatch.replay.widening import Setting
+
+STEP_CONTEXTS = {
+    "training_step": "train_step_context",
+    "validation_step": "val_step_context",
+    "test_step": "test_step_context",
+    "predict_step": "predict_step_context",
+}
+_DTYPES = {"16": torch.float16, "bf16": torch.bfloat16}
+_FIRST_SCALE = 2.0**10  # true float16 ran at scale 1, so no steps need be lost in coming down from 65,536
+_MASTER_BYTES = 14  # more for each weight: 2 for itself, 4 for its gradient, 8 for Adam's moments
+
+
+class LivePrecision:
+    def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
+        self.layers: tuple[str, ...] = ()
+        self.evaluation: Setting | None = None
+        """What validation, test and prediction run in, if that is wider than training."""
+        self.has_native_bfloat16 = False
+        self._trainer, self._ranks = trainer, ranks
+        self._layer_patches, self._plugin_patches = Patches(), Patches()
+        self._patch_plugin: Callable[[Patches], None] = lambda patches: None
+
+    @property
+    def name(self) -> str:
+        return str(self._trainer.precision)
+
+    @property
+    def setting(self) -> Setting:
+        """Anything wider than 16 bits counts as float32."""
+        return Setting(_DTYPES.get(self.name.partition("-")[0], torch.float32), self.layers)
+
+    @property
+    def has_half_weights(self) -> bool:
+        casts_anyway = strategies.casts_weights(self._trainer) and self.setting.dtype != torch.float32
+        return self.name.endswith("16-true") or casts_anyway
+
+    @property
+    def can_widen(self) -> bool:
+        """FSDP casts the weights that it gathers by itself, and has no place for stand-ins."""
+        strategy = self._trainer.strategy
+        return not (is_a(strategy, "FSDPStrategy") or is_a(strategy, "ModelParallelStrategy") and self.has_half_weights)
+
+    @property
+    def can_switch(self) -> bool:
+        return is_a(self._trainer.precision_plugin, "MixedPrecision", "HalfPrecision") and self.can_widen
+
+    def impose(self, patches: Patches, setting: Setting, hook: str) -> None:
+        """Until ``patches`` close, ``hook`` runs in this setting. 16-bit parameters and batches are the caller's."""
+        module, device = self._trainer.lightning_module, self._ranks.device
+        context = functools.partial(setting.autocast, device)
+        replace(patches, self._trainer.precision_plugin, f"plugin.{STEP_CONTEXTS[hook]}", context)
+        widening.widen_layers(patches, module, setting.layers, device)
+        if self.has_half_weights:
+            patches.enter_context(widening.wide_buffers(module))
+
+    def keep_patched(self, patch_plugin: Callable[[Patches], None]) -> None:
+        """Apply ``patch_plugin`` to the precision plugin, and to each that takes its place."""
+        self._patch_plugin = patch_plugin
+        patch_plugin(self._plugin_patches)
+
+    def close(self) -> None:
+        """Take our patches off. The new plugin and the float32 weights stay."""
+        self._plugin_patches.close()
+        self._layer_patches.close()
+
+    def agree(self) -> None:
+        """Ask every rank's device, at a time when all ranks are there."""
+        self.has_native_bfloat16 = all(self._ranks.gather(self._is_bfloat16_native()))
+
+    def _is_bfloat16_native(self) -> bool:
+        device = self._trainer.strategy.root_device
+        if device.type == "cuda":  # by default, torch says yes to slow emulation too
+            with torch.cuda.device(device):
+                return torch.cuda.is_bf16_supported(including_emulation=False)
+        return True
+
+    def master_weights_fit(self) -> bool:
+        if not self.has_half_weights:
+            return True
+        parameters = [each for each in self._trainer.lightning_module.parameters() if each.dtype in HALVES]
+        needed = sum(each.numel() * (_MASTER_BYTES if each.requires_grad else 2) for each in parameters)
+        device = self._trainer.strategy.root_device
+        sharing = self._trainer.num_devices if device.type == "cpu" else 1
+        return all(self._ranks.gather(needed * sharing <= memory.free_bytes(device)))
+
+    def switch(self, setting: Setting) -> None:
+        """Between two steps, or before the model is set up."""
+        trainer = self._trainer
+        self.close()
+        if self.has_half_weights:
+            self._widen_weights()
+        if setting.precision != trainer.precision:
+            trainer.strategy.precision_plugin = self._plugin_for(setting)
+        self._patch_plugin(self._plugin_patches)
+        if setting.layers != self.layers:
+            torch.compiler.reset()  # compiled code would not notice a module's new forward
+        self.layers = setting.layers
+        widening.widen_layers(self._layer_patches, trainer.lightning_module, setting.layers, self._ranks.device)
+        if self.evaluation and self.evaluation.dtype not in widening.wider_than(setting.dtype):
+            self.evaluation = None
+
+    def _plugin_for(self, setting: Setting) -> Precision:
+        trainer, old = self._trainer, self._trainer.precision_plugin
+        plugins = package_of(trainer).plugins
+        if setting.dtype == torch.float32:
+            return plugins.Precision()
+        device = trainer.strategy.root_device.type
+        # A copy keeps a subclass's behaviour, and leaves the user's own object as it was.
+        new: Any = copy.copy(old) if is_a(old, "MixedPrecision") else plugins.MixedPrecision("bf16-mixed", device)
+        new.precision, new.scaler = setting.precision, None
+        if setting.dtype == torch.float16 and self._can_take_a_scaler():
+            new.scaler = torch.amp.GradScaler(device, init_scale=_FIRST_SCALE)
+        return new
+
+    def _can_take_a_scaler(self) -> bool:
+        """A manual step expects unscaled gradients, and Lightning refuses a scaler with LBFGS or fused clipping."""
+        trainer = self._trainer
+        clips = bool(trainer.gradient_clip_val)
+        refused = any(isinstance(each, LBFGS) or clips and each.defaults.get("fused") for each in trainer.optimizers)
+        return trainer.lightning_module.automatic_optimization and not refused
+
+    def _widen_weights(self) -> None:
+        module = self._trainer.lightning_module
+        for each in module.modules():
+            own = vars(each)
+            # Tensors that a step carried over, such as a hidden state, are in no module's tables.
+            own.update({key: value.float() for key, value in own.items() if _is_half(value)})
+        module.float()
+        strategies.rebuild_wrapper(self._trainer)
+        for optimizer in (member for each in self._trainer.optimizers for member in family(each)):
+            for state in (each for each in optimizer.state.values() if isinstance(each, dict)):
+                state.update({key: value.float() for key, value in state.items() if _is_half(value)})
+
+
+def _is_half(value: object) -> bool:
+    return type(value) is Tensor and value.dtype in HALVES

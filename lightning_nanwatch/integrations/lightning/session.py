@@ -1,0 +1,172 @@
+"""One call of ``fit``, ``validate``, ``test`` or ``predict``, which all our callbacks on a Trainer share."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.data.record_id import RecordId
+from lightning_nanwatch.guard.guard import Guard
+from lightning_nanwatch.guard.policy import Policy
+from lightning_nanwatch.integrations.lightning import internals
+from lightning_nanwatch.integrations.lightning.evaluation import Evaluation
+from lightning_nanwatch.integrations.lightning.folders import incident_folder
+from lightning_nanwatch.integrations.lightning.loaders import Loaders
+from lightning_nanwatch.integrations.lightning.loop import TrainerLoop
+from lightning_nanwatch.integrations.lightning.patch_table import replace, wrap
+from lightning_nanwatch.integrations.lightning.sink import TrainerSink
+from lightning_nanwatch.integrations.lightning.training import Training
+from lightning_nanwatch.reporting.ledger import Ledger
+from lightning_nanwatch.reporting.reporter import Reporter
+
+
+class Session:
+    """From the first callback's ``setup`` to the strategy's teardown. It then leaves nothing behind."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        if trainer.world_size > 1 and not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            raise ValueError(
+                f"lightning_nanwatch needs torch.distributed, which {type(trainer.strategy).__name__} lacks. "
+                "Choose a DDP, FSDP or model-parallel strategy, or a single device."
+            )
+        self.loop, self.reporter = TrainerLoop(trainer), Reporter(TrainerSink(trainer))
+        # What the callbacks bring, each in its setup:
+        self.policy: Policy | None = None
+        self.ledger = Ledger()
+        self.joiners: list[Callable[[Guard], None]] = []
+        """They are called when the first loop starts."""
+        self.hosted: list[Callback] = []
+        """The parts of ``NanWatch``, of which Lightning does not know."""
+        self.id_key: str | int | None = None
+        self.banned: Collection[RecordId] | None = None
+        self._trainer, self._patches = trainer, Patches()
+        self._callbacks = set(map(id, internals.callbacks_of(trainer)))
+        self._loaders: Loaders | None = None
+        self._guard: Guard | None = None
+        self._training: Training | None = None
+        self._evaluation: Evaluation | None = None
+        self._install()
+
+    @classmethod
+    def of(cls, trainer: Trainer, *, is_running: bool = False) -> "Session":
+        """The first call, from a callback's ``setup``, makes it."""
+        session: Session | None = internals.session_of(trainer)
+        if session is not None and session.has_begun and not is_running:
+            # It is the last call's: a hook has raised in on_exception, before we could leave.
+            session.leave()
+            session = None
+        return session or cls(trainer)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether all the callbacks have been set up."""
+        return self._loaders is not None
+
+    def is_hosted(self, callback: Callback) -> bool:
+        """Whether the callback came with ``NanWatch``, and was not asked for by name."""
+        return any(callback is each for each in self.hosted)
+
+    def leave(self) -> None:
+        guard, self._guard, self._training, self._evaluation = self._guard, None, None, None
+        self.loop.precision.close()
+        self._patches.close()
+        if guard is not None and self._trainer.interrupted:
+            guard.crew.tell("training_ended")
+        self.reporter.finish()
+
+    def _install(self) -> None:
+        trainer, patches, fit = self._trainer, self._patches, self._trainer.fit_loop
+        replace(patches, trainer, "trainer._nanwatch", self)
+        wrap(patches, trainer, "trainer.strategy.setup", self._watch_loaders)
+        wrap(patches, trainer, "trainer._checkpoint_connector.restore_callbacks", self._restore_callbacks)
+        wrap(patches, trainer, "trainer.fit_loop.on_run_start", self._before(self._start_training))
+        wrap(patches, trainer, "trainer.fit_loop.on_run_end", self._before(self._end_training))
+        for loop in (fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            kind = "predict" if loop is trainer.predict_loop else "evaluation"
+            wrap(patches, loop, f"loop._on_{kind}_start", self._before(self._start_evaluation))
+            wrap(patches, loop, f"loop._on_{kind}_end", self._before(self._end_evaluation))
+            wrap(patches, loop, f"loop._{kind}_step", self._evaluation_step)
+        for name in ("on_exception", "teardown"):
+            wrap(patches, trainer, f"trainer.strategy.{name}", self._leaving)
+
+    def _is_active(self) -> bool:
+        """False while the Tuner has taken the callbacks away, for its searches diverge on purpose."""
+        return any(id(each) in self._callbacks for each in internals.callbacks_of(self._trainer))
+
+    def _before(self, work: Callable[[], None]) -> Callable[..., Any]:
+        def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self._is_active():
+                work()
+            return original(*args, **kwargs)
+
+        return wrapper
+
+    def _leaving(self, original: Callable[..., None], *args: Any) -> None:
+        self.leave()
+        original(*args)
+
+    def _watch_loaders(self, setup: Callable[..., None], *args: Any) -> None:
+        self._loaders = self._loaders or Loaders(self._trainer, self._patches, self.id_key, self.banned)
+        setup(*args)
+
+    def _restore_callbacks(self, restore: Callable[[], None]) -> None:
+        """Lightning would warn of the state of callbacks that it does not know."""
+        checkpoint, trainer = internals.loaded_checkpoint(self._trainer), self._trainer
+        states = checkpoint.get("callbacks")
+        if states is None:
+            restore()
+            return
+        for part in self.hosted:
+            part.on_load_checkpoint(trainer, trainer.lightning_module, checkpoint)
+            if state := states.get(part.state_key):
+                part.load_state_dict(state)
+        hosted = {part.state_key for part in self.hosted}
+        checkpoint["callbacks"] = {key: state for key, state in states.items() if key not in hosted}
+        try:
+            restore()
+        finally:
+            checkpoint["callbacks"] = states
+
+    def _start(self) -> tuple[Guard, Loaders]:
+        assert self._loaders is not None
+        if self._guard is None:
+            trainer = self._trainer
+            self.loop.start()
+            folder = self.policy and self.policy.dirpath or incident_folder(trainer)
+            self._guard = Guard(self.loop, self.reporter, self.ledger, self.policy, folder)
+            for join in self.joiners:
+                join(self._guard)
+            self._evaluation = Evaluation(self.loop, self._guard, self._loaders, self._patches, self._is_active)
+            internals.send_to_parent(trainer, self.ledger.for_parent)
+        return self._guard, self._loaders
+
+    def _start_training(self) -> None:
+        guard, loaders = self._start()
+        if self._training is None:
+            self._training = Training(self.loop, guard, loaders, self._patches, self._is_active)
+            if guard.crew.detects and guard.crew.drops():
+                poison_in, rescue = guard.soundness.poison_in_checkpoint, lambda: self._catch_up(thorough=True)
+                self.loop.checkpoints.protect(self._patches, self.reporter, guard.folder, poison_in, rescue)
+
+    def _end_training(self) -> None:
+        self._catch_up(thorough=True)
+        self._start()[0].crew.tell("training_ended")
+
+    def _start_evaluation(self) -> None:
+        self._start()
+        self._catch_up(thorough=False)
+
+    def _evaluation_step(self, step: Callable[..., Any], batch: Any, *position: Any, **kwargs: Any) -> Any:
+        if self._evaluation is not None:
+            self._evaluation.position = position[:2]
+        return step(batch, *position, **kwargs)
+
+    def _end_evaluation(self) -> None:
+        if self._evaluation is not None:
+            self._evaluation.loop_ended()
+
+    def _catch_up(self, *, thorough: bool) -> None:
+        if self._guard is not None and self._training is not None:
+            self._training.obey(self._guard.catch_up(thorough=thorough))

@@ -1,0 +1,121 @@
+"""What each of Lightning's strategies can do, and what has to be done about its wrapper."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_nanwatch.integrations.deepspeed import strategy as engine
+from lightning_nanwatch.integrations.lightning import internals
+from lightning_nanwatch.integrations.lightning.flavours import Callback, is_a, package_of
+from lightning_nanwatch.replay.loop import Traits
+
+_GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
+
+
+def traits_of(trainer: Trainer) -> Traits:
+    """Some are known only once the strategy has wrapped the model."""
+    strategy, module = trainer.strategy, trainer.lightning_module
+    theirs = [each for each in internals.callbacks_of(trainer) if not isinstance(each, Callback)]
+    hooked = any(internals.overrides_callback_hook(each, hook) for each in theirs for hook in _GRADIENT_HOOKS)
+    traits = Traits(
+        name=type(strategy).__name__,
+        ranks_on_node=trainer.num_devices,
+        shards_the_model=is_a(strategy, "FSDPStrategy", "ModelParallelStrategy"),
+        keeps_weights=is_a(strategy, "FSDPStrategy"),
+        watches_gradients=getattr(_ddp(trainer), "static_graph", False),
+        is_manual=not module.automatic_optimization,
+        is_compiled=internals.is_compiled(module),
+        hooks_touch_gradients=hooked or trainer.world_size > 1,
+    )
+    return dataclasses.replace(traits, **engine.traits(strategy)) if engine.is_used(strategy) else traits
+
+
+def casts_weights(trainer: Trainer) -> bool:
+    """Whether the weights are 16-bit in mixed precision too."""
+    return engine.is_used(trainer.strategy)
+
+
+def flat_shards(trainer: Trainer) -> int:
+    """Into how many plain tensors ``FSDPStrategy`` cuts each gradient."""
+    strategy: Any = trainer.strategy
+    if not is_a(strategy, "FSDPStrategy") or strategy.sharding_strategy.name == "NO_SHARD":
+        return 1
+    return int(getattr(strategy.model, "world_size", trainer.world_size))
+
+
+def needs_its_wrapper(trainer: Trainer) -> bool:
+    """FSDP gathers the outermost weights in its own forward. Any other step is replayed on the bare module."""
+    return is_a(trainer.strategy, "FSDPStrategy")
+
+
+def broadcast_buffers(trainer: Trainer) -> None:
+    """As DDP did when the step began, after the record had been taken."""
+    wrapper = _ddp(trainer)
+    if wrapper is not None and wrapper.broadcast_buffers:
+        for name, buffer in wrapper.module.named_buffers():
+            if name not in wrapper.parameters_to_ignore and buffer.is_contiguous():
+                dist.broadcast(buffer.data, 0)
+
+
+def rebuild_wrapper(trainer: Trainer) -> None:
+    """After its parameters have changed dtype, DDP stops reducing their gradients, and says nothing."""
+    if _ddp(trainer) is not None and is_a(trainer.strategy, "DDPStrategy"):
+        trainer.strategy.model = trainer.lightning_module
+        trainer.strategy.configure_ddp()  # type: ignore[attr-defined]
+
+
+def recover(trainer: Trainer) -> bool:
+    """Only FSDP2 has a way out of a pass that was cut short, and only in recent releases of torch."""
+    roots, inside = [], set()
+    for module in trainer.lightning_module.modules():
+        if id(module) not in inside and any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__):
+            roots.append(module)
+            inside |= set(map(id, module.modules()))
+    if not is_a(trainer.strategy, "ModelParallelStrategy") or not all(
+        hasattr(each, "reset_iter_state") for each in roots
+    ):
+        return False
+    for root in roots:
+        root.reset_iter_state()  # type: ignore[operator]
+    return True
+
+
+def can_go_on_after(trainer: Trainer, where: str) -> bool:
+    """Whether the ranks stay in step if this one's ``"forward"``, ``"backward"`` or ``"update"`` has raised."""
+    traits = traits_of(trainer)
+    if traits.shards_the_model or traits.keeps_update:
+        return False
+    if _ddp(trainer) is None:
+        return trainer.world_size == 1
+    is_plain = not traits.is_manual and not traits.watches_gradients and not _sparse_weights(trainer.lightning_module)
+    return where == "forward" and is_plain
+
+
+def stand_in_loss(trainer: Trainer) -> Tensor:
+    """For a forward pass that has raised: NaN, with a zero gradient for each weight, which the other ranks wait for."""
+    module = trainer.lightning_module
+    left_out = _sparse_weights(module)
+    weights = [each for each in module.parameters() if each.requires_grad and id(each) not in left_out]
+    device = trainer.strategy.root_device
+    with torch.enable_grad():
+        parts = [each.flatten()[:0].sum().real.to(device) for each in weights if not nn.parameter.is_lazy(each)]
+        loss = sum(parts, torch.full((), math.nan, device=device, requires_grad=True))
+        if (wrapper := _ddp(trainer)) is not None:
+            package_of(trainer).overrides.distributed.prepare_for_backward(wrapper, loss)
+    return loss
+
+
+def _sparse_weights(module: nn.Module) -> set[int]:
+    embeddings = [each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    return {id(each.weight) for each in embeddings if each.sparse}
+
+
+def _ddp(trainer: Trainer) -> DistributedDataParallel | None:
+    model = trainer.strategy.model
+    return model if isinstance(model, DistributedDataParallel) else None

@@ -1,0 +1,1 @@
+"""Listeners that look, and never change the run."""

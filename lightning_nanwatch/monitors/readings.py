@@ -1,0 +1,82 @@
+"""Tables of readings that all ranks fill, and which of them some rank has failed to fill."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.monitors.pooling import Attempt, contribution
+
+
+class Table(Protocol):
+    """Its shapes are the same on every rank, and it is all zeros when empty."""
+
+    maxima: Tensor
+    totals: Tensor
+
+
+class Readings:
+    def __init__(self, tables: Mapping[str, Table], ranks: Ranks, attempt: Attempt) -> None:
+        self._tables, self._ranks, self._attempt = tables, ranks, attempt
+        self._lost: set[str] = set()
+
+    def attempt(self, *kinds: str) -> Attempt:
+        """For work that fills these tables, or all if none is named. If it fails, they are incomplete."""
+
+        def noting_losses(work: Callable[..., Any], *args: Any) -> Any:
+            try:
+                return work(*args)
+            except Exception:
+                self._lost.update(kinds or self._tables)
+                raise
+
+        return lambda work, *args: self._attempt(noting_losses, work, *args)
+
+    def pool(self, use: Callable[[], None]) -> None:
+        """Call ``use`` while the tables hold all ranks' readings, and then empty them. It takes two collectives.
+
+        A table that is incomplete on any rank is empty by then, since its numbers would be false.
+        """
+        pooled = self._reduce() if self._ranks.size > 1 else None
+        self._attempt(self._use, pooled, use)
+        self._lost.clear()
+        self._attempt(self._empty, set(self._tables))
+
+    def _reduce(self) -> tuple[Tensor, Tensor]:
+        """The maxima, and the totals. Each vector begins with a flag for each table that is incomplete."""
+        tables = self._tables.values()
+        maxima, totals = self._joined([each.maxima for each in tables]), self._joined([each.totals for each in tables])
+        dist.all_reduce(maxima, dist.ReduceOp.MAX)
+        dist.all_reduce(totals)
+        return maxima, totals
+
+    def _joined(self, parts: list[Tensor]) -> Tensor:
+        def join() -> Tensor:
+            flags = parts[0].new_tensor([kind in self._lost for kind in self._tables])
+            return torch.cat([flags, *(each.flatten() for each in parts)])
+
+        length = len(parts) + sum(each.numel() for each in parts)
+        return contribution(self._attempt, join, length, self._ranks.device)
+
+    def _use(self, pooled: tuple[Tensor, Tensor] | None, use: Callable[[], None]) -> None:
+        if pooled is not None:
+            (maxima, totals), tables, count = pooled, self._tables.values(), len(self._tables)
+            flags = (maxima[:count] + totals[:count]).tolist()
+            self._lost = {kind for kind, flag in zip(self._tables, flags, strict=True) if flag}
+            _spread(maxima[count:], [each.maxima for each in tables])
+            _spread(totals[count:], [each.totals for each in tables])
+        self._empty(self._lost)
+        use()
+
+    def _empty(self, kinds: set[str]) -> None:
+        for kind in kinds & self._tables.keys():
+            self._tables[kind].maxima.zero_()
+            self._tables[kind].totals.zero_()
+
+
+def _spread(joined: Tensor, parts: list[Tensor]) -> None:
+    for part, values in zip(parts, joined.split([each.numel() for each in parts]), strict=True):
+        part.copy_(values.view_as(part))

@@ -1,0 +1,139 @@
+"""Keep an adaptive optimizer's eps large enough for its dtype, and small enough for its gradients."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lightning_nanwatch.guard.listener import Update
+from lightning_nanwatch.guard.policy import is_sampled
+from lightning_nanwatch.guard.remedy import Plan, Remedy
+from lightning_nanwatch.incident import Incident
+from lightning_nanwatch.numerics import eps as eps_rules
+from lightning_nanwatch.numerics.spans import dtype_name, number
+from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.reporting.reporter import Reporter
+
+HARMFUL_UPDATE = 10
+"""An eps is raised if it lets an update exceed the learning rate this many times."""
+SMOTHERED, RELIEVED = 0.1, 10.0
+"""In units of eps: lowering starts when the denominator is under the first twice running, and ends at the second."""
+LARGEST_MOVE = 100
+FLOOR = 1e-16
+_CLOSE_INTERVAL, _USUAL_INTERVAL, _ADVICE_INTERVAL = 5, 25, 500
+
+
+class TunedEps(Remedy):
+    """It takes precautions only: once an eps has failed, the weights are gone."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        reporter: Reporter,
+        take_precaution: Callable[[Plan, Incident | None], None],
+        changes: list[dict[str, Any]],
+        *,
+        adapts: bool,
+        asked_for: bool,
+    ) -> None:
+        """Each change is appended to ``changes``."""
+        self._loop, self._reporter, self._take_precaution = loop, reporter, take_precaution
+        self._changes, self._adapts, self._asked_for = changes, adapts, asked_for
+        self._updates: Counter[int] = Counter()
+        self._low_looks: Counter[tuple[int, int]] = Counter()
+        self._first_dtypes: dict[tuple[int, int], torch.dtype] = {}
+
+    def before_update(self, update: Update) -> None:
+        """Here, and not at the start, since a step may cast its model, and groups may be added at any time."""
+        index = update.index
+        for position, group in enumerate(update.optimizer.param_groups):
+            first = group["params"][0].dtype if group["params"] else torch.float32
+            if self._first_dtypes.get((index, position)) != first or is_sampled(self._updates[index]):
+                self._first_dtypes[index, position] = first
+                self._raise_if_needed(update, position, group)
+
+    def after_update(self, update: Update) -> None:
+        index = update.index
+        self._updates[index] += 1
+        count = self._updates[index]
+        for position, group in enumerate(update.optimizer.param_groups):
+            interval = _USUAL_INTERVAL if self._adapts else _ADVICE_INTERVAL
+            if count <= _CLOSE_INTERVAL or self._low_looks[index, position]:
+                interval = _CLOSE_INTERVAL
+            if count % interval == 0:
+                self._loop.ranks.together(self._lower_if_needed, update, position, group)
+
+    def _raise_if_needed(self, update: Update, position: int, group: dict[str, Any]) -> None:
+        name, dtype = type(update.optimizer).__name__, eps_rules.narrowest_dtype(group)
+        denominator = eps_rules.denominator_of(update.optimizer, group)
+        if denominator is None:
+            if self._asked_for or dtype == torch.float16 and "eps" in group:
+                self._reporter.say_once(
+                    f"no eps in {name}", f"NanWatch: AdamEpsTuner leaves {name} alone: it knows of no eps there."
+                )
+            return
+        old, needed = group["eps"], eps_rules.bounding_eps(denominator, dtype)
+        held = eps_rules.can_hold(old, denominator, dtype)
+        if held and (old * HARMFUL_UPDATE >= needed or dtype != torch.float16):
+            return
+        cause = f"{name} keeps group {position}'s state in {dtype_name(dtype)}, where "
+        if held:
+            cause += f"small second moments round to 0, and eps={old:g} allows updates of {needed / old:.0f} x lr"
+        else:
+            cause += f"eps={old:g} is too small to hold, so a second moment that rounds to 0 is a division by zero"
+        advice = "keep the parameters in float32 and use mixed precision: a large eps learns as slowly as SGD"
+        if held and not self._asked_for:  # the user chose this eps, and the run is finite with it
+            self._reporter.say_once(cause, f"NanWatch: {cause}. Raise it to {needed:g}, or {advice}.")
+            return
+        incident = dataclasses.replace(
+            update.place.blank_incident(self._loop.ranks, "Unsafe eps"),
+            phase="setup",
+            op=name.lower(),
+            tensor=f"param_groups[{position}]",
+            kind="eps_underflow",
+            cause=cause,
+            advice=advice if dtype == torch.float16 else "give the optimizer a larger eps",
+        )
+        new = max(needed, FLOOR)
+        self._take_precaution(
+            self._plan("eps_raised", f"eps raised from {old:g} to {new:g}", update, position, new), incident
+        )
+
+    def _lower_if_needed(self, update: Update, position: int, group: dict[str, Any]) -> None:
+        key, denominator = (update.index, position), eps_rules.denominator_of(update.optimizer, group)
+        if denominator is None or denominator.eps_under_root or not denominator.squared:
+            return  # Adadelta's eps sets its step size, and Adamax's is part of its state
+        floor = max(FLOOR, eps_rules.bounding_eps(denominator, eps_rules.narrowest_dtype(group)))
+        old = group["eps"]
+        typical = eps_rules.typical_denominator(update.optimizer, group) if old > floor else None
+        typical = max((each for each in self._loop.ranks.gather(typical) if each is not None), default=None)
+        if typical is None or typical >= old * (RELIEVED if self._low_looks[key] >= 2 else SMOTHERED):
+            self._low_looks[key] = 0
+            return
+        self._low_looks[key] += 1
+        if self._low_looks[key] < 2:
+            return
+        seen = (
+            f"{type(update.optimizer).__name__}'s eps of {old:g} smothers the updates of group {position}: "
+            f"nine in ten of the values of sqrt(v) are under {number(typical)}"
+        )
+        if self._adapts:
+            new = max(float(f"{old / LARGEST_MOVE:.1e}"), floor)
+            action = f"{seen}. Lowered to {new:g} at step {self._loop.step}."
+            self._take_precaution(self._plan("eps_lowered", action, update, position, new), None)
+        else:
+            self._low_looks[key] = 0
+            advice = f"Lower it to about {max(typical / 100, floor):.0e}, or add AdamEpsTuner() to have that done."
+            self._reporter.say_once(f"smothered {key}", f"NanWatch: {seen}. {advice}")
+
+    def _plan(self, outcome: str, action: str, update: Update, position: int, new: float) -> Plan:
+        def adopt() -> None:
+            group = update.optimizer.param_groups[position]
+            where = {"step": self._loop.step, "optimizer": update.index, "group": position}
+            self._changes.append(where | {"old": float(group["eps"]), "new": new})
+            group["eps"] = new  # the optimizer's own state_dict takes it into checkpoints
+            self._reporter.scalars({f"nanwatch.eps/optimizer{update.index}.group{position}": new})
+
+        return Plan(outcome, action, adopt=adopt)

@@ -1,0 +1,79 @@
+"""Go back to a state known to be good, when the present one is non-finite or skipping gets nowhere."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from lightning_nanwatch.guard.audit import WeightAudit
+from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
+from lightning_nanwatch.guard.verdicts import Failure
+from lightning_nanwatch.incident import listed
+from lightning_nanwatch.remedies.shelf import Kept, Shelf
+from lightning_nanwatch.replay.changes import Change
+from lightning_nanwatch.replay.loop import Loop
+
+
+@dataclass
+class Rollbacks:
+    """What outlives a run."""
+
+    count: int = 0
+
+
+class GoBack(Remedy):
+    rung = "rollback"
+
+    def __init__(self, loop: Loop, audit: WeightAudit, shelf: Shelf, rollbacks: Rollbacks, most: int) -> None:
+        self._loop, self._audit, self._shelf, self._rollbacks, self._most = loop, audit, shelf, rollbacks, most
+
+    def propose(self, failure: Failure, otherwise: Plan | None, refusals: Sequence[str]) -> Iterator[Plan | Pass]:
+        stuck = otherwise.gives_up if otherwise else failure.is_dropped or failure.is_damaged
+        spoiled = failure.is_damaged or self._audit.spoiled_since_start or failure.incident.phase == "optimizer"
+        if failure.is_evaluation or not stuck and not spoiled:
+            return
+        why = [otherwise.action] if otherwise and stuck else []
+        if self._rollbacks.count < self._most:
+            for target, change, restore in self._ways_back(failure):
+                count = f"{self._rollbacks.count + 1} of {self._most}"
+                action = "; ".join([*why, f"rolled back to {target} ({count}); training goes on with the next batch"])
+                yield Plan("rolled_back", action, change, adopt=restore, mends=True)
+            left = otherwise or Plan("reported", "nothing was skipped", gives_up=stuck)
+            yield Pass(left.adding("no snapshot or checkpoint would help"))
+        elif not stuck:
+            yield Pass(otherwise or Plan("reported", "no rollback is left; training goes on"))
+        else:
+            action = "; ".join([*why, f"all {self._most} rollbacks are used up (max_rollbacks)"])
+            # It goes back once more, so that the last checkpoint holds a good state.
+            for _, change, restore in self._ways_back(failure) if spoiled or self._shelf.in_doubt else ():
+                yield Plan("skipped", action, change, adopt=restore, gives_up=True)
+            yield Pass(Plan("skipped", action, gives_up=True))
+
+    def decided(self, failure: Failure, plan: Plan | None) -> None:
+        if plan is not None and plan.outcome == "rolled_back":
+            self._rollbacks.count += 1
+
+    def _ways_back(self, failure: Failure) -> Iterator[tuple[str, Change | None, Callable[[], str | None]]]:
+        """Each with what a replay has to confirm, where one can tell."""
+        is_spoiled = self._audit.spoiled_since_start
+        if failure.incident.phase == "input" and not is_spoiled and not failure.is_damaged:
+            return
+        if failure.incident.tensor in self._audit.poisoned_at_start:
+            return  # every earlier state holds it too
+        snapshots = self._shelf.in_order_of_trial()
+        if not snapshots and (path := self._loop.last_good()):
+            yield path, None, functools.partial(self._load, path)
+        is_in_the_pass = failure.is_dropped and failure.incident.phase in ("forward", "backward")
+        can_tell = is_in_the_pass and failure.replay and not is_spoiled and not self._loop.traits.shards_the_model
+        for kept in snapshots:
+            change = Change(weights=kept.snapshot.weights()) if can_tell else None
+            yield f"step {kept.snapshot.step}", change, functools.partial(self._restore, kept)
+
+    def _restore(self, kept: Kept) -> str | None:
+        left = self._shelf.restore(kept)
+        self._audit.was_restored()
+        return f"it could not restore {listed(left, most=3)}" if left else None
+
+    def _load(self, path: str) -> None:
+        self._loop.ranks.meet()
+        self._loop.load(path)
+        self._audit.was_restored()

@@ -1,0 +1,30 @@
+"""What is different about a step that is run again. The same object is tried in a replay, and then used for real."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from lightning_nanwatch.replay.widening import Setting
+from lightning_nanwatch.state.record import Portion
+
+
+@dataclass(frozen=True)
+class Change:
+    setting: Setting | None = None
+    """A wider precision."""
+    weights: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    """Other values for parameters and buffers."""
+    portions: Mapping[int, Portion | None] | None = None
+    """Other batches, by position in the step. ``None`` leaves one out. If any rank has some, all have a mapping."""
+
+    def __str__(self) -> str:
+        parts = [
+            str(self.setting or ""),
+            "other weights" if self.weights else "",
+            "fewer records" if self.portions else "",
+        ]
+        return " and ".join(filter(None, parts))
+
+
+NO_CHANGE = Change()

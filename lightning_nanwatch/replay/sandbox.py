@@ -1,0 +1,88 @@
+"""Whatever a replay does inside it, the run is afterwards as it was."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.optimizers import hold_schedulers, parameters_in
+from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.base.process_wide import shared
+from lightning_nanwatch.diagnosis.journal import Journal
+from lightning_nanwatch.diagnosis.randomness import Randomness
+from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.state.survey import Survey
+from lightning_nanwatch.state.undo_point import UndoPoint
+
+
+class Sandbox:
+    def __init__(self, loop: Loop, survey: Survey) -> None:
+        # A sharded model frees and refills the storages of its gathered weights, which must not be put back.
+        shards = map(torch_internals.local, survey.parameters.values())
+        only = {each.untyped_storage().data_ptr() for each in shards} if loop.traits.shards_the_model else None
+        self.journal = Journal(only)
+        """To be active while the step runs."""
+        self.written: frozenset[str] = frozenset()
+        """Afterwards, the parameters that the step wrote."""
+        self._loop, self._survey = loop, survey
+
+    @contextlib.contextmanager
+    def entered(self, recorded: UndoPoint, weights: Mapping[Tensor, Tensor]) -> Iterator[Patches]:
+        """``recorded`` will be restored inside. ``weights`` are other values for parameters and buffers."""
+        loop, module = self._loop, self._loop.module
+        groups = [group for optimizer in loop.optimizers for group in optimizer.param_groups]
+        now = self._survey.undo_point(loop.logged_tables() + groups, whole=True)
+        owned = [parameter for optimizer in loop.optimizers for parameter in parameters_in(optimizer)]
+        parameters = [each for each in {*module.parameters(), *owned} if not torch.nn.parameter.is_lazy(each)]
+        with Patches() as patches:
+            patches.callback(Randomness(loop.ranks.device).restore)
+            patches.callback(now.restore)
+            # The step may have unbound things that the recorded state brings back, and that the replay then changes.
+            patches.callback(recorded.of_the_same_things().restore)
+            patches.callback(_put_back, [(each, each.data, each.grad, each.requires_grad) for each in parameters])
+            patches.callback(self.journal.take_back)
+            for parameter in parameters:
+                parameter.grad = None
+                if parameter in weights:
+                    parameter.data = weights[parameter]
+            for buffer in filter(weights.__contains__, module.buffers()):
+                patches.callback(setattr, buffer, "data", buffer.data)
+                buffer.data = weights[buffer]
+            addresses = {name: _address(parameter) for name, parameter in module.named_parameters()}
+            patches.callback(self._note_written, addresses)
+            hold_schedulers(patches, loop.schedulers)
+            patches.enter_context(shared("replay", _quiet_and_eager()))
+            yield patches
+
+    def _note_written(self, addresses: dict[str, int | None]) -> None:
+        written = self.journal.addresses
+        self.written = frozenset(
+            name
+            for name, parameter in self._loop.module.named_parameters()
+            if addresses.get(name) in written or addresses.get(name) != _address(parameter)
+        )
+
+
+@contextlib.contextmanager
+def _quiet_and_eager() -> Iterator[None]:
+    # One call of a compiled function under a dispatch mode would turn its compilation off for good.
+    with torch.compiler.set_stance("force_eager"), torch.autograd.set_detect_anomaly(False):
+        with torch_internals.dispatch_flags_kept(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+
+
+def _address(parameter: Tensor) -> int | None:
+    plain = type(parameter) is torch.nn.Parameter and parameter.layout == torch.strided
+    return parameter.untyped_storage().data_ptr() if plain else None
+
+
+def _put_back(parameters: list[tuple[Tensor, Tensor, Tensor | None, bool]]) -> None:
+    for parameter, data, gradient, requires_grad in parameters:
+        if _address(parameter) is not None and not parameter.is_set_to(data):
+            parameter.data = data
+        parameter.grad = gradient
+        parameter.requires_grad = requires_grad

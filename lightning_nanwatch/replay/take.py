@@ -1,0 +1,145 @@
+"""One pass through a recorded step, up to its first symptom."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.nesting import copy_nested
+from lightning_nanwatch.base.optimizers import named_gradients, parameters_in
+from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.diagnosis.journal import Journal
+from lightning_nanwatch.diagnosis.protocols import Observer, Symptom, SymptomKind, spoiled_name
+from lightning_nanwatch.diagnosis.symptoms import spoiled_buffers, symptoms
+from lightning_nanwatch.replay import widening
+from lightning_nanwatch.replay.changes import NO_CHANGE, Change
+from lightning_nanwatch.replay.float32_layers import widened
+from lightning_nanwatch.replay.lockstep import Lockstep
+from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.replay.widening import Setting
+from lightning_nanwatch.state.record import Portion, Record
+from lightning_nanwatch.state.survey import Survey
+
+
+class Found(BaseException):
+    """Ends a replay early, through any ``except Exception`` of the step's."""
+
+
+class Take:
+    def __init__(
+        self,
+        loop: Loop,
+        survey: Survey,
+        ranks: Ranks,
+        journal: Journal,
+        looking_for: SymptomKind | None,
+        observer: Observer | None,
+        change: Change,
+        setting: Setting | None,
+    ) -> None:
+        self.losses: list[float] = []
+        self.symptom: Symptom | None = None
+        self.spoiled: frozenset[str] = frozenset()
+        self.lockstep = Lockstep(ranks, observer, checks_sizes=change.portions is not None)
+        self._loop, self._survey, self._ranks, self._journal = loop, survey, ranks, journal
+        self._looking_for, self._observer, self._change, self._setting = looking_for, observer, change, setting
+        self._widens = setting is not None and loop.precision.has_half_weights
+        self._stand_ins: Mapping[Tensor, Tensor] = {}
+        self._position = 0
+
+    def play(self, patches: Patches, records: Sequence[Record], edit_batch: Callable[[int, Any], None] | None) -> None:
+        module, portions = self._loop.module, self._change.portions or {}
+        if self._widens:
+            self._stand_ins = patches.enter_context(widening.stand_in_parameters(module, widened))
+        elif self._loop.traits.watches_gradients:
+            self._stand_ins = patches.enter_context(widening.stand_in_parameters(module, lambda same: same))
+        before = records[0].state.tensors | records[0].state.copies()
+        played = [position for position in range(len(records)) if portions.get(position, True) is not None]
+        self._restore_first(records[0])
+        for self._position in played:
+            record = records[self._position]
+            if self._position:
+                self._restore_later(record)
+            syncs = self._position == played[0] and self._ranks.size > 1
+            with Patches() as local:
+                self._loop.prepare(local, record, self, self._setting, syncs=syncs)
+                batch = self._batch(record, portions.get(self._position), edit_batch)
+                if self._observer:
+                    self._observer.begin_batch(batch, record.state.tensors)
+                record.randomness.restore()
+                local.enter_context(self._journal)
+                if self._observer:
+                    local.enter_context(self._observer.watching())
+                if self._ranks.has_peers:
+                    local.enter_context(self.lockstep)
+                self._loop.play(record, batch, self, last=self._position == played[-1])
+                if record.place.stage == "train":
+                    self.look("buffer", lambda: spoiled_buffers(self._survey.guarded_buffers(), before))
+
+    def backward_begins(self, loss: Tensor) -> None:
+        with self._paused():
+            self.losses.append(torch_internals.local(loss).detach().double().sum().item())
+        self.look("loss", lambda: [("loss", loss)])
+
+    def update_begins(self, optimizer: Optimizer) -> None:
+        self.look("gradient", lambda: self._gradients(optimizer))
+
+    def look(self, kind: SymptomKind, tensors: Callable[[], Iterable[tuple[str, Tensor]]]) -> None:
+        if self._looking_for not in (kind, None) or self.symptom:
+            return
+        with self._paused():
+            found = list(symptoms(kind, tensors()))
+            if not found:
+                return
+            self.symptom, tensor = found[0]
+            self.spoiled = frozenset(spoiled_name(each, self._ranks.rank, self._position) for each, _ in found)
+            if self._observer:
+                self._observer.found(tensor)
+        if self._ranks.size == 1:  # else the other ranks need this one for their collectives
+            raise Found
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        with Patches() as patches:
+            if self._observer:
+                self._observer.begin_phase(name)
+                patches.callback(self._observer.begin_phase, "forward")
+            yield
+
+    def _restore_first(self, record: Record) -> None:
+        """Buffers that the change brings its own values for keep them."""
+        given = [(each, each.clone()) for each in record.state.tensors.values() if each in self._change.weights]
+        record.state.restore()
+        for buffer, values in given:
+            buffer.data.copy_(values)
+
+    def _restore_later(self, record: Record) -> None:
+        """It holds what hooks did between two batches. But under a change, the first run's poison does not belong."""
+        flowing = None if self._change is NO_CHANGE else self._survey.undo_point([], tensors=False)
+        record.state.restore()
+        if flowing is not None:
+            flowing.restore_poisoned()
+
+    def _batch(self, record: Record, portion: Portion | None, edit_batch: Callable[[int, Any], None] | None) -> Any:
+        convert = widened if self._widens else None
+        if portion is None:
+            batch = record.copy.fresh(convert, whole=edit_batch is not None)
+        else:
+            batch = copy_nested(portion.batch, convert)
+        if edit_batch:
+            edit_batch(self._position, batch)
+        return batch
+
+    def _gradients(self, optimizer: Optimizer) -> Iterable[tuple[str, Tensor]]:
+        if not self._stand_ins:
+            return named_gradients(self._survey.parameters.items(), optimizer).items()
+        owned = {self._stand_ins.get(parameter, parameter) for parameter in parameters_in(optimizer)}
+        named, flattened = self._loop.module.named_parameters(), self._loop.traits.keeps_update
+        return [(name, each.grad) for name, each in named if each.grad is not None and (each in owned or flattened)]
+
+    def _paused(self) -> contextlib.AbstractContextManager[None]:
+        return self._observer.paused() if self._observer else contextlib.nullcontext()

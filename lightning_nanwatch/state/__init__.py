@@ -1,0 +1,1 @@
+"""Copy what a step or an update may change, and put it back."""

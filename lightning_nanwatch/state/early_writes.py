@@ -1,0 +1,170 @@
+"""Weights and optimizer state that a step writes before its check: a codebook, a teacher, SAM's nudge.
+
+Copying all weights on every step would cost too much. So sampled steps learn which are written, and those are copied.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.optimizers import family, parameters_in
+from lightning_nanwatch.numerics.norms import partial_norms
+from lightning_nanwatch.numerics.packing import is_plain
+from lightning_nanwatch.state.undo_point import SMALL, UndoPoint, put_back, same_values
+
+MOST_BYTES = 256 * 2**20
+"""For the weights that are copied on every step. Of more, a skip says that they could not be put back."""
+FIRST_STEP_BYTES = 64 * 2**20
+"""Before anything is known, this much is copied to the host."""
+
+
+class EarlyWrites:
+    """What has been learnt."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._parameters: dict[str, Tensor] = {}
+        self._written: set[str] = set()
+        self._state_keys: set[object] = set()
+        self._copied: dict[str, Tensor] = {}
+        self._is_first = True
+
+    @property
+    def moves_weights(self) -> bool:
+        """Whether a step moves trainable weights by other means than a checked update."""
+        return any(self._parameters[name].requires_grad for name in self._written & self._parameters.keys())
+
+    def guarded(self) -> dict[str, Tensor]:
+        """The frozen parameters that serve as buffers."""
+        return {name: each for name, each in self._copied.items() if name in self._written and not each.requires_grad}
+
+    def renew(self, parameters: Mapping[str, Tensor]) -> None:
+        plain = {name: each for name, each in parameters.items() if type(each) is nn.Parameter and not each.is_meta}
+        self._parameters = {name: each for name, each in plain.items() if is_plain(each) and not each.is_inference()}
+        self.learn((), ())
+
+    def learn(self, names: Iterable[str], state_keys: Iterable[object] = ()) -> None:
+        self._written.update(names)
+        self._state_keys.update(state_keys)
+        small = {name for name, each in self._parameters.items() if not each.requires_grad and each.numel() <= SMALL}
+        self._copied = _within(MOST_BYTES, self._parameters, self._written | small)
+
+    def before_step(self, optimizers: Sequence[Optimizer], on_trial: bool) -> "WeightsBefore":
+        to_host = _within(FIRST_STEP_BYTES, self._parameters, self._parameters) if self._is_first else {}
+        self._is_first = False
+        moving = [member for each in optimizers for member in family(each)] if self.moves_weights or on_trial else []
+        trial = _Trial(self._parameters, moving, self._device) if on_trial else None
+        return WeightsBefore(self._parameters, self._copied, to_host, moving, self._state_keys, trial)
+
+    def learn_from(self, before: "WeightsBefore", updated: Sequence[Optimizer]) -> None:
+        """Called before each update and at the end of a batch. ``updated`` have moved their weights rightly."""
+        if before.trial is not None:
+            self.learn(*before.trial.written(updated))
+
+
+class WeightsBefore:
+    """Of one step."""
+
+    def __init__(
+        self,
+        parameters: dict[str, Tensor],
+        copied: Mapping[str, Tensor],
+        to_host: Mapping[str, Tensor],
+        optimizers: Sequence[Optimizer],
+        state_keys: Collection[object],
+        trial: "_Trial | None",
+    ) -> None:
+        self.trial, self._parameters = trial, parameters
+        self._versions = torch_internals.versions(list(parameters.values()))
+        self._on_host = {name: each.detach().to("cpu", copy=True) for name, each in to_host.items()}
+        self._aliases = {name: each.detach() for name, each in copied.items()}
+        self._point = UndoPoint([], lambda name, tensor: True)
+        for name, alias in self._aliases.items():
+            self._point.add(name, alias)
+        self._point.seal()
+        self._states = [(each, _state_point(each, state_keys)) for each in optimizers]
+
+    def copies(self) -> dict[str, Tensor]:
+        return self._on_host | self._point.copies()
+
+    def moved(self, updated: Sequence[Optimizer]) -> set[str]:
+        """The parameters that have been written in place, and not by an update. It misses writes through ``.data``."""
+        now, spared = torch_internals.versions(list(self._parameters.values())), _owned_by(updated)
+        pairs = zip(self._parameters.items(), self._versions, now, strict=True)
+        return {name for (name, each), old, new in pairs if old != new and id(each) not in spared}
+
+    def restore(self, updated: Sequence[Optimizer]) -> set[str]:
+        """Put back all but the work of ``updated``. Returns the parameters that were written and have no copy."""
+        copies, spared, moved = self.copies(), _owned_by(updated), self.moved(updated)
+        for name, old in copies.items():
+            parameter, alias = self._parameters[name], self._aliases.get(name)
+            if id(parameter) in spared or same_values(parameter.detach(), old):
+                continue
+            if alias is not None and not parameter.is_set_to(alias):  # its new memory may be another tensor's too
+                parameter.data = alias
+            put_back(parameter, old)
+        done = [member for each in updated for member in family(each)]
+        for optimizer, point in self._states:
+            if not any(optimizer is each for each in done):
+                point.restore()
+        return moved - copies.keys()
+
+
+class _Trial:
+    """Marks of all weights and optimizer state, by which a write of any kind shows."""
+
+    def __init__(self, parameters: dict[str, Tensor], optimizers: Sequence[Optimizer], device: torch.device) -> None:
+        self._parameters, self._optimizers, self._device = parameters, optimizers, device
+        self._marks, self._versions = self._fingerprints(), _state_versions(optimizers)
+
+    def written(self, updated: Sequence[Optimizer]) -> tuple[list[str], list[object]]:
+        spared, marks = _owned_by(updated), (self._marks, self._fingerprints())
+        changed = (marks[0].nan_to_num() != marks[1].nan_to_num()).tolist()
+        pairs = zip(self._parameters.items(), changed, strict=True)
+        names = [name for (name, each), differs in pairs if differs and id(each) not in spared]
+        versions = self._versions if updated else _state_versions(self._optimizers)
+        return names, [key for key, old in self._versions.items() if versions.get(key) != old]
+
+    def _fingerprints(self) -> Tensor:
+        return partial_norms(list(self._parameters.values()), 1, self._device)
+
+
+def _within(limit: int, parameters: Mapping[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
+    """The smallest first."""
+    chosen = {}
+    for name in sorted(filter(names.__contains__, parameters), key=lambda name: parameters[name].nbytes):
+        limit -= parameters[name].nbytes
+        if limit >= 0:
+            chosen[name] = parameters[name]
+    return chosen
+
+
+def _owned_by(optimizers: Sequence[Optimizer]) -> set[int]:
+    return {id(parameter) for optimizer in optimizers for parameter in parameters_in(optimizer)}
+
+
+def _tables(optimizer: Optimizer) -> list[dict[object, object]]:
+    return [state for state in optimizer.state.values() if isinstance(state, dict)]
+
+
+def _state_versions(optimizers: Sequence[Optimizer]) -> dict[object, int]:
+    versions: dict[object, int] = {}
+    for table in (table for optimizer in optimizers for table in _tables(optimizer)):
+        for key, value in table.items():
+            if isinstance(value, Tensor):
+                versions[key] = versions.get(key, 0) + torch_internals.version(value)
+    return versions
+
+
+def _state_point(optimizer: Optimizer, keys: Collection[object]) -> UndoPoint:
+    """The bindings in an optimizer's state and groups, and the values under ``keys``."""
+    tables = _tables(optimizer)
+    point = UndoPoint([optimizer.state, *tables, *optimizer.param_groups], lambda name, tensor: True)
+    for index, table in enumerate(tables):
+        for key in filter(table.__contains__, keys):
+            point.add(f"{index}.{key}", table[key])
+    point.seal()
+    return point

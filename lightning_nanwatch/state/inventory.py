@@ -1,0 +1,122 @@
+"""Where a run keeps what it has learnt: the model, the optimizers, and averages of the weights wherever they are."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.nesting import leaves_in
+from lightning_nanwatch.base.optimizers import family
+
+_NOT_STATE = ("state", "param_groups", "defaults", "_all_state_dicts")
+"""An optimizer's attributes that are no averages. The last is ZeRO's copy of all ranks' state."""
+_MACHINERY = ("lightning.", "pytorch_lightning.", "lightning_nanwatch.", "torch.", "deepspeed.", "logging")
+"""Through objects of these packages, a search would reach the whole process."""
+
+
+class Inventory:
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizers: Callable[[], Sequence[Optimizer]] = list,
+        keepers: Callable[[], Mapping[str, object]] = dict,
+        *,
+        sharded: bool = False,
+    ) -> None:
+        """``keepers`` gives the objects beside the model that may keep an average of it, by name."""
+        self.module, self._optimizers, self._keepers = module, optimizers, keepers
+        self._shards: dict[str, Tensor] | None = None
+        if sharded:
+            self.reshard()
+            self._shards = dict(module.named_parameters())
+
+    def parameters(self) -> dict[str, Tensor]:
+        """After a pass without gradients, a sharded model shows gathered weights, whose memory it frees later."""
+        return dict(self.module.named_parameters() if self._shards is None else self._shards)
+
+    def reshard(self) -> None:
+        """Have FSDP2 drop its gathered weights, so that its next pass reads the shards."""
+        for module in self.module.modules():
+            if any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__):
+                module.reshard()  # type: ignore[operator]
+
+    def model_tensors(self) -> dict[str, Tensor]:
+        named = (*self.parameters().items(), *self.module.named_buffers())
+        return {name: each for name, each in named if not nn.parameter.is_lazy(each)}
+
+    def optimizers(self) -> list[Optimizer]:
+        """Those of the loop and those that they wrap. Of several that share their state, the outermost."""
+        members = [member for optimizer in self._optimizers() for member in family(optimizer)]
+        return list({id(member.state): member for member in reversed(members)}.values())[::-1]
+
+    def moments(self) -> Iterator[tuple[str, str | None, Tensor]]:
+        """Each tensor of the optimizers' state, after its name and that of its parameter if it has one."""
+        names = {id(parameter): name for name, parameter in self.parameters().items()}
+        for optimizer in self.optimizers():
+            for key, state in optimizer.state.items():
+                owner = names.get(id(key))
+                label = owner or (repr(key) if isinstance(key, str | int) else "a parameter")
+                for path, leaf in leaves_in(state, f"{type(optimizer).__name__}.state[{label}]", most=None):
+                    if isinstance(leaf, Tensor):
+                        yield path, owner, leaf
+
+    def owners(self) -> dict[str, dict[str, Any]]:
+        """The attribute tables in which an average may be kept, by the prefix of its name."""
+        tables = {f"{path}.".lstrip("."): vars(module) for path, module in self.module.named_modules()}
+        tables |= {f"{name}.": vars(keeper) for name, keeper in self._keepers().items()}
+        return tables | {f"optimizer{index}.": vars(each) for index, each in enumerate(self.optimizers())}
+
+    def averages(self) -> dict[str, Tensor]:
+        """Copies of the weights outside the model's own tables, as models or as plain tensors."""
+        own = self.model_tensors()
+        shapes = Shapes(self.parameters().values(), own.values())
+        found: dict[str, Tensor] = {}
+        inside = set(map(id, self.module.modules()))
+        taken = {_address(each) for each in (*own.values(), *(tensor for *_, tensor in self.moments()))}
+        for prefix, table in self.owners().items():
+            for key, value in table.items():
+                if key not in torch_internals.MODULE_BOOKKEEPING and key not in _NOT_STATE:
+                    leaves = list(leaves_in(value, prefix + key, stop_at=_is_machinery))
+                    found |= _of_other_models(leaves, inside)
+                    found |= shapes.like_weights({name: each for name, each in leaves if isinstance(each, Tensor)})
+        return {name: each for name, each in found.items() if _address(each) not in taken}
+
+
+class Shapes:
+    """Tells a copy of the weights from other tensors, by what it looks like."""
+
+    def __init__(self, parameters: Iterable[Tensor], tensors: Iterable[Tensor]) -> None:
+        weights = [each for each in parameters if not nn.parameter.is_lazy(each)]
+        flat = {(sum(each.numel() for each in weights if each.requires_grad),), (sum(map(torch.numel, weights)),)}
+        # A vector may have a bias's length by chance, as one value for each class has.
+        matrices = {tuple(each.shape) for each in weights if each.dim() > 1}
+        self._telling = (matrices or {tuple(each.shape) for each in weights}) | flat
+        self._all = {tuple(each.shape) for each in tensors} | flat
+
+    def like_weights(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Of the tensors that one attribute or one entry of a checkpoint holds, those that copy the model's."""
+        plain = {name: each for name, each in tensors.items() if not nn.parameter.is_lazy(each) and not each.is_nested}
+        floats = [each for each in plain.values() if each.is_floating_point() and each.grad_fn is None]
+        if not any(each.numel() > 1 and tuple(each.shape) in self._telling for each in floats):
+            return {}
+        return {name: each for name, each in plain.items() if tuple(each.shape) in self._all}
+
+
+def _of_other_models(leaves: list[tuple[str, Any]], inside: set[int]) -> dict[str, Tensor]:
+    models = [(path, each) for path, each in leaves if isinstance(each, nn.Module) and id(each) not in inside]
+    named = [pair for path, model in models for pair in (*model.named_parameters(path), *model.named_buffers(path))]
+    return {name: each for name, each in named if not nn.parameter.is_lazy(each)}
+
+
+def _is_machinery(value: object) -> bool:
+    return isinstance(value, Optimizer) or f"{type(value).__module__}.".startswith(_MACHINERY)
+
+
+def _address(tensor: Tensor) -> int:
+    """A ``state_dict()`` that is kept without a copy holds the live weights, under other objects."""
+    local = torch_internals.local(tensor)
+    plain = type(local) in (Tensor, nn.Parameter) and local.layout == torch.strided and local.numel()
+    return local.data_ptr() if plain else id(tensor)

@@ -1,0 +1,173 @@
+"""All that training has learnt, copied off the accelerator. A sharded tensor stays this rank's shard."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.optimizers import parameters_in
+from lightning_nanwatch.diagnosis.journal import overwrite
+from lightning_nanwatch.numerics.spans import HALVES, worst_of
+from lightning_nanwatch.state.inventory import Inventory
+from lightning_nanwatch.state.undo_point import UndoPoint
+
+_KEPT_SETTINGS = ("params", "eps")  # eps is the tuner's, whose reasons a rollback does not remove
+_ABSENT = object()
+
+
+@dataclass(frozen=True, slots=True)
+class _Stored:
+    """A tensor of an optimizer's state."""
+
+    values: Tensor
+    device: torch.device
+    is_sharded: bool
+
+
+def size_of(inventory: Inventory) -> int:
+    """In bytes, on this rank. An optimizer that has no state yet is taken to need Adam's."""
+    tensors = [*inventory.model_tensors().values(), *inventory.averages().values()]
+    moments = [moment for *_, moment in inventory.moments()]
+    if not moments:
+        owned = {id(each): each for optimizer in inventory.optimizers() for each in parameters_in(optimizer)}
+        moments = 2 * [each for each in owned.values() if not nn.parameter.is_lazy(each)]
+    return sum(each.numel() * each.element_size() for each in map(torch_internals.local, tensors + moments))
+
+
+class Snapshot:
+    def __init__(self, step: int, inventory: Inventory, counters: Sequence[Any], attributes: UndoPoint) -> None:
+        """``counters`` are schedulers and scalers. ``attributes`` is for whatever else a bad state may poison."""
+        self.step, self._inventory, self._attributes = step, inventory, attributes
+        self._model, self._averages = _to_host(inventory.model_tensors()), _to_host(inventory.averages())
+        self._optimizers = [
+            (each, {key: _stored(state) for key, state in each.state.items()}, _settings(each))
+            for each in inventory.optimizers()
+        ]
+        self._counters = [(each, copy.deepcopy(each.state_dict())) for each in counters]
+        self._unfilled = {
+            prefix: {key: copy.copy(value) for key, value in table.items() if _is_unfilled(value)}
+            for prefix, table in inventory.owners().items()
+        }
+        self._attribute_names = {prefix: set(table) for prefix, table in inventory.owners().items()}
+
+    def weights(self) -> dict[Tensor, Tensor]:
+        """This snapshot's values for the model's parameters and buffers, on their devices."""
+        saved = ((each, self._model.get(name)) for name, each in self._inventory.model_tensors().items())
+        return {
+            each: old.to(each.device, each.dtype, copy=True)
+            for each, old in saved
+            if old is not None and old.shape == each.shape
+        }
+
+    def restore(self) -> list[str]:
+        """Returns what could not be put back. Whatever has been added since, such as a parameter group, stays."""
+        inventory = self._inventory
+        inventory.reshard()
+        left = _overwrite(inventory.model_tensors(), self._model) + _overwrite(inventory.averages(), self._averages)
+        same_groups = all(len(each.param_groups) == len(groups) for each, _, groups in self._optimizers)
+        for optimizer, states, groups in self._optimizers:
+            _restore_state(optimizer, states)
+            for group, old_group in zip(optimizer.param_groups, groups, strict=False):
+                group.update(copy.deepcopy(old_group))
+        for counter, state in self._counters:
+            if same_groups or not hasattr(counter, "optimizer"):
+                counter.load_state_dict(copy.deepcopy(state))
+            else:
+                left.append(f"the {type(counter).__name__}, since there are new parameter groups")
+        self._attributes.restore_poisoned()
+        self._empty_later_averages()
+        named = (inventory.model_tensors() | inventory.averages()).items()
+        known = self._model.keys() | self._averages.keys()
+        return left + [name for name, each in named if name not in known and worst_of(each) == "nan"]
+
+    def _empty_later_averages(self) -> None:
+        """A poisoned average that did not exist yet is taken away, and its owner makes it again as it did then."""
+        later = [
+            name for name, each in self._inventory.averages().items() if name not in self._averages and worst_of(each)
+        ]
+        for prefix, table in self._inventory.owners().items() if later else ():
+            for key in [key for key in table if any(_is_under(name, prefix + key) for name in later)]:
+                old = self._unfilled.get(prefix, {}).get(key, _ABSENT)
+                if old is not _ABSENT:
+                    table[key] = copy.copy(old)
+                elif key not in self._attribute_names.get(prefix, {key}):
+                    del table[key]
+
+
+def _is_unfilled(value: object) -> bool:
+    return value is None or type(value) in (list, dict) and not value
+
+
+def _is_under(name: str, path: str) -> bool:
+    return name == path or name.startswith((f"{path}.", f"{path}["))
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    return torch_internals.local(tensor).detach().to("cpu", copy=True)
+
+
+def _to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: _host_copy(each) for name, each in tensors.items() if each.layout == torch.strided}
+
+
+def _overwrite(tensors: dict[str, Tensor], saved: dict[str, Tensor]) -> list[str]:
+    """Returns the names of those that no longer fit."""
+    left = []
+    for name in filter(saved.__contains__, tensors):
+        live = torch_internals.local(tensors[name])
+        if live.shape == saved[name].shape and (live.is_contiguous() or 0 not in live.stride()):
+            overwrite(live, saved[name])
+        elif live.shape != saved[name].shape:
+            left.append(f"{name}, whose shape has changed")
+    return left
+
+
+def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    groups = optimizer.param_groups
+    return copy.deepcopy([{key: each for key, each in group.items() if key not in _KEPT_SETTINGS} for group in groups])
+
+
+def _stored(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return _Stored(_host_copy(value), value.device, torch_internals.local(value) is not value)
+    if isinstance(value, dict):
+        return {key: _stored(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_stored, value))
+    return copy.deepcopy(value)
+
+
+def _restore_state(optimizer: Optimizer, states: dict[Any, Any]) -> None:
+    live = dict(optimizer.state)
+    optimizer.state.clear()
+    for key, stored in states.items():
+        optimizer.state[key] = _revived(stored, live.get(key), key if isinstance(key, Tensor) else None)
+
+
+def _revived(stored: Any, live: Any, parameter: Tensor | None) -> Any:
+    """What is there is written in place, since it may be paged, sharded, or known to a captured graph."""
+    if isinstance(stored, dict):
+        table = live if isinstance(live, dict) else {}
+        revived = {key: _revived(each, table.get(key), parameter) for key, each in stored.items()}
+        table.clear()
+        table.update(revived)
+        return table
+    if type(stored) in (list, tuple):
+        return type(stored)(_revived(each, None, parameter) for each in stored)
+    if not isinstance(stored, _Stored):
+        return copy.deepcopy(stored)
+    fits = (
+        isinstance(live, Tensor) and live is not parameter and torch_internals.local(live).shape == stored.values.shape
+    )
+    if not fits and stored.is_sharded and parameter is not None:
+        live, fits = torch.zeros_like(parameter, requires_grad=False), True
+    if fits and live.layout == torch.strided:
+        overwrite(torch_internals.local(live), stored.values)
+        return live
+    widened = stored.values.dtype in HALVES and parameter is not None and parameter.dtype == torch.float32
+    return stored.values.to(stored.device, torch.float32 if widened else None, copy=True)  # a fallback came in between

@@ -1,0 +1,80 @@
+"""The one test of whether a state is fit to keep: for snapshots, ``ModelCheckpoint``'s files and ``last-good.ckpt``.
+
+NaN is poison wherever it was not at the start. An infinity is poison in a trainable weight and in a norm's running
+statistics. Elsewhere it is often meant: in a mask, an observer, a running minimum.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.nesting import leaves_in
+from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.numerics import sums
+from lightning_nanwatch.numerics.spans import worst_of
+from lightning_nanwatch.state.inventory import Inventory, Shapes
+
+_MODEL_ENTRIES = ("state_dict", "current_model_state")
+_OPTIMIZER_ENTRIES = ("optimizer_states", "optimizer_")
+
+
+@dataclass(frozen=True)
+class _Held:
+    name: str
+    tensor: Tensor
+    must_be_finite: bool = False
+    is_models: bool = False
+    """Whether the name is the model's own. The others are excused by their shape."""
+
+
+class Soundness:
+    def __init__(self, inventory: Inventory, ranks: Ranks) -> None:
+        self._inventory, self._ranks = inventory, ranks
+        tensors = inventory.model_tensors()
+        suspects = tensors.items() if sums.any_suspicious(tensors.values(), ranks.alone()) else ()
+        self._at_start = {name: worst for name, each in suspects if (worst := worst_of(each))}
+        self._shapes_at_start = {tensors[name].shape for name in self._at_start}
+
+    def poison_in_run(self, *, for_going_on: bool = False) -> list[str]:
+        """The poisoned tensors of any rank, by name. ``for_going_on`` adds infinite moments, which stop learning."""
+        held = list(self._of_model(self._inventory.model_tensors()))
+        for name, owner, moment in self._inventory.moments():
+            held.append(_Held(name, moment, must_be_finite=for_going_on and owner is not None and moment.dim() > 0))
+        return self._poison([*held, *(_Held(name, each) for name, each in self._inventory.averages().items())])
+
+    def poison_in_checkpoint(self, checkpoint: Mapping[str, Any]) -> list[str]:
+        """Outside the model and the optimizers only copies of the weights count: a logged NaN loss is history."""
+        shapes = Shapes(self._inventory.parameters().values(), self._inventory.model_tensors().values())
+        entries = {str(key): value for key, value in checkpoint.items() if key not in ("callbacks", "loops")}
+        held: list[_Held] = []
+        for key, entry in (*entries.items(), *checkpoint.get("callbacks", {}).items()):
+            if key in _MODEL_ENTRIES and isinstance(entry, Mapping):
+                held += self._of_model({name: each for name, each in entry.items() if isinstance(each, Tensor)})
+                continue
+            tensors = {name: each for name, each in leaves_in(entry, key, most=None) if isinstance(each, Tensor)}
+            chosen = tensors if key.startswith(_OPTIMIZER_ENTRIES) else shapes.like_weights(tensors)
+            held += [_Held(name, each) for name, each in chosen.items()]
+        return self._poison(held)
+
+    def _of_model(self, tensors: Mapping[str, Tensor]) -> Iterator[_Held]:
+        finite = {name for name, each in self._inventory.parameters().items() if each.requires_grad}
+        for path, module in self._inventory.module.named_modules():
+            if torch_internals.is_norm_layer(module):
+                finite |= {name for name, _ in module.named_buffers(path)}
+        return (_Held(name, each, name in finite, is_models=True) for name, each in tensors.items())
+
+    def _poison(self, held: list[_Held]) -> list[str]:
+        suspects = held if sums.any_suspicious([each.tensor for each in held], self._ranks.alone()) else []
+        own = [each.name for each in suspects if self._is_poison(each)]
+        return list(dict.fromkeys(name for names in self._ranks.gather(own) for name in names))
+
+    def _is_poison(self, held: _Held) -> bool:
+        worst = worst_of(held.tensor)
+        if worst != "nan" and not (worst == "inf" and held.must_be_finite):
+            return False
+        if held.is_models:
+            return self._at_start.get(held.name) not in (worst, "nan")
+        return held.tensor.shape not in self._shapes_at_start

@@ -1,0 +1,118 @@
+"""Where a model keeps state, and which of its large tensors a step changes. Learnt now and then, used on every step."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.numerics.spans import real_values, worst_of
+from lightning_nanwatch.state.inventory import Inventory
+from lightning_nanwatch.state.undo_point import SMALL, UndoPoint, is_mutable
+
+TRIAL_BYTES = 64 * 2**20
+"""A survey copies this much of the tensors that are not known to change, to see whether they do."""
+_ATOMS = frozenset({bool, int, float, str, type(None)})
+
+
+class Survey:
+    def __init__(self, inventory: Inventory) -> None:
+        self.modules: dict[str, nn.Module] = {}
+        self.parameters: dict[str, Tensor] = {}
+        """As of the last survey. Walking a large model takes longer than most of what is done with the result."""
+        self._inventory, self._root = inventory, inventory.module
+        self._unguarded: set[str] = set()
+        self._rebound: set[int] = set()
+        self._idle_tables: list[dict[str, Any]] = []
+        """Those of torch's own layers, which no step has been seen to change. Only a trial copies them."""
+        self._changing: set[str] = set()
+        self._tables: list[dict[str, Any]] = []
+        self._slots: list[tuple[str, dict[str, Any], str, bool]] = []
+        self._buffers: list[tuple[str, dict[str, Any], str]] = []
+        self._trial_bytes, self._on_trial = 0, False
+
+    def renew(self) -> None:
+        """Walk the model. The next undo point also copies large tensors on trial."""
+        self._tables, self._slots, self._buffers, self._trial_bytes = [], [], [], TRIAL_BYTES
+        self.modules, self.parameters = dict(self._root.named_modules()), self._inventory.parameters()
+        self._idle_tables, self._on_trial = [], True
+        for path, module in self.modules.items():
+            if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
+                continue  # its first call changes its class, which cannot be undone
+            prefix, own, buffers = path and f"{path}.", vars(module), torch_internals.buffers_of(module)
+            stock = type(module).__module__.startswith("torch.nn.modules.")
+            for table in [own, buffers] if buffers or not stock else [own]:
+                (self._idle_tables if stock and id(table) not in self._rebound else self._tables).append(table)
+            self._slots += [(prefix + key, buffers, key, False) for key in buffers]
+            guarded = [key for key, each in buffers.items() if prefix + key not in self._unguarded and _is_finite(each)]
+            self._buffers += [(prefix + key, buffers, key) for key in guarded]
+            if isinstance(module, Metric):  # its forward() empties its lists, so they are always copied whole
+                self._slots += [(prefix + key, own, key, True) for key in module.metric_state]
+            elif module is not self._root:
+                self._slots += [(prefix + key, own, key, False) for key in _mutable_attributes(own)]
+
+    def undo_point(self, more: list[dict[Any, Any]], *, tensors: bool = True, whole: bool = False) -> UndoPoint:
+        """The model's state and the tables in ``more``. ``whole`` also copies long containers."""
+        idle = self._idle_tables if whole or self._on_trial else []
+        point = UndoPoint(self._tables + idle + more, self._copies_large if tensors else None)
+        for name, table, key, always_whole in self._slots:
+            point.add(name, table.get(key), whole=whole or always_whole)
+        own = vars(self._root)  # people add attributes to it at any time
+        for key in _mutable_attributes(own):
+            point.add(key, own[key], whole=whole)
+        point.seal()
+        self._trial_bytes = 0
+        return point
+
+    def metrics_point(self, more: list[dict[Any, Any]]) -> UndoPoint:
+        """The state of the model's torchmetrics alone, and the tables in ``more``."""
+        metrics = {path: module for path, module in self._root.named_modules() if isinstance(module, Metric)}
+        point = UndoPoint([*map(vars, metrics.values()), *more], lambda name, tensor: True)
+        for path, metric in metrics.items():
+            for key, state in metric.metric_state.items():
+                point.add(f"{path}.{key}", state, whole=True)
+        point.seal()
+        return point
+
+    def learn(self, before: UndoPoint, *, by_content: bool) -> None:
+        """Copy from now on what has changed since ``before``. Comparing by content reads from the device."""
+        self._changing |= before.changed_large(by_content=by_content)
+        if self._on_trial:
+            rebound, self._on_trial = before.rebound(), False
+            self._rebound |= rebound
+            self._tables += [table for table in self._idle_tables if id(table) in rebound]
+            self._idle_tables = [table for table in self._idle_tables if id(table) not in rebound]
+
+    def guarded_buffers(self) -> dict[str, Tensor]:
+        """The buffers that every step checks: those that may change, and were finite at the survey."""
+        found = ((name, table.get(key)) for name, table, key in self._buffers)
+        return {
+            name: buffer
+            for name, buffer in found
+            if buffer is not None and (buffer.numel() <= SMALL or name in self._changing)
+        }
+
+    def stop_guarding(self, names: set[str]) -> None:
+        """For buffers that the step makes infinite on purpose."""
+        self._unguarded |= names
+        self._buffers = [each for each in self._buffers if each[0] not in names]
+
+    def _copies_large(self, name: str, tensor: Tensor) -> bool:
+        if name in self._changing:
+            return True
+        if tensor.nbytes > self._trial_bytes:
+            return False
+        self._trial_bytes -= tensor.nbytes
+        return True
+
+
+def _mutable_attributes(own: dict[str, Any]) -> list[str]:
+    return [
+        key
+        for key, value in own.items()
+        if key not in torch_internals.MODULE_BOOKKEEPING and type(value) not in _ATOMS and is_mutable(value)
+    ]
+
+
+def _is_finite(buffer: Tensor | None) -> bool:
+    return buffer is not None and real_values(buffer) is not None and not worst_of(buffer)

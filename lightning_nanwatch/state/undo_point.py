@@ -1,0 +1,220 @@
+"""A copy of what a step may change in the modules, and the way back to it."""
+
+import dataclasses
+import math
+import types
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.nesting import leaves_in
+from lightning_nanwatch.diagnosis.journal import overwrite
+from lightning_nanwatch.numerics.spans import worst_of
+
+SMALL = 8192
+"""Tensors up to this many elements are copied on every step, all in one call."""
+LONG = 1024
+"""Of a longer container only the end is remembered, so that appends can be undone."""
+_WALKED = 32  # the items of a longer container are not looked into
+_DEPTH = 3
+_MUTABLE = (Tensor, list, dict, deque, set, tuple, torch.Generator, np.ndarray, types.SimpleNamespace)
+
+
+def is_mutable(value: object) -> bool:
+    """Whether ``UndoPoint.add`` has anything to keep for it."""
+    if isinstance(value, tuple):
+        return any(map(is_mutable, value[:_WALKED]))
+    return isinstance(value, _MUTABLE) or dataclasses.is_dataclass(value) and not isinstance(value, type | nn.Module)
+
+
+class UndoPoint:
+    def __init__(self, tables: list[dict[Any, Any]], copies_large: Callable[[str, Tensor], bool] | None) -> None:
+        """Keep the bindings in ``tables``. With ``copies_large=None``, no tensor is copied at all."""
+        self.tensors: dict[str, Tensor] = {}
+        """Every tensor that was added, by name."""
+        self._tables, self._bindings = list(tables), list(map(dict, tables))
+        self._copies_large = copies_large
+        self._containers: list[tuple[Any, Any]] = []
+        self._ends: list[tuple[Any, int, Any]] = []
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
+        self._small: defaultdict[tuple[torch.device, torch.dtype], list[tuple[str, Tensor, torch.Size]]]
+        self._small = defaultdict(list)
+        self._packed: list[Tensor] = []
+        self._large: dict[str, Tensor] = {}
+        self._versions: dict[str, int] = {}
+
+    def add(self, name: str, value: Any, *, whole: bool = False, depth: int = 0) -> None:
+        """Keep what is inside ``value``. ``whole`` copies a container however long it is."""
+        if isinstance(value, Tensor):
+            self._add_tensor(name, value)
+        elif isinstance(value, list | dict | deque | set | tuple):
+            if len(value) > LONG and not whole and not isinstance(value, tuple | set):
+                self._ends.append((value, len(value), next(reversed(value))))
+            elif isinstance(value, dict):
+                self._add_table(value)
+            elif not isinstance(value, tuple) and (whole or len(value) <= LONG):
+                self._containers.append((value, list(value)))
+            if len(value) <= _WALKED and depth < _DEPTH and not isinstance(value, set):
+                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                    if isinstance(item, _MUTABLE) and isinstance(key, str | int):
+                        self.add(f"{name}[{key!r}]", item, whole=whole, depth=depth + 1)
+        elif isinstance(value, torch.Generator):
+            self._generators.append((value, value.get_state()))
+        elif isinstance(value, np.ndarray):
+            if value.size <= SMALL and value.flags.writeable and self._copies_large:
+                self._containers.append((value, value.copy()))
+        elif is_mutable(value) and hasattr(value, "__dict__") and depth < _DEPTH:
+            self._add_table(vars(value))
+            for key, item in vars(value).items():
+                self.add(f"{name}.{key}", item, whole=whole, depth=depth + 1)
+
+    def seal(self) -> None:
+        """Copy the small tensors. Nothing is added afterwards."""
+        with torch.no_grad():
+            for group in self._small.values():
+                packed = torch_internals.concatenated([tensor for _, tensor, _ in group])
+                self._packed.append(packed.clone() if len(group) == 1 else packed)
+
+    def of_the_same_things(self) -> "UndoPoint":
+        """An undo point, taken now, of everything that restoring this one would overwrite."""
+        copied = self.copies()
+        again = UndoPoint(self._tables, lambda name, tensor: True)
+        for container in [container for container, *_ in self._containers + self._ends]:
+            again.add("", container, whole=True, depth=_DEPTH)
+        for generator, _ in self._generators:
+            again.add("", generator)
+        for name in copied:
+            again.add(name, self.tensors[name])
+        again.seal()
+        return again
+
+    def copies(self) -> dict[str, Tensor]:
+        """The earlier values of the tensors that were copied."""
+        found = dict(self._large)
+        for group, packed in zip(self._small.values(), self._packed, strict=True):
+            pieces = packed.split([shape.numel() for _, _, shape in group])
+            found |= {name: piece.view(shape) for (name, _, shape), piece in zip(group, pieces, strict=True)}
+        return found
+
+    def changed_large(self, *, by_content: bool = False) -> set[str]:
+        """The large tensors that have been written since."""
+        found = {name for name, old in self._versions.items() if torch_internals.version(self.tensors[name]) != old}
+        if by_content:
+            found |= {name for name, old in self._large.items() if not same_values(self.tensors[name], old)}
+        return found
+
+    def rebound(self) -> set[int]:
+        """The ids of the tables whose bindings have changed since."""
+        return {id(table) for table, old in zip(self._tables, self._bindings, strict=True) if _differs(table, old)}
+
+    def lost(self) -> frozenset[str]:
+        """The tensors that have changed and cannot be put back."""
+        return frozenset(self.changed_large() - self._large.keys())
+
+    def restore(self, *, generators: bool = True) -> None:
+        """Put everything back. What has not changed is not written to, since it may be frozen."""
+        for table, old in zip(self._tables, self._bindings, strict=True):
+            if _differs(table, old):
+                table.clear()
+                table.update(old)
+        for container, old in self._containers:
+            _refill(container, old)
+        for container, length, last in self._ends:
+            _shorten(container, len(_added(container, length, last)))
+        for name, values in self.copies().items():
+            if not same_values(self.tensors[name], values):
+                put_back(self.tensors[name], values)
+        for generator, state in self._generators if generators else ():
+            generator.set_state(state)
+
+    def restore_poisoned(self) -> None:
+        """Put back only what has since taken in a non-finite value."""
+        for table, old in zip(self._tables, self._bindings, strict=True):
+            for key in [key for key in old if key in table and _poisons([table[key]], [old[key]])]:
+                table[key] = old[key]
+        for container, old in self._containers:
+            if not isinstance(container, np.ndarray) and _poisons(container, old):
+                _refill(container, old)
+        for container, length, last in self._ends:
+            if _poisons(added := _added(container, length, last), []):
+                _shorten(container, len(added))
+        for name, values in self.copies().items():
+            if worst_of(self.tensors[name]) and not worst_of(values):
+                put_back(self.tensors[name], values)
+
+    def _add_table(self, table: dict[Any, Any]) -> None:
+        self._tables.append(table)
+        self._bindings.append(dict(table))
+
+    def _add_tensor(self, name: str, tensor: Tensor) -> None:
+        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+            return
+        self.tensors[name] = tensor
+        if self._copies_large is None or tensor.is_quantized:
+            return
+        if tensor.numel() <= SMALL:
+            self._small[tensor.device, tensor.dtype].append((name, tensor, tensor.shape))
+            return
+        self._versions[name] = torch_internals.version(tensor)
+        if self._copies_large(name, tensor):
+            self._large[name] = tensor.detach().clone()
+
+
+def _differs(table: dict[Any, Any], old: dict[Any, Any]) -> bool:
+    return len(table) != len(old) or not all(map(is_, table.values(), old.values())) or not all(map(is_, table, old))
+
+
+def same_values(tensor: Tensor, old: Tensor) -> bool:
+    if tensor.shape != old.shape or tensor.dtype != old.dtype:
+        return False
+    old = old.to(tensor.device)
+    return torch.equal(tensor, old) or bool(((tensor == old) | (tensor != tensor) & (old != old)).all())
+
+
+def put_back(tensor: Tensor, old: Tensor) -> None:
+    if tensor.shape == old.shape and tensor.dtype == old.dtype and (tensor.is_contiguous() or 0 not in tensor.stride()):
+        overwrite(tensor, old)
+    else:
+        tensor.data = old.to(tensor.device, copy=True)
+
+
+def _refill(container: Any, old: Any) -> None:
+    if isinstance(container, np.ndarray):
+        if container.tobytes() != old.tobytes():
+            container[...] = old
+    elif len(container) != len(old) or not all(map(is_, container, old)):
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(old)
+
+
+def _shorten(container: Any, count: int) -> None:
+    for _ in range(count):
+        (container.popitem if isinstance(container, dict) else container.pop)()
+
+
+def _added(container: Any, length: int, last: Any) -> list[Any]:
+    """What has been appended to a long container. A full deque keeps its length, so there the old end is sought."""
+    count = len(container) - length
+    if isinstance(container, deque) and len(container) == container.maxlen:
+        count = next((back for back, item in zip(range(LONG), reversed(container), strict=False) if item is last), 0)
+    items: Iterator[Any] = reversed(container.values() if isinstance(container, dict) else container)
+    return [next(items) for _ in range(count)]
+
+
+def _poisons(items: Iterable[Any], old: Iterable[Any]) -> bool:
+    known = set(map(id, old))
+    return any(_is_non_finite(item) for item in items if id(item) not in known)
+
+
+def _is_non_finite(item: Any) -> bool:
+    leaves = (leaf for _, leaf in leaves_in(item, stop_at=lambda each: not isinstance(each, dict | list | tuple)))
+    return any(
+        worst_of(leaf) if isinstance(leaf, Tensor) else isinstance(leaf, float) and not math.isfinite(leaf)
+        for leaf in leaves
+    )
