@@ -10,7 +10,7 @@ from lightning_nanwatch import GradNormLogger, NanDetector, NanWatch
 
 pytest.importorskip("jsonargparse")
 pytest.importorskip("sklearn")
-CONFIGS = Path(__file__).parents[1] / "configs"
+CONFIGS = Path(__file__).parents[2] / "configs"
 QUICK = ["--trainer.max_epochs=1", "--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false"]
 
 
