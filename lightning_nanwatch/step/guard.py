@@ -2,19 +2,28 @@
 
 import functools
 import warnings
-from types import SimpleNamespace
+from dataclasses import dataclass, field
 
 from lightning.pytorch import Trainer
 
 from lightning_nanwatch.guard import guard as current
-from lightning_nanwatch.guard.listener import Listener
 from lightning_nanwatch.integrations.lightning.session import Session
+from lightning_nanwatch.step.listener import Listener, ListenerAdapter
+from lightning_nanwatch.step.response import Rescuer, RescuerAdapter
+from lightning_nanwatch.step.run import Run
+
+
+@dataclass
+class Members:
+    listeners: list[Listener] = field(default_factory=list)
+    rescuers: list[Rescuer] = field(default_factory=list)
 
 
 class Guard:
     def __init__(self, trainer: Trainer) -> None:
-        self.members = SimpleNamespace(listeners=[])
-        Session.of(trainer).joiners.append(functools.partial(self._join, trainer))
+        session = Session.of(trainer)
+        self.members, self.reporter = Members(), session.reporter
+        session.joiners.append(functools.partial(self._join, trainer))
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Guard":
@@ -26,11 +35,13 @@ class Guard:
         return cls(trainer)
 
     def _join(self, trainer: Trainer, guard: current.Guard) -> None:
-        reporter = guard.reporter
-        run = SimpleNamespace(trainer=trainer, reporter=reporter, ranks=guard.loop.ranks, is_logged=reporter.is_logged)
-        run.index_of = lambda optimizer: trainer.optimizers.index(optimizer)
-        for old in self.members.listeners:
-            events = [name for name in vars(Listener) if not name.startswith("_")]
-            methods = {name: staticmethod(functools.partial(getattr(old, name), run)) for name in events}
-            methods["evaluation_ended"] = staticmethod(lambda stage, old=old: old.evaluation_ended(run))  # type: ignore[misc]
-            guard.crew.add(type(type(old).__name__, (Listener,), methods)())
+        run = Run(trainer, guard)
+        for listener in self.members.listeners:
+            guard.crew.add(_named_after(listener, ListenerAdapter)(listener, run))
+        for rescuer in self.members.rescuers:
+            guard.crew.add(_named_after(rescuer, RescuerAdapter)(rescuer, run))
+
+
+def _named_after(old: object, adapter: type) -> type:
+    """A warning about a member that fails gives the name of its class."""
+    return type(type(old).__name__, (adapter,), {})

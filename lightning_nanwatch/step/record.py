@@ -1,0 +1,22 @@
+"""Release 0.1.0's ``Record``, as far as it tells of the batch. ``state/record.py`` has today's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_nanwatch.replay.saved_steps import HOOKS
+from lightning_nanwatch.state import record as current
+
+
+@dataclass(frozen=True)
+class Record:
+    hook: str
+    stage: str
+    arguments: tuple[Any, ...]
+    epoch: int
+    batch_idx: int
+    dataloader_idx: int
+
+    @classmethod
+    def of(cls, record: current.Record) -> "Record":
+        place, arguments = record.place, (record.copy.batch, *record.rest)
+        return cls(HOOKS[place.stage], place.stage, arguments, place.epoch, place.batch_idx, place.dataloader_idx)
