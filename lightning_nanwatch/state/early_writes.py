@@ -16,9 +16,10 @@ from lightning_nanwatch.numerics.packing import is_plain
 from lightning_nanwatch.state.undo_point import SMALL, UndoPoint, put_back, same_values
 
 MOST_BYTES = 256 * 2**20
-"""For the weights that are copied on every step. Of more, a skip says that they could not be put back."""
+"""For the weights that are copied on every step, and again for optimizer state. A skip names what is beyond it."""
 FIRST_STEP_BYTES = 64 * 2**20
 """Before anything is known, this much is copied to the host."""
+_SAMPLED = 64
 
 
 class EarlyWrites:
@@ -55,9 +56,13 @@ class EarlyWrites:
     def before_step(self, optimizers: Sequence[Optimizer], on_trial: bool) -> "WeightsBefore":
         to_host = _within(FIRST_STEP_BYTES, self._parameters, self._parameters) if self._is_first else {}
         self._is_first = False
-        moving = [member for each in optimizers for member in family(each)] if self.moves_weights or on_trial else []
+        moving = []
+        if self.moves_weights or on_trial:
+            moving = [member for each in optimizers for member in family(each)]
         trial = _Trial(self._parameters, moving, self._device) if on_trial else None
-        return WeightsBefore(self._parameters, self._copied, to_host, moving, self._state_keys, trial)
+        # State that its first step has only made is first written in the second, before any trial could show that.
+        keys = _state_versions(moving).keys() if on_trial and self.moves_weights else self._state_keys
+        return WeightsBefore(self._parameters, self._copied, to_host, moving, keys, trial)
 
     def learn_from(self, before: "WeightsBefore", updated: Sequence[Optimizer]) -> None:
         """Called before each update and at the end of a batch. ``updated`` have moved their weights rightly."""
@@ -97,7 +102,7 @@ class WeightsBefore:
         return {name for (name, each), old, new in pairs if old != new and id(each) not in spared}
 
     def restore(self, updated: Sequence[Optimizer]) -> set[str]:
-        """Put back all but the work of ``updated``. Returns the parameters that were written and have no copy."""
+        """Put back all but the work of ``updated``. Returns the names of what was written and has no copy."""
         copies, spared, moved = self.copies(), _owned_by(updated), self.moved(updated)
         for name, old in copies.items():
             parameter, alias = self._parameters[name], self._aliases.get(name)
@@ -107,10 +112,12 @@ class WeightsBefore:
                 parameter.data = alias
             put_back(parameter, old)
         done = [member for each in updated for member in family(each)]
+        lost = moved - copies.keys()
         for optimizer, point in self._states:
             if not any(optimizer is each for each in done):
+                lost |= {f"{type(optimizer).__name__}.state{name.partition(' ')[2]}" for name in point.lost()}
                 point.restore()
-        return moved - copies.keys()
+        return lost
 
 
 class _Trial:
@@ -119,17 +126,32 @@ class _Trial:
     def __init__(self, parameters: dict[str, Tensor], optimizers: Sequence[Optimizer], device: torch.device) -> None:
         self._parameters, self._optimizers, self._device = parameters, optimizers, device
         self._marks, self._versions = self._fingerprints(), _state_versions(optimizers)
+        # A queue that is shifted keeps its norm. Small frozen parameters are copied on every step anyway.
+        frozen = {name: each for name, each in parameters.items() if not each.requires_grad and each.numel() > SMALL}
+        self._samples = {name: _sample(each).clone() for name, each in frozen.items() if each.is_contiguous()}
 
     def written(self, updated: Sequence[Optimizer]) -> tuple[list[str], list[object]]:
         spared, marks = _owned_by(updated), (self._marks, self._fingerprints())
         changed = (marks[0].nan_to_num() != marks[1].nan_to_num()).tolist()
         pairs = zip(self._parameters.items(), changed, strict=True)
         names = [name for (name, each), differs in pairs if differs and id(each) not in spared]
+        names += self._shifted()
         versions = self._versions if updated else _state_versions(self._optimizers)
         return names, [key for key, old in self._versions.items() if versions.get(key) != old]
 
+    def _shifted(self) -> list[str]:
+        now = {name: _sample(self._parameters[name]) for name in self._samples}
+        pairs = [(name, now[name], old) for name, old in self._samples.items() if now[name].shape == old.shape]
+        flags = [((new != old) & (old == old)).any().to(self._device) for _, new, old in pairs]
+        differs = torch.stack(flags).tolist() if flags else []
+        return [name for (name, *_), flag in zip(pairs, differs, strict=True) if flag]
+
     def _fingerprints(self) -> Tensor:
         return partial_norms(list(self._parameters.values()), 1, self._device)
+
+
+def _sample(parameter: Tensor) -> Tensor:
+    return parameter.detach().reshape(-1)[:: max(parameter.numel() // _SAMPLED, 1)]
 
 
 def _within(limit: int, parameters: Mapping[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
@@ -161,10 +183,16 @@ def _state_versions(optimizers: Sequence[Optimizer]) -> dict[object, int]:
 
 def _state_point(optimizer: Optimizer, keys: Collection[object]) -> UndoPoint:
     """The bindings in an optimizer's state and groups, and the values under ``keys``."""
-    tables = _tables(optimizer)
-    point = UndoPoint([optimizer.state, *tables, *optimizer.param_groups], lambda name, tensor: True)
+    tables, room = _tables(optimizer), MOST_BYTES
+
+    def fits(name: str, tensor: Tensor) -> bool:
+        nonlocal room
+        room -= tensor.nbytes
+        return room >= 0
+
+    point = UndoPoint([optimizer.state, *tables, *optimizer.param_groups], fits)
     for index, table in enumerate(tables):
         for key in filter(table.__contains__, keys):
-            point.add(f"{index}.{key}", table[key])
+            point.add(f"{index} [{key!r}]", table[key])
     point.seal()
     return point
