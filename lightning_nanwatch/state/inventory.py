@@ -1,6 +1,7 @@
 """Where a run keeps what it has learnt: the model, the optimizers, and averages of the weights wherever they are."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from lightning_nanwatch.base.optimizers import family
 
 _NOT_STATE = ("state", "param_groups", "defaults", "_all_state_dicts")
 """An optimizer's attributes that are no averages. The last is ZeRO's copy of all ranks' state."""
-_MACHINERY = ("lightning.", "pytorch_lightning.", "lightning_nanwatch.", "torch.", "deepspeed.", "logging")
-"""Through objects of these packages, a search would reach the whole process."""
+MACHINERY = {"lightning", "pytorch_lightning", "lightning_nanwatch", "torch", "logging"}
+"""Through objects of these packages, a search would reach the whole process. An engine's adapter adds its own."""
+_HOLDER_DEPTH = 3
 
 
 class Inventory:
@@ -69,6 +71,16 @@ class Inventory:
         tables |= {f"{name}.": vars(keeper) for name, keeper in self._keepers().items()}
         return tables | {f"optimizer{index}.": vars(each) for index, each in enumerate(self.optimizers())}
 
+    def holders(self) -> dict[str, dict[str, Any]]:
+        """The tables of ``owners``, and those of the plain objects in them, to which an average is often left."""
+        found = self.owners()
+        level = dict(found)
+        for _ in range(_HOLDER_DEPTH):
+            values = ((f"{prefix}{key}.", value) for prefix, table in level.items() for key, value in table.items())
+            level = {prefix: vars(value) for prefix, value in values if _is_plain_object(value)}
+            found |= level
+        return found
+
     def averages(self) -> dict[str, Tensor]:
         """Copies of the weights outside the model's own tables, as models or as plain tensors."""
         own = self.model_tensors()
@@ -112,7 +124,12 @@ def _of_other_models(leaves: list[tuple[str, Any]], inside: set[int]) -> dict[st
 
 
 def _is_machinery(value: object) -> bool:
-    return isinstance(value, Optimizer) or f"{type(value).__module__}.".startswith(_MACHINERY)
+    return isinstance(value, Optimizer) or str(type(value).__module__).partition(".")[0] in MACHINERY
+
+
+def _is_plain_object(value: object) -> bool:
+    has_table = type(getattr(value, "__dict__", None)) is dict
+    return has_table and not isinstance(value, nn.Module | ModuleType | FunctionType) and not _is_machinery(value)
 
 
 def _address(tensor: Tensor) -> int:

@@ -1,6 +1,7 @@
 """All that training has learnt, copied off the accelerator. A sharded tensor stays this rank's shard."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -49,11 +50,12 @@ class Snapshot:
             for each in inventory.optimizers()
         ]
         self._counters = [(each, copy.deepcopy(each.state_dict())) for each in counters]
+        holders = inventory.holders()
         self._unfilled = {
             prefix: {key: copy.copy(value) for key, value in table.items() if _is_unfilled(value)}
-            for prefix, table in inventory.owners().items()
+            for prefix, table in holders.items()
         }
-        self._attribute_names = {prefix: set(table) for prefix, table in inventory.owners().items()}
+        self._attribute_names = {prefix: set(table) for prefix, table in holders.items()}
 
     def weights(self) -> dict[Tensor, Tensor]:
         """This snapshot's values for the model's parameters and buffers, on their devices."""
@@ -68,7 +70,9 @@ class Snapshot:
         """Returns what could not be put back. Whatever has been added since, such as a parameter group, stays."""
         inventory = self._inventory
         inventory.reshard()
-        left = _overwrite(inventory.model_tensors(), self._model) + _overwrite(inventory.averages(), self._averages)
+        model = inventory.model_tensors()
+        left = _overwrite(model, self._model) + _overwrite(inventory.averages(), self._averages)
+        left += [f"{name}, which the model no longer has" for name in self._model if name not in model]
         same_groups = all(len(each.param_groups) == len(groups) for each, _, groups in self._optimizers)
         for optimizer, states, groups in self._optimizers:
             _restore_state(optimizer, states)
@@ -90,7 +94,9 @@ class Snapshot:
         later = [
             name for name, each in self._inventory.averages().items() if name not in self._averages and worst_of(each)
         ]
-        for prefix, table in self._inventory.owners().items() if later else ():
+        if not later:
+            return
+        for prefix, table in self._inventory.holders().items():
             for key in [key for key in table if any(_is_under(name, prefix + key) for name in later)]:
                 old = self._unfilled.get(prefix, {}).get(key, _ABSENT)
                 if old is not _ABSENT:
@@ -100,7 +106,7 @@ class Snapshot:
 
 
 def _is_unfilled(value: object) -> bool:
-    return value is None or type(value) in (list, dict) and not value
+    return value is None or type(value) in (list, dict, OrderedDict) and not value
 
 
 def _is_under(name: str, path: str) -> bool:
