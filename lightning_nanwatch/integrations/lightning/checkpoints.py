@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import fsspec
@@ -21,6 +21,7 @@ from lightning_nanwatch.state.inventory import Inventory
 PoisonIn = Callable[[Mapping[str, Any]], list[str]]
 _POLICIES = ("_save_topk_checkpoint", "_save_last_checkpoint", "on_exception")
 _WRITE = "_save_checkpoint"
+_SPARE_NAME = "non-finite.ckpt"
 _REMEMBERED = 16
 
 
@@ -32,6 +33,8 @@ class Checkpoints:
     def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
         self._trainer, self._ranks = trainer, ranks
         self._good: deque[str] = deque(maxlen=_REMEMBERED)
+        self._inherited: list[str] = []
+        """The files that ModelCheckpoint knows from before this run."""
         self._is_saving = False
 
     def protect(
@@ -45,12 +48,12 @@ class Checkpoints:
                 original(checkpoint, path, **options)
                 self._good.extend([str(path)] if poison is not None else [])
                 return
-            is_the_only_one = not self._trainer.interrupted and self.last_good() is None
-            other = f"{callback.dirpath}/non-finite.ckpt" if is_the_only_one else f"{folder}/non-finite.pt"
+            is_the_only_one = not self._trainer.interrupted and not self._has_a_file()
+            other = f"{callback.dirpath}/{_SPARE_NAME}" if is_the_only_one else f"{folder}/non-finite.pt"
             original(checkpoint, other, **options)
             self._trainer.strategy.barrier()
             reporter.notice(
-                f"ModelCheckpoint saves nothing under its own names while {listed(poison, most=3)} "
+                f"{type(callback).__name__} saves nothing under its own names while {listed(poison, most=3)} "
                 f"{'is' if len(poison) == 1 else 'are'} non-finite, so its files stay good. That state goes to {other}."
             )
             raise _Refused(other if is_the_only_one else None)
@@ -60,9 +63,14 @@ class Checkpoints:
                 wrap(meanwhile, self._trainer, "trainer.strategy.save_checkpoint", functools.partial(write, callback))
                 save(*args, **kwargs)
 
-        for callback in internals.callbacks_of(self._trainer):
+        callbacks: list[Any] = internals.callbacks_of(self._trainer)
+        for callback in callbacks:
+            if is_a(callback, "OnExceptionCheckpoint"):  # a later run resumes from its file unasked
+                wrap(patches, callback, "checkpoint.on_exception", functools.partial(writing, callback))
+                wrap(patches, callback, "checkpoint.on_exception", functools.partial(self._saving, callback, rescue))
             if not is_a(callback, "ModelCheckpoint"):
                 continue
+            self._inherited += [callback.best_model_path, callback.last_model_path]
             if missing := [name for name in (*_POLICIES, _WRITE) if not callable(getattr(callback, name, None))]:
                 reporter.notice(
                     f"{type(callback).__name__} has no {listed(missing)} in this release of Lightning, so the "
@@ -88,8 +96,16 @@ class Checkpoints:
         return bool(written)
 
     def last_good(self) -> str | None:
-        paths = filter(None, [*reversed(self._good), self._trainer.ckpt_path])
-        existing = (path for path in map(str, paths) if fsspec.core.url_to_fs(path)[0].exists(path))
+        return self._first_existing([*reversed(self._good), self._trainer.ckpt_path])
+
+    def _has_a_file(self) -> bool:
+        """Not counting one of another run's, from which this one has started."""
+        inherited = [path for path in self._inherited if path and not path.endswith(_SPARE_NAME)]
+        return self._first_existing([*self._good, *inherited]) is not None
+
+    def _first_existing(self, paths: Iterable[object]) -> str | None:
+        named = map(str, filter(None, paths))
+        existing = (path for path in named if fsspec.core.url_to_fs(path)[0].exists(path))
         return self._ranks.gather(next(existing, None))[0]
 
     def load(self, path: str, *, sharded: bool) -> None:
@@ -140,6 +156,7 @@ class Checkpoints:
             save(*args, **kwargs)
         except _Refused as refused:
             vars(callback).update(notes)
-            callback.best_model_path = callback.best_model_path or refused.args[0] or ""
+            if refused.args[0] and not callback.best_model_path:
+                callback.best_model_path = refused.args[0]
         finally:
             self._is_saving = False
