@@ -35,6 +35,11 @@ CHECKPOINTS = {
     "on exception": {"save_on_exception": True},
 }
 VALIDATIONS = {"sanity check": {"num_sanity_val_steps": 2}, "interval": {"val_check_interval": 2}}
+LEFT_OUT = (
+    "NanWatch leaves PrecisionFallback out: it cannot replace HalfPrecision in mid-run. "
+    "Choose a wider precision at the start."
+)
+"""The one thing that a healthy run is told: that a part of the protection is missing."""
 
 
 class Tracker(Logger):
@@ -184,8 +189,10 @@ def test_a_healthy_run_is_bit_identical_silent_and_has_the_same_checkpoints(job,
     print(drawn)
     if drawn.strategy == "fsdp2" and not hasattr(pl.strategies, "ModelParallelStrategy"):
         pytest.skip("needs Lightning 2.3")
-    for differences, said in [compare(0, drawn)] if drawn.strategy == "single" else job.run(compare, drawn):
-        assert (differences[:10], said) == ([], []), drawn
+    ranks = [compare(0, drawn)] if drawn.strategy == "single" else job.run(compare, drawn)
+    for rank, (differences, said) in enumerate(ranks):
+        lacks_the_fallback = rank == 0 and drawn.strategy == "fsdp2" and drawn.precision == "bf16-true"
+        assert (differences[:10], said) == ([], [LEFT_OUT] if lacks_the_fallback else []), drawn
 
 
 def test_the_draws_hold_both_distributed_strategies_with_validation():
