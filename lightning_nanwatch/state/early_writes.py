@@ -62,7 +62,7 @@ class EarlyWrites:
         trial = _Trial(self._parameters, moving, self._device) if on_trial else None
         # State that its first step has only made is first written in the second, before any trial could show that.
         keys = _state_versions(moving).keys() if on_trial and self.moves_weights else self._state_keys
-        return WeightsBefore(self._parameters, self._copied, to_host, moving, keys, trial)
+        return WeightsBefore(self._parameters, self._written, self._copied, to_host, moving, keys, trial)
 
     def learn_from(self, before: "WeightsBefore", updated: Sequence[Optimizer]) -> None:
         """Called before each update and at the end of a batch. ``updated`` have moved their weights rightly."""
@@ -76,13 +76,15 @@ class WeightsBefore:
     def __init__(
         self,
         parameters: dict[str, Tensor],
+        written: Collection[str],
         copied: Mapping[str, Tensor],
         to_host: Mapping[str, Tensor],
         optimizers: Sequence[Optimizer],
         state_keys: Collection[object],
         trial: "_Trial | None",
     ) -> None:
-        self.trial, self._parameters = trial, parameters
+        """``written`` are the parameters that steps are known to write, also through ``.data``."""
+        self.trial, self._parameters, self._written = trial, parameters, written
         self._versions = torch_internals.versions(list(parameters.values()))
         self._on_host = {name: each.detach().to("cpu", copy=True) for name, each in to_host.items()}
         self._aliases = {name: each.detach() for name, each in copied.items()}
@@ -112,7 +114,8 @@ class WeightsBefore:
                 parameter.data = alias
             put_back(parameter, old)
         done = [member for each in updated for member in family(each)]
-        lost = moved - copies.keys()
+        known = {name for name, each in self._parameters.items() if name in self._written and id(each) not in spared}
+        lost = (moved | known) - copies.keys()
         for optimizer, point in self._states:
             if not any(optimizer is each for each in done):
                 lost |= {f"{type(optimizer).__name__}.state{name.partition(' ')[2]}" for name in point.lost()}

@@ -11,7 +11,7 @@ from kit import BAD, NAN, Toy, assert_same, batches, diagnose, fit, is_finite, l
 
 from lightning_nanwatch import NanDetector, NanWatch, NonFiniteError, StepSkipper
 from lightning_nanwatch.guard import check, undo
-from lightning_nanwatch.state import batch_copies
+from lightning_nanwatch.state import batch_copies, early_writes
 
 
 class PassesTheClosureOn(pl.plugins.Precision):
@@ -159,3 +159,29 @@ def test_process_wide_settings_come_back_when_the_replays_of_two_trainers_overla
         thread.join()
     assert found == {"first": ["log"], "second": ["log"]}
     assert settings() == before
+
+
+def test_a_plugin_with_a_scaler_and_an_update_of_its_own_is_guarded():
+    class Own(pl.plugins.MixedPrecision):
+        def optimizer_step(self, optimizer, model, closure, **kwargs):
+            loss = closure()
+            self.scaler.step(optimizer)
+            self.scaler.update()
+            return loss
+
+    def run(data, *callbacks, fused):
+        model = Toy(optimizer=lambda parameters: torch.optim.Adam(parameters, 1e-2, fused=fused))
+        return fit(model, data, *callbacks, plugins=[Own("16-mixed", "cpu", torch.amp.GradScaler("cpu", 128.0))])
+
+    for fused in (False, True):
+        rescued = run(batches(put(NAN)), watch := NanWatch(), fused=fused)
+        assert [(each.phase, each.outcome) for each in watch.incidents] == [("input", "skipped")]
+        assert_same(rescued, run(batches(put(NAN), without_bad=True), fused=fused))
+
+
+@pytest.mark.parametrize("make", [InTheBackwardPass])
+def test_an_update_by_hand_that_cannot_be_undone_is_said_to_have_spoiled_the_weights(make, monkeypatch):
+    monkeypatch.setattr(early_writes, "MOST_BYTES", 0)
+    with pytest.raises(NonFiniteError, match="no longer finite") as raised:
+        fit(make(), batches(put(NAN)), StepSkipper())
+    assert raised.value.incident.phase == "input" and "untouched" not in str(raised.value)
