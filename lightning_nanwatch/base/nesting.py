@@ -158,7 +158,9 @@ def attributes_of(value: Any) -> dict[str, Any]:
     """What an object holds in its ``__dict__`` and its slots."""
     found = dict(getattr(value, "__dict__", {}))
     for cls in type(value).__mro__:
-        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+        if "__slots__" not in vars(cls):
+            continue
+        for name, slot in vars(cls).items():
             if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
                 found[name] = getattr(value, name)
     return found

@@ -67,7 +67,8 @@ class Probes:
 
     def _read_output(self, index: int, output: Any) -> None:
         recomputed = torch_internals.running_node() is not None
-        for path, tensor in [("", output)] if isinstance(output, Tensor) else tensors_in(output):
+        tensors = [("", output)] if isinstance(output, Tensor) else tensors_in(output)
+        for path, tensor in tensors:
             if path.startswith(_NOT_ACTIVATIONS) or isinstance(tensor, nn.Parameter):
                 continue
             version = torch_internals.version(tensor)

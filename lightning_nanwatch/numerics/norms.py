@@ -44,7 +44,8 @@ class SumOfSquares:
         dense = [tensors[index] for index in packing.large]
         for indices in packing.groups:
             members = [tensors[index] for index in indices]
-            dense.append(members[0] if len(members) == 1 else (torch.cat if members[0].dim() else torch.stack)(members))
+            join = torch.cat if members[0].dim() else torch.stack
+            dense.append(members[0] if len(members) == 1 else join(members))
         sums = [_squares(dense, self._device)] if dense else []
         shards: dict[int, list[Tensor]] = {}
         for tensor in (tensors[index] for index in packing.unusual):

@@ -144,4 +144,6 @@ def _extremes(values: Tensor) -> tuple[float, float]:
 def _worst(low: float, high: float) -> str | None:
     if math.isnan(low) or math.isnan(high):
         return "nan"
-    return "inf" if high == math.inf else "-inf" if low == -math.inf else None
+    if high == math.inf:
+        return "inf"
+    return "-inf" if low == -math.inf else None

@@ -41,8 +41,12 @@ class Survey:
                 continue  # its first call changes its class, which cannot be undone
             prefix, own, buffers = path and f"{path}.", vars(module), torch_internals.buffers_of(module)
             stock = type(module).__module__.startswith("torch.nn.modules.")
-            for table in [own, buffers] if buffers or not stock else [own]:
-                (self._idle_tables if stock and id(table) not in self._rebound else self._tables).append(table)
+            tables = [own, buffers] if buffers or not stock else [own]
+            for table in tables:
+                if stock and id(table) not in self._rebound:
+                    self._idle_tables.append(table)
+                else:
+                    self._tables.append(table)
             self._slots += [(prefix + key, buffers, key, False) for key in buffers]
             guarded = [key for key, each in buffers.items() if prefix + key not in self._unguarded and _is_finite(each)]
             self._buffers += [(prefix + key, buffers, key) for key in guarded]

@@ -61,7 +61,8 @@ class UndoPoint:
             elif not isinstance(value, tuple) and (whole or len(value) <= LONG):
                 self._containers.append((value, list(value)))
             if len(value) <= _WALKED and depth < _DEPTH and not isinstance(value, set):
-                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                for key, item in items:
                     if isinstance(item, _MUTABLE) and isinstance(key, str | int):
                         self.add(f"{name}[{key!r}]", item, whole=whole, depth=depth + 1)
         elif isinstance(value, torch.Generator):
@@ -130,8 +131,9 @@ class UndoPoint:
         for name, values in self.copies().items():
             if not same_values(self.tensors[name], values):
                 put_back(self.tensors[name], values)
-        for generator, state in self._generators if generators else ():
-            generator.set_state(state)
+        if generators:
+            for generator, state in self._generators:
+                generator.set_state(state)
 
     def restore_poisoned(self) -> None:
         """Put back only what has since taken in a non-finite value."""
