@@ -189,6 +189,8 @@ def test_a_healthy_run_is_bit_identical_silent_and_has_the_same_checkpoints(job,
     print(drawn)
     if drawn.strategy == "fsdp2" and not hasattr(pl.strategies, "ModelParallelStrategy"):
         pytest.skip("needs Lightning 2.3")
+    if drawn.seed % 50 == 49:  # each FSDP2 run leaves process groups behind, whose threads slow the later ones
+        job.stop()
     ranks = [compare(0, drawn)] if drawn.strategy == "single" else job.run(compare, drawn)
     for rank, (differences, said) in enumerate(ranks):
         lacks_the_fallback = rank == 0 and drawn.strategy == "fsdp2" and drawn.precision == "bf16-true"
