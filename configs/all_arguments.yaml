@@ -25,6 +25,8 @@ trainer:
         every_n_steps: null # null is as often as 0.5% of the training time allows
         max_rollbacks: 3
         max_host_gb: null # for the whole node; null is a fifth of what is free
+    - class_path: lightning_nanwatch.OperatorRepair
+      init_args: {} # it takes none
     - class_path: lightning_nanwatch.GradNormLogger
       init_args:
         every_n_steps: null # null is the Trainer's log_every_n_steps

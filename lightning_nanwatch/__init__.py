@@ -8,6 +8,7 @@ from lightning_nanwatch.callbacks.grad_norm_logger import GradNormLogger
 from lightning_nanwatch.callbacks.nan_detector import NanDetector
 from lightning_nanwatch.callbacks.nan_watch import NanWatch
 from lightning_nanwatch.callbacks.numerics_logger import NumericsLogger
+from lightning_nanwatch.callbacks.operator_repair import OperatorRepair
 from lightning_nanwatch.callbacks.precision_fallback import PrecisionFallback
 from lightning_nanwatch.callbacks.rollback import Rollback
 from lightning_nanwatch.callbacks.step_skipper import StepSkipper
@@ -21,6 +22,7 @@ __all__ = [
     "NanWatch",
     "NonFiniteError",
     "NumericsLogger",
+    "OperatorRepair",
     "PrecisionFallback",
     "Rollback",
     "StepSkipper",

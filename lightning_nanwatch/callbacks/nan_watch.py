@@ -10,6 +10,7 @@ from lightning_nanwatch.callbacks.adam_eps_tuner import AdamEpsTuner
 from lightning_nanwatch.callbacks.grad_norm_logger import GradNormLogger
 from lightning_nanwatch.callbacks.nan_detector import NanDetector
 from lightning_nanwatch.callbacks.numerics_logger import NumericsLogger
+from lightning_nanwatch.callbacks.operator_repair import OperatorRepair
 from lightning_nanwatch.callbacks.part import Part
 from lightning_nanwatch.callbacks.precision_fallback import PrecisionFallback
 from lightning_nanwatch.callbacks.rollback import Rollback
@@ -27,6 +28,7 @@ def _default_parts() -> list[Part]:
         PrecisionFallback(),
         AdamEpsTuner(adapt=False),
         Rollback(),
+        OperatorRepair(),
         GradNormLogger(),
         NumericsLogger(),
     ]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base.optimizers import family
+from lightning_nanwatch.diagnosis.advice import suggestion
 from lightning_nanwatch.diagnosis.causes import Explanation
 from lightning_nanwatch.diagnosis.outside import owner_of
 from lightning_nanwatch.incident import Incident
@@ -35,7 +36,7 @@ def explain_update(
         tensor=name,
         kind=explanation.kind,
         cause=f"{wrote}: {explanation.cause}",
-        advice=explanation.advice,
+        advice=suggestion(explanation.advice),
     )
 
 
@@ -55,13 +56,11 @@ def optimizer_evidence(parameter: Tensor, optimizer: Optimizer) -> Explanation |
             return Explanation("constant", f"{kind}'s {key} is {float(setting)}", "check the scheduler that sets it")
     eps, state = group.get("eps"), moments(optimizer, parameter)
     if isinstance(eps, float | int) and state and not torch.tensor(eps, dtype=parameter.dtype).item():
-        return Explanation(
-            "eps_underflow",
-            f"{kind}'s eps of {eps:g} is 0 in {dtype}, so it divides by zero wherever the second moment is 0",
-            "keep the parameters in float32 and use mixed precision; failing that, raise eps to 1e-3"
-            if eps
-            else "give the optimizer an eps above 0",
-        )
+        advice = "give the optimizer an eps above 0, such as 1e-8"
+        if eps and parameter.dtype.itemsize < 4:
+            advice = "keep the parameters in float32 and use mixed precision; failing that, raise eps to 1e-3"
+        cause = f"{kind}'s eps of {eps:g} is 0 in {dtype}, so it divides by zero wherever the second moment is 0"
+        return Explanation("eps_underflow", cause, advice)
     for key, value in state.items():
         if worst_of(value) and worst_of(value) != "nan":
             return Explanation(

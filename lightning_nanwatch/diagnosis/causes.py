@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
+from lightning_nanwatch.diagnosis import rounding
 from lightning_nanwatch.diagnosis.evidence import SPREADS, has_word, so_many
 from lightning_nanwatch.diagnosis.graph import Evidence, Origin, Value
 from lightning_nanwatch.diagnosis.origins import PRODUCTS
 from lightning_nanwatch.numerics.spans import dtype_name, number
 
-_MOVES = frozenset({"to_copy", "clone", "copy", "index", "index_select", "gather", "masked_select", "unsafe_view"})
-_KEEP_ZERO = _MOVES | {"add", "sub", "rsub", "neg", "mul", "abs", "sqrt", "pow", "clamp", "clamp_min", "clamp_max"}
+MOVES = frozenset({"to_copy", "clone", "copy", "index", "index_select", "gather", "masked_select", "unsafe_view"})
+_KEEP_ZERO = MOVES | {"add", "sub", "rsub", "neg", "mul", "abs", "sqrt", "pow", "clamp", "clamp_min", "clamp_max"}
 _PROBABILITIES = {
     "softmax": "take log_softmax of the logits (or pass them to cross_entropy) instead of going through softmax",
     "sigmoid": "use logsigmoid or binary_cross_entropy_with_logits on the logits instead of going through sigmoid",
@@ -47,6 +48,10 @@ _SMOOTH_FORMS = {
     "linalg_svd": "singular vectors have no derivative at repeated singular values: use svdvals, or add jitter",
     "logsumexp": "leave rows that are all -inf out, or mask with a finite value such as finfo.min",
 }
+_SELECTING = frozenset(
+    {"where", "index", "masked_select", "masked_fill", "gather", "nan_to_num", "index_select", "nll_loss"}
+    | {"index_put", "nansum", "nanmean"}
+)
 _MASK_FIRST = "mask before the operator, not after it: f(torch.where(keep, x, safe_value)), or f(x[keep])"
 
 
@@ -104,14 +109,31 @@ def explain(clues: Clues) -> Explanation:
 
 def behind_a_mask(clues: Clues, plain: Explanation) -> Explanation:
     """The explanation for a value that the loss never showed, and that came back in the gradients."""
-    hider = clues.origin.hidden_by
+    hider = clues.origin.hidden_in.site if clues.origin.hidden_in else None
     where = f"{hider} hides it" if hider else "it is left out of the loss"
     cause = f"{plain.cause}; {where}, and the backward pass multiplies it by that element's zero gradient, giving NaN"
-    selecting = {"where", "index", "masked_select", "masked_fill", "gather", "nan_to_num", "index_select", "nll_loss"}
-    if hider and hider.op not in selecting | {"index_put", "nansum", "nanmean"} and not has_word(hider.op, "clamp"):
+    if not is_selected_away(clues.origin):
         return Explanation(plain.kind, cause, plain.advice)
     kind = plain.kind if plain.kind.endswith("underflow") or plain.kind == "bad_data" else "discarded_branch"
     return Explanation(kind, cause, "; or ".join(filter(None, [_MASK_FIRST, plain.advice])))
+
+
+def is_selected_away(origin: Origin) -> bool:
+    """Whether the step leaves the elements out on purpose, as against losing them in arithmetic."""
+    hider = origin.hidden_in.site if origin.hidden_in else None
+    return hider is None or hider.op in _SELECTING or has_word(hider.op, "clamp")
+
+
+def lost_eps(clues: Clues) -> tuple[Value, float] | None:
+    """The operator that applies an eps which its dtype cannot hold, and that eps."""
+    for value in [clues.forward, *clues.forward.ancestors(_KEEP_ZERO)]:
+        guards = value.kernel in ("add", "sub", "rsub") or has_word(value.kernel, "clamp") or _is_norm(value.kernel)
+        for scalar in value.scalars if guards else ():
+            stored = torch.tensor(scalar, dtype=value.dtype).item()
+            # Either eps itself rounds to 0, or 1 - eps and 1 + eps round to 1.
+            if stored != scalar and abs(stored) in (0, 1):
+                return value, scalar
+    return None
 
 
 def _outside_tensor(clues: Clues) -> Explanation | None:
@@ -199,21 +221,36 @@ def _constant(clues: Clues) -> Explanation | None:
 
 def _lost_eps(clues: Clues) -> Explanation | None:
     normalises = _is_norm(clues.forward.kernel) and clues.evidence.worst == "nan"
-    if not clues.at_a_pole and not normalises:
+    if not clues.at_a_pole and not normalises or not (found := lost_eps(clues)):
         return None
-    for value in [clues.forward, *clues.forward.ancestors(_KEEP_ZERO)]:
-        guards = value.kernel in ("add", "sub", "rsub") or has_word(value.kernel, "clamp") or _is_norm(value.kernel)
-        for scalar in value.scalars if guards else ():
-            stored = torch.tensor(scalar, dtype=value.dtype).item()
-            # Either eps itself rounds to 0, or 1 - eps and 1 + eps round to 1.
-            if stored != scalar and abs(stored) in (0, 1):
-                return Explanation(
-                    "eps_underflow",
-                    f"{clues.seen}: {scalar!r} in {value.site} rounds to {stored:g} in {dtype_name(value.dtype)}",
-                    f"compute this in float32, or use an eps that {dtype_name(value.dtype)} can hold: at least "
-                    f"{number(torch.finfo(value.dtype).eps if stored else torch.finfo(value.dtype).tiny)}",
-                )
-    return None
+    value, scalar = found
+    stored, dtype, limits = (
+        torch.tensor(scalar, dtype=value.dtype).item(),
+        dtype_name(value.dtype),
+        torch.finfo(value.dtype),
+    )
+    advice = f"use an eps that {dtype} can hold: at least {number(limits.eps if stored else limits.tiny)}"
+    return Explanation(
+        "eps_underflow",
+        f"{clues.seen}: {scalar!r} in {value.site} rounds to {stored:g} in {dtype}",
+        f"compute this in float32, or {advice}" if value.dtype.itemsize < 4 else advice,
+    )
+
+
+def _far_outside(clues: Clues) -> Explanation | None:
+    """A clamp would hide the mistake, and can leave a finite loss of 1e14."""
+    if not rounding.is_far_outside(clues.origin):
+        return None
+    source, farthest = rounding.source_of(clues.value), number(rounding.farthest(clues.value) or 0.0)
+    cause = f"{clues.seen}: it needs {_DOMAINS[clues.value.kernel][0]}, and {farthest} is too far outside for rounding"
+    advice = "correct the formula or the data that gives this argument; forcing it into range would hide the mistake"
+    if source is not None and source.name is not None:
+        cause += f". The argument comes from {source.name}"
+        advice = f"find out why {source.name} holds such values; forcing them into range would hide the mistake"
+    elif source is not None and source.site is not None:
+        cause += f". The argument comes from {source.site}" + (f": {source.site.source}" if source.site.source else "")
+        advice = f"check the formula, from {source.site} on; forcing its result into range would hide the mistake"
+    return Explanation("domain", cause, advice)
 
 
 def _lost_probability(clues: Clues) -> Explanation | None:
@@ -221,7 +258,12 @@ def _lost_probability(clues: Clues) -> Explanation | None:
         return None
     for value in clues.forward.ancestors(_KEEP_ZERO | {"sum", "div"}):
         if value.kernel in _PROBABILITIES and not any(operand.span.worst for operand in value.operands):
-            near = {"tanh": value.span.peak == 1, "exp": value.span.low == 0, "prod": value.span.low == 0}
+            rounds_to_one = value.span.high == 1 and all(operand.span.high < 0 for operand in value.operands)
+            near = {
+                "tanh": value.span.peak == 1,
+                "exp": value.span.low == 0 or rounds_to_one,
+                "prod": value.span.low == 0,
+            }
             if near.get(value.kernel, value.span.low == 0 or value.span.high == 1):
                 edge = 0 if value.span.low == 0 else 1
                 cause = f"{clues.seen}: {value.site} was rounded to exactly {edge} in {dtype_name(value.dtype)}"
@@ -247,7 +289,7 @@ def _overflow(clues: Clues) -> Explanation | None:
     elif multiplies_activations or has_word(kernel, "attention"):
         advice = "scale before the product, as in (q * scale) @ k, or normalise its inputs"
     elif kernel in PRODUCTS:
-        advice = "normalise this layer's input, or run the layer in float32"
+        advice = "normalise this layer's input" + (", or run the layer in float32" if dtype.itemsize < 4 else "")
     elif kernel in _DIVISIONS:
         advice = "keep the denominator away from zero with clamp_min(eps)"
     elif kernel in ("sum", "pow", "mul", "mse_loss", "linalg_vector_norm", "var", "cumsum"):
@@ -255,8 +297,6 @@ def _overflow(clues: Clues) -> Explanation | None:
         advice += ", or call .float() on them first" if dtype.itemsize < 4 else ""
     else:
         advice = "normalise or clamp the values that reach this operator"
-    if clues.finite_in:
-        advice += f"; or train in {'bf16-mixed' if 'bfloat16' in clues.finite_in else '32-true'}"
     return Explanation("overflow", cause, advice)
 
 
@@ -321,6 +361,7 @@ RULES: tuple[Callable[[Clues], Explanation | None], ...] = (
     _empty_reduction,
     _masked_value_used,
     _constant,
+    _far_outside,
     _lost_eps,
     _lost_probability,
     _overflow,

@@ -2,16 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import torch
 
 from lightning_nanwatch.base.nesting import tensors_in
+from lightning_nanwatch.diagnosis import advice, proof
 from lightning_nanwatch.diagnosis.blame import HARMLESS
 from lightning_nanwatch.diagnosis.exchange import births
 from lightning_nanwatch.diagnosis.finding import Finding
+from lightning_nanwatch.diagnosis.forms.repair import Repair
 from lightning_nanwatch.diagnosis.graph import Value
 from lightning_nanwatch.diagnosis.protocols import Outcome, Replay, Symptom
 from lightning_nanwatch.diagnosis.tracer import Tracer
@@ -54,7 +56,14 @@ class Untrusted(Exception):
     """The replay says nothing about the step, for the reason that is its message. All ranks raise it."""
 
 
-def diagnose(replay: Replay, original: Original, blank: Incident, known: Known) -> Incident:
+@dataclass(frozen=True)
+class Diagnosis:
+    incident: Incident
+    candidates: tuple[Repair, ...] = ()
+    """The stable forms that the culprit calls for."""
+
+
+def diagnose(replay: Replay, original: Original, blank: Incident, known: Known) -> Diagnosis:
     """``blank`` with the findings added, the same on every rank.
 
     A known culprit that no wider dtype cures costs one replay only.
@@ -63,11 +72,10 @@ def diagnose(replay: Replay, original: Original, blank: Incident, known: Known) 
     if reason := _first(replay.gather(_distrust(tracer, outcome, original))):
         raise Untrusted(reason)
     if outcome.finite:
-        return dataclasses.replace(unknown(blank, _NOT_REPRODUCED), kind="not_reproduced")
-    culprit = tracer.culprit() if original.symptom.kind != "exception" or outcome.raised_here else None
-    born = births(replay.gather(culprit.number if culprit else None), replay.gather(tracer.origins.senders))
+        return Diagnosis(dataclasses.replace(unknown(blank, _NOT_REPRODUCED), kind="not_reproduced"))
+    born = _births(replay, tracer, outcome)
     if not born:
-        return unknown(blank, "the replay failed too, but read no non-finite tensor on the way")
+        return Diagnosis(unknown(blank, "the replay failed too, but read no non-finite tensor on the way"))
     (owner, number), ranks = born[0], sorted({rank for rank, _ in born})
     symptom, changed = outcome.symptom or original.symptom, original.changed | outcome.written - original.restored
     finding = Finding(tracer, tracer.origins[number], symptom, changed) if owner == replay.rank else None
@@ -77,9 +85,10 @@ def diagnose(replay: Replay, original: Original, blank: Incident, known: Known) 
 
     first_look = from_owner(lambda it: it.explained(it.located(original.here, original.batch_indices, replay.module)))
     if first_look.phase == "unknown":
-        return first_look
+        return Diagnosis(first_look)
     if (earlier := known(first_look)) and not earlier.finite_in:
-        return dataclasses.replace(first_look, fails_in=earlier.fails_in)
+        repeat = dataclasses.replace(first_look, fails_in=earlier.fails_in, advice=earlier.advice, patch=earlier.patch)
+        return Diagnosis(repeat, from_owner(Finding.candidates))
     notes = (f"ranks {listed(ranks)} each had such a fault",) if len(ranks) > 1 else ()
     incident = dataclasses.replace(first_look, notes=notes)
     if incident.tensor is None:
@@ -87,7 +96,31 @@ def diagnose(replay: Replay, original: Original, blank: Incident, known: Known) 
     elif incident.phase == "input" and len(incident.samples) > 1 and original.symptom.kind != "exception":
         rows = _harmful_rows(replay, incident.samples, finding.origin.value if finding else None, symptom)
         incident = dataclasses.replace(incident, samples=rows)
-    return from_owner(lambda it: it.explained(incident))
+    explained, candidates, fields = from_owner(
+        lambda it: (it.explained(incident), it.candidates(incident.finite_in), it.fields())
+    )
+    proven = () if known(explained) else prove(replay, candidates, explained)
+    return Diagnosis(advice.complete(explained, proven, fields), candidates)
+
+
+def prove(replay: Replay, candidates: Sequence[Repair], incident: Incident) -> tuple[Repair, ...]:
+    """The repairs with which the step is finite: one of the ``candidates``, and one for each line that fails next."""
+
+    def of_the_next_culprit(repairs: tuple[Repair, ...]) -> tuple[Repair, ...]:
+        outcome = replay.run(observer=(tracer := Tracer(replay.module)), repairs=repairs)
+        born = _births(replay, tracer, outcome)
+        if not born or outcome.finite:
+            return ()
+        (owner, number), symptom = born[0], outcome.symptom or Symptom("exception", "")
+        finding = Finding(tracer, tracer.origins[number], symptom, frozenset()) if owner == replay.rank else None
+        return replay.gather(finding.candidates() if finding else ())[owner]
+
+    return proof.prove(replay, candidates, of_the_next_culprit, (incident.file, incident.line))
+
+
+def _births(replay: Replay, tracer: Tracer, outcome: Outcome) -> list[tuple[int, int]]:
+    culprit = tracer.culprit() if outcome.symptom is not None or outcome.raised_here else None
+    return births(replay.gather(culprit.number if culprit else None), replay.gather(tracer.origins.senders))
 
 
 def unknown(blank: Incident, reason: str) -> Incident:

@@ -4,7 +4,9 @@ import dataclasses
 
 from torch import nn
 
-from lightning_nanwatch.diagnosis import causes, story
+from lightning_nanwatch.diagnosis import causes, proof, story
+from lightning_nanwatch.diagnosis.forms.repair import Repair
+from lightning_nanwatch.diagnosis.forms.signs import Scene
 from lightning_nanwatch.diagnosis.graph import Origin, Value
 from lightning_nanwatch.diagnosis.outside import owner_of
 from lightning_nanwatch.diagnosis.protocols import Symptom
@@ -50,23 +52,41 @@ class Finding:
     def explained(self, incident: Incident) -> Incident:
         if incident.phase == "unknown":
             return incident
-        origin, hidden, forward = self.origin, self._hidden, self._tracer.forward_value(self.origin.value)
-        own_code = origin.value.site is not None and origin.value.site.in_derivative
-        if forward is not origin.value and not own_code and (earlier := self._tracer.origins.born_in(forward)):
-            origin, hidden = earlier, True  # the derivative fails where the value had failed unseen
-        clues = causes.Clues(origin, forward, incident.finite_in)
-        explanation = causes.explain(clues)
-        if hidden:
-            explanation = causes.behind_a_mask(clues, explanation)
-        notes = list(incident.notes)
+        scene, explanation = self._read(incident.finite_in)
+        origin, forward, notes = scene.clues.origin, scene.forward, list(incident.notes)
         if explanation.kind == "overflow" and (jump := story.first_jump(origin.value)):
             notes.append(jump)
         if self._changed:
             notes.append(f"the step writes to {listed(sorted(self._changed))}, which the replay saw as it was left")
-        cause = explanation.cause + _inputs(origin.value if own_code else forward)
+        cause = explanation.cause + _inputs(origin.value if self._is_in_own_derivative else forward)
         return dataclasses.replace(
             incident, kind=explanation.kind, cause=cause, advice=explanation.advice, notes=tuple(notes)
         )
+
+    def candidates(self, finite_in: tuple[str, ...] = ()) -> tuple[Repair, ...]:
+        """The stable forms that are worth a replay."""
+        return proof.candidates(self._read(finite_in)[0])
+
+    def fields(self) -> list[str]:
+        """The tensors of the batch that the failing operator's arguments descend from, nearest first."""
+        return story.fields(self._tracer.forward_value(self.origin.value))
+
+    @property
+    def _is_in_own_derivative(self) -> bool:
+        return self.origin.value.site is not None and self.origin.value.site.in_derivative
+
+    def _read(self, finite_in: tuple[str, ...]) -> tuple[Scene, causes.Explanation]:
+        origin, hidden, forward = self.origin, self._hidden, self._tracer.forward_value(self.origin.value)
+        earlier = (
+            None if forward is origin.value or self._is_in_own_derivative else self._tracer.origins.born_in(forward)
+        )
+        if earlier:
+            origin, hidden = earlier, True  # the derivative fails where the value had failed unseen
+        clues = causes.Clues(origin, forward, finite_in)
+        explanation = causes.explain(clues)
+        if hidden:
+            explanation = causes.behind_a_mask(clues, explanation)
+        return Scene(clues, explanation.kind, hidden), explanation
 
 
 def _at(incident: Incident, site: Site | None) -> Incident:

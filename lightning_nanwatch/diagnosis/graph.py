@@ -1,7 +1,7 @@
 """What a traced replay leaves behind: a graph of small records, and no tensors."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -86,7 +86,9 @@ class Origin:
     fed_by: "Origin | None" = None
     """The infinity that this operator made harmful."""
     rows: tuple[int, ...] = ()
-    hidden_by: Site | None = None
-    """The first operator of the forward pass whose result no longer showed these elements."""
+    carried_by: list[Value] = field(default_factory=list)
+    """The first few results of the forward pass that showed these elements after their birth."""
+    hidden_in: Value | None = None
+    """The first result of the forward pass that no longer showed them."""
     sent_as: Value | None = None
     """The first value that carried these elements into a collective."""

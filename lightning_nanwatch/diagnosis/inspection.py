@@ -6,6 +6,7 @@ from collections.abc import Collection
 from torch import nn
 
 from lightning_nanwatch.diagnosis import causes
+from lightning_nanwatch.diagnosis.advice import suggestion
 from lightning_nanwatch.diagnosis.diagnose import unknown
 from lightning_nanwatch.diagnosis.outside import Named, owner_of
 from lightning_nanwatch.incident import Incident
@@ -38,6 +39,6 @@ def inspect(module: nn.Module, found: list[tuple[int, Named]], blank: Incident, 
         samples=rows if named.phase == "input" else (),
         kind=explanation.kind,
         cause=explanation.cause,
-        advice=explanation.advice,
+        advice=suggestion(explanation.advice),
         notes=(*blank.notes, f"found by inspection, which cannot show that it reached the symptom: {why}"),
     )

@@ -23,6 +23,7 @@ from lightning_nanwatch.numerics.spans import (
 )
 
 PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "convolution"})
+_MOST_CARRIERS = 12
 _SUMS = frozenset({"sum", "mean", "linalg_vector_norm"})
 
 
@@ -74,6 +75,14 @@ class Origins:
             present = blame.origins_in(labels, values)
         value.origins = present
         return next(iter(present)) if len(present) == 1 else labels
+
+    def passed(self, value: Value, *, shown: Iterable[int], hidden: Iterable[int]) -> None:
+        """An operator of the forward pass has read the elements of these origins, and made ``value``."""
+        for number in shown:
+            if len(self._all[number].carried_by) < _MOST_CARRIERS:
+                self._all[number].carried_by.append(value)
+        for number in hidden:
+            self._all[number].hidden_in = self._all[number].hidden_in or value
 
     def take_rows_from(self, result: Any) -> None:
         """``linear`` folds the batch into other dimensions, and only its own result has the samples as rows again."""

@@ -8,6 +8,9 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lightning_nanwatch.diagnosis.forms.repair import Repair
+from lightning_nanwatch.diagnosis.forms.trial import Trial
+
 T = TypeVar("T")
 SymptomKind = Literal["loss", "gradient", "buffer", "output", "exception", "spike", "unchecked"]
 
@@ -104,8 +107,11 @@ class Replay(Protocol):
         observer: Observer | None = None,
         dtype: torch.dtype | None = None,
         edit_batch: Callable[[int, Any], None] | None = None,
+        repairs: tuple[Repair, ...] = (),
+        trial: Trial | None = None,
     ) -> Outcome:
         """Run the step, looking for a symptom of that kind, or of any kind.
 
-        ``edit_batch`` may change a copy of each micro-batch, which it gets with its position.
+        ``edit_batch`` may change a copy of each micro-batch, which it gets with its position. ``repairs`` are
+        put in force beside those of the run, and ``trial`` is told what the forms do.
         """

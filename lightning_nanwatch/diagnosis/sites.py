@@ -14,14 +14,19 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_nanwatch.base import torch_internals
+
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "contextlib")
 _OURS = __name__.partition(".")[0]
 _SPELLINGS = {
     **dict.fromkeys(["truediv", "itruediv", "rtruediv", "rdiv", "idiv", "true_divide", "divide"], "div"),
     **{prefix + name: name for prefix in "ir" for name in ("add", "sub", "mul", "pow", "matmul")},
+    **{f"arc{name}": f"a{name}" for name in ("cos", "sin", "tanh", "cosh", "tan2")},
     "getitem": "index",
     "setitem": "index_put",
 }
+_COMPILES = {"OptimizeContext": True, "DisableContext": False}
+"""The wrappers of ``torch.compile`` and ``torch.compiler.disable``, which stay on the stack when they do nothing."""
 # What people write to reach these kernels, for code in which the spelling cannot be observed.
 _USUAL_NAMES = {
     "addmm": "linear",
@@ -48,6 +53,10 @@ class Site:
     """Whether activation checkpointing is running the forward pass again."""
     in_derivative: bool = False
     """Whether this is the user's own code, called by autograd: a custom backward, or a hook."""
+    package: str | None = None
+    """The name under which ``file`` was imported."""
+    compiled: bool = False
+    """Whether ``torch.compile`` has this code when no replay is running it."""
 
     @property
     def source(self) -> str | None:
@@ -56,6 +65,24 @@ class Site:
     def __str__(self) -> str:
         module = f" in {self.module}" if self.module else ""
         return self.op + module + (f" ({os.path.basename(self.file)}:{self.line})" if self.file else "")
+
+
+@torch_internals.never_compiled
+def spelling_of(func: Any) -> str:
+    """The name of a function that a mode is given."""
+    return spelling(getattr(func, "__name__", ""))
+
+
+@functools.lru_cache(maxsize=4096)
+@torch_internals.never_compiled
+def spelling(name: str) -> str:
+    """One name for the function, the method and the symbol.
+
+    >>> spelling("__rtruediv__"), spelling("linalg_norm"), spelling("arccos_")
+    ('div', 'norm', 'acos')
+    """
+    name = name.partition(".")[0].strip("_").lower().removeprefix("linalg_").removeprefix("special_")
+    return _SPELLINGS.get(name, name)
 
 
 class Spelling(TorchFunctionMode):
@@ -67,11 +94,10 @@ class Spelling(TorchFunctionMode):
         self._on_result, self._on_export = on_result, on_export
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "").partition(".")[0].strip("_").lower()
-        name = name.removeprefix("linalg_").removeprefix("special_")
+        name = spelling_of(func)
         if name in ("numpy", "array", "tolist") and args:
             self._on_export(args[0])
-        self.name = None if name in ("", "backward", "grad", "get") else _SPELLINGS.get(name, name)
+        self.name = None if name in ("", "backward", "grad", "get") else name
         try:
             result = func(*args, **(kwargs or {}))
             self._on_result(result if self.name else None)
@@ -92,7 +118,7 @@ class Locator:
         self._names = {id(module): name for name, module in root.named_modules()}
 
     def here(self, spelled: str | None, kernel: str) -> Site:
-        module = place = own = functional = None
+        module = place = own = functional = imported_as = compiled = None
         recomputed = in_derivative = False
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
@@ -103,10 +129,12 @@ class Locator:
             if module is None and code.co_argcount and code.co_varnames[0] == "self":
                 module = self._names.get(id(frame.f_locals.get("self")))
             if package.partition(".")[0] not in (*_FRAMEWORKS, _OURS):
-                place = place or (code.co_filename, frame.f_lineno)
+                place, imported_as = place or (code.co_filename, frame.f_lineno), imported_as or package
                 own = own or (None if _is_installed(code.co_filename) else (code.co_filename, frame.f_lineno))
             elif place is None and package == "torch.nn.functional" and not code.co_name.startswith("_"):
                 functional = code.co_name if hasattr(torch.nn.functional, code.co_name) else functional
+            elif place is not None and compiled is None and package.endswith("dynamo.eval_frame"):
+                compiled = _COMPILES.get(type(frame.f_locals.get("self")).__name__)
             elif package == "torch.utils.checkpoint" and code.co_name in ("recompute_fn", "backward"):
                 recomputed = True
             elif package == "torch.autograd.graph" and code.co_name == "_engine_run_backward":
@@ -116,7 +144,7 @@ class Locator:
         file, line = place or (None, None)
         caller = f"{own[0]}:{own[1]}" if own and own != place else None
         op = spelled or functional or _USUAL_NAMES.get(kernel, kernel)
-        return Site(op, module, file, line, caller, recomputed, in_derivative)
+        return Site(op, module, file, line, caller, recomputed, in_derivative, imported_as, bool(compiled))
 
 
 def users_frame() -> FrameType | None:

@@ -55,6 +55,16 @@ def first_jump(culprit: Value) -> str | None:
     return jump
 
 
+def fields(value: Value) -> list[str]:
+    """The tensors of the batch that a value descends from, nearest first."""
+    found, seen = [value], {value}
+    for each in found:
+        fresh = dict.fromkeys(operand.maker for operand in each.operands if operand.maker not in seen)
+        seen.update(fresh)
+        found.extend(fresh)
+    return list(dict.fromkeys(each.name for each in found if each.phase == "input" and each.name))
+
+
 def _label(value: Value) -> str:
     if value.name is not None or value.site is None:
         return value.name or "unknown"

@@ -198,8 +198,7 @@ class Tracer(torch_internals.TorchDispatchMode):
                 shown |= value.origins
             self._provenance.write(values, value, labels)
         if floats and phase == "forward":
-            for number in origins - shown:
-                self.origins[number].hidden_by = self.origins[number].hidden_by or site
+            self.origins.passed(value, shown=origins & shown, hidden=origins - shown)
 
     def _completes_a_collective(self, target: Tensor, source: Any) -> bool:
         """Gloo fills some outputs only when they are waited for, from a tensor of its own."""
@@ -225,7 +224,9 @@ class Tracer(torch_internals.TorchDispatchMode):
         # The stack ends at autograd's engine. What lay beyond it is known from the forward pass.
         site = dataclasses.replace(site, module=first.module if site.module is None else site.module)
         if site.file is None:
-            site = dataclasses.replace(site, file=first.file, line=first.line, caller=first.caller)
+            site = dataclasses.replace(
+                site, file=first.file, line=first.line, caller=first.caller, package=first.package
+            )
         return ("forward", None, site) if site.recomputed else ("backward", forward, site)
 
     def _read_inputs(self, call: Call, site: Site, *, recheck: bool) -> tuple[tuple[Operand, ...], list[Taint]]:

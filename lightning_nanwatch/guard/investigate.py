@@ -8,7 +8,8 @@ import torch
 
 from lightning_nanwatch.diagnosis import inspection
 from lightning_nanwatch.diagnosis.budget import MOST_IN_WINDOW, WINDOW, ReplayBudget
-from lightning_nanwatch.diagnosis.diagnose import Known, Original, Untrusted, diagnose, unknown
+from lightning_nanwatch.diagnosis.diagnose import Diagnosis, Known, Original, Untrusted, diagnose, unknown
+from lightning_nanwatch.diagnosis.forms.repair import Repair
 from lightning_nanwatch.diagnosis.healer import healed_outcome
 from lightning_nanwatch.diagnosis.outside import Named, named_tensors
 from lightning_nanwatch.diagnosis.protocols import Symptom
@@ -21,6 +22,7 @@ from lightning_nanwatch.replay.replayer import Replay, Replayer
 from lightning_nanwatch.state.record import Record
 
 _DEVICE_FAILURES = ("out of memory", "can't allocate memory", "CUDA error", "CUBLAS_STATUS", "device-side assert")
+_MOST_CULPRITS = 100
 _SPEAKS_OF_NAN = re.compile(r"\b(nans?|infs?|(non-?|in)?finite)\b", re.IGNORECASE)
 
 
@@ -32,6 +34,11 @@ class Investigator:
         self._loop, self._known = loop, known
         self._budget = ReplayBudget()
         self._harmless: set[str] = set()
+        self._candidates: dict[Hashable, tuple[Repair, ...]] = {}
+
+    def candidates(self, incident: Incident) -> tuple[Repair, ...]:
+        """The stable forms that this culprit called for when it was last traced."""
+        return self._candidates.get(incident.key, ())
 
     def replay_of(self, records: Sequence[Record], fault: Fault | None = None) -> Replay | None:
         """``None`` if some rank may not run these batches again."""
@@ -120,11 +127,20 @@ class Investigator:
             fault.symptom, here, indices, fault.losses, changed, fault.spoiled, spreads, undone.restored_weights
         )
         try:
-            incident = diagnose(replay, original, blank, self._known)
+            diagnosis = diagnose(replay, original, blank, self._known)
+            incident = self._remember(diagnosis)
         except Untrusted as reason:
             incident = self._inspect(records, changed | fault.innocent, blank, here, str(reason))
         self._budget.spend(signature, self.clock, incident)
         return incident
+
+    def _remember(self, diagnosis: Diagnosis) -> Incident:
+        self._candidates.pop(diagnosis.incident.key, None)
+        if diagnosis.candidates:
+            self._candidates[diagnosis.incident.key] = diagnosis.candidates
+        if len(self._candidates) > _MOST_CULPRITS:
+            del self._candidates[next(iter(self._candidates))]
+        return diagnosis.incident
 
     def _inspect(
         self, records: Sequence[Record], excused: frozenset[str], blank: Incident, here: Incident, why: str
@@ -158,7 +174,15 @@ class Investigator:
         inputs = [named for record in records for named in _batch_tensors(record)]
         bad_inputs = tuple(self.ranks.gather(frozenset(named.name for named in inspection.suspects(inputs))))
         stage = records[0].place.stage
-        return stage, self._loop.precision.name, fault.symptom, fault.bad_gradients, fault.rank, bad_inputs
+        return (
+            stage,
+            self._loop.precision.name,
+            tuple(self.replayer.repairs),
+            fault.symptom,
+            fault.bad_gradients,
+            fault.rank,
+            bad_inputs,
+        )
 
 
 def _batch_tensors(record: Record) -> list[Named]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from lightning_nanwatch.diagnosis.forms.repair import Repair
 from lightning_nanwatch.replay.widening import Setting
 from lightning_nanwatch.state.record import Portion
 
@@ -17,12 +18,15 @@ class Change:
     """Other values for parameters and buffers."""
     portions: Mapping[int, Portion | None] | None = None
     """Other batches, by position in the step. ``None`` leaves one out. If any rank has some, all have a mapping."""
+    repairs: tuple[Repair, ...] = ()
+    """Stable forms in place of some calls, beside those that are in force."""
 
     def __str__(self) -> str:
         parts = [
             str(self.setting or ""),
             "other weights" if self.weights else "",
             "fewer records" if self.portions else "",
+            *(f"a stable form of {each.spots[0]}" for each in self.repairs),
         ]
         return " and ".join(filter(None, parts))
 

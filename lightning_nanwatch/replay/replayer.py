@@ -1,5 +1,6 @@
 """Whether a recorded step may be run again, and the ``Replay`` that runs it."""
 
+import functools
 import os
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nanwatch.base.ranks import OutOfStep, Ranks
+from lightning_nanwatch.diagnosis.forms.mode import Repairing
+from lightning_nanwatch.diagnosis.forms.repair import Repair, superseded
+from lightning_nanwatch.diagnosis.forms.trial import Trial
 from lightning_nanwatch.diagnosis.protocols import Observer, Outcome, SymptomKind
 from lightning_nanwatch.diagnosis.sites import outermost
 from lightning_nanwatch.replay import widening
@@ -29,6 +33,8 @@ _OWN_FOLDERS = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path
 class Replayer:
     def __init__(self, loop: Loop, survey: Survey, ranks: Ranks, *, allowed: bool) -> None:
         self.ranks = ranks
+        self.repairs: Sequence[Repair] = ()
+        """Those that are in force, as they are in every replay."""
         self._loop, self._survey, self._allowed = loop, survey, allowed
 
     def obstacle_here(self, records: Sequence[Record]) -> str | None:
@@ -48,7 +54,7 @@ class Replayer:
 
     def of(self, records: Sequence[Record], weights: Mapping[Tensor, Tensor] | None = None) -> "Replay":
         """``weights`` are those that the step saw, if they have moved since."""
-        return Replay(self._loop, self._survey, self.ranks, records, weights or {})
+        return Replay(self._loop, self._survey, self.ranks, records, weights or {}, tuple(self.repairs))
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,8 @@ class Replay:
     ranks: Ranks
     records: Sequence[Record]
     weights: Mapping[Tensor, Tensor]
+    repairs: tuple[Repair, ...] = ()
+    """Those that were in force when the step ran."""
     written: set[str] = field(default_factory=set)
     """The parameters that the step has been seen to write, in any run so far."""
 
@@ -94,11 +102,16 @@ class Replay:
         dtype: torch.dtype | None = None,
         edit_batch: Callable[[int, Any], None] | None = None,
         change: Change = NO_CHANGE,
+        repairs: tuple[Repair, ...] = (),
+        trial: Trial | None = None,
     ) -> Outcome:
-        change = Change(Setting(dtype)) if dtype else change
+        if dtype or repairs:
+            change = Change(Setting(dtype) if dtype else None, repairs=repairs)
         sandbox, first, error = self.sandbox(), self.records[0], None
         setting = change.setting or self._own_setting
         take = Take(self.loop, self.survey, self.ranks, sandbox.journal, looking_for, observer, change, setting)
+        if in_force := superseded(self.repairs, change.repairs):
+            take.modes.append(functools.partial(Repairing, in_force, trial))
         with torch.inference_mode(first.inference_mode), torch.set_grad_enabled(first.grad_enabled):
             with sandbox.entered(first.state, {**self.weights, **change.weights}) as patches:
                 is_whole = False

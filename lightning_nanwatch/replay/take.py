@@ -45,6 +45,8 @@ class Take:
         self.symptom: Symptom | None = None
         self.spoiled: frozenset[str] = frozenset()
         self.lockstep = Lockstep(ranks, observer, checks_sizes=change.portions is not None)
+        self.modes: list[Callable[[], contextlib.AbstractContextManager[Any]]] = []
+        """Each batch runs in a new one of each. They lie under the observer, which sees calls as written."""
         self._loop, self._survey, self._ranks, self._journal = loop, survey, ranks, journal
         self._looking_for, self._observer, self._change, self._setting = looking_for, observer, change, setting
         self._widens = setting is not None and loop.precision.has_half_weights
@@ -72,6 +74,8 @@ class Take:
                     self._observer.begin_batch(batch, record.state.tensors)
                 record.randomness.restore()
                 local.enter_context(self._journal)
+                for mode in self.modes:
+                    local.enter_context(mode())
                 if self._observer:
                     local.enter_context(self._observer.watching())
                 if self._ranks.has_peers:

@@ -21,6 +21,7 @@ from lightning_nanwatch import (
     NanWatch,
     NonFiniteError,
     NumericsLogger,
+    OperatorRepair,
     PrecisionFallback,
     Rollback,
     StepSkipper,
@@ -35,6 +36,7 @@ CALLBACKS = [
     GradNormLogger,
     NumericsLogger,
     Rollback,
+    OperatorRepair,
 ]
 
 

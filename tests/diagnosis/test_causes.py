@@ -54,7 +54,7 @@ def input_too_large_for_autocast(model, x, y):
     return F.mse_loss(model.body[2](model.body[0](x)), y)  # here
 
 
-@fault(put(-200.0), "exp", "overflow", "clamp the exponent", cause="hides it")
+@fault(put(-200.0), "exp", "overflow", "mask before the operator", cause="hides it")
 def sigmoid_by_hand(model, x, y):
     decay = torch.exp(-(model.body(x) + x))  # here
     return F.mse_loss(1 / (1 + decay), y)
@@ -94,22 +94,22 @@ def square_rounded_to_zero(model, x, y):
     return (model.body(x) * square / square).mean()  # here
 
 
-@fault(put(-2.0, into="y"), "log", "domain", "clamp_min", cause="log(-2) is nan")
+@fault(put(-2.0, into="y"), "log", "domain", "why batch[1] holds", cause="log(-2) is nan")
 def log_of_a_negative(model, x, y):
     return F.mse_loss(model.body(x), y.log())  # here
 
 
-@fault(put(-1e-7, into="y"), "sqrt", "domain", "clamp_min", cause="sqrt(-1e-7)")
+@fault(put(-1e-7, into="y"), "sqrt", "domain", "eps inside the root", cause="sqrt(-1e-7)")
 def root_of_a_negative(model, x, y):
     return F.mse_loss(model.body(x), y.sqrt())  # here
 
 
-@fault(put(-2.0, into="y"), "pow", "domain", "abs(x)**p")
+@fault(put(-2.0, into="y"), "pow", "domain", "would hide the mistake")
 def fractional_power_of_a_negative(model, x, y):
     return F.mse_loss(model.body(x), y**0.3)  # here
 
 
-@fault(put(2.002, into="y"), "acos", "domain", "-1 + eps")
+@fault(put(2.0000005, into="y"), "acos", "domain", "-1 + eps")
 def acos_past_one(model, x, y):
     return F.mse_loss(model.body(x), torch.acos(y / 2))  # here
 
@@ -139,7 +139,7 @@ def variance_of_one(model, x, y):
     return model.body(x)[y[:, 0] > 0].var(0).sum()  # here
 
 
-@fault(zero_row, "softmax", "masked_softmax", "finfo", cause="1 row")
+@fault(zero_row, "softmax", "masked_softmax", "weights 0", cause="1 row")
 def row_masked_by_fill(model, x, y):
     scores = model.body(x).masked_fill(y == 0, -INF)
     return scores.softmax(1)[:, 0].mean()  # here
@@ -151,7 +151,7 @@ def row_masked_by_log_of_zero(model, x, y):
     return scores.log_softmax(1)[:, 0].mean()  # here
 
 
-@fault(put(0.0, into="y", at=(2, 0)), "softmax", "masked_softmax", "finfo")
+@fault(put(0.0, into="y", at=(2, 0)), "softmax", "masked_softmax", "weights 0")
 def row_masked_by_two_masks_together(model, x, y):
     future = torch.full((6, 3), -INF).triu(-1)
     future[:, 0] = 0
@@ -230,7 +230,7 @@ def born_in_numpy(model, x, y):
     return F.mse_loss(model.body(x), target)
 
 
-@fault(put(-1.0, into="y"), "log", "domain", "clamp_min")
+@fault(put(-1.0, into="y"), "log", "domain", "would hide the mistake")
 def carried_by_a_python_number(model, x, y):
     weight = y.log().mean().item()  # here
     return F.mse_loss(model.body(x), y) * weight

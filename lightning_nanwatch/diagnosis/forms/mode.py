@@ -1,0 +1,100 @@
+"""Put repairs in force, for a live batch or a replay: a function mode that knows the line from which it is called."""
+
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.diagnosis.forms import log_space, sixteen_bits
+from lightning_nanwatch.diagnosis.forms.invocation import Invocation, opened
+from lightning_nanwatch.diagnosis.forms.repair import Repair, Spot
+from lightning_nanwatch.diagnosis.forms.table import FORMS
+from lightning_nanwatch.diagnosis.forms.trial import Trial
+from lightning_nanwatch.diagnosis.sites import spelling_of, users_frame
+
+_RUNS_AUTOGRAD = frozenset({"backward", "grad"})
+
+
+class Repairing(TorchFunctionMode):
+    """For one batch. In a ``trial``, each replaced call also runs as it was written, to be compared."""
+
+    def __init__(
+        self,
+        repairs: Sequence[Repair],
+        trial: Trial | None = None,
+        on_error: Callable[[Exception], None] | None = None,
+    ) -> None:
+        """With ``on_error``, a form that raises gives way to the call as it was written."""
+        super().__init__()
+        self._trial, self._on_error, self._logs = trial, on_error, log_space.LogSpace()
+        self._at: dict[tuple[str, int], list[tuple[Repair, Spot]]] = {}
+        self._ops = set(_RUNS_AUTOGRAD)
+        for repair in repairs:
+            for spot in repair.spots:
+                self._at.setdefault((spot.file, spot.line), []).append((repair, spot))
+                self._ops |= {spot.op, *FORMS[repair.form].ops}
+            if FORMS[repair.form].compute is None:
+                self._ops |= log_space.FOLLOWED | log_space.SOURCES
+
+    @torch_internals.never_compiled
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or (op := spelling_of(func)) not in self._ops:
+            return func(*args, **kwargs)
+        if torch_internals.in_compiled_code() or torch_internals.is_recording() or kwargs.get("out") is not None:
+            return func(*args, **kwargs)
+        if op in _RUNS_AUTOGRAD:  # a checkpoint's recomputation has to be repaired as its first pass was
+            return opened(self, func, types, args, kwargs)
+        frame = users_frame()
+        here = self._at.get((frame.f_code.co_filename, frame.f_lineno), []) if frame else []
+        if not here and not self._logs:
+            return func(*args, **kwargs)
+        call = Invocation.of(func, op, args, kwargs)
+        for repair, spot in here:
+            if frame and (result := self._attempt(self._replaced, call, repair, spot, frame)) is not None:
+                return result
+        if any(spot.op == op and op not in _own_ops(repair, spot) for repair, spot in here):
+            return opened(self, func, types, args, kwargs)
+        result = func(*args, **kwargs)
+        if op in log_space.SOURCES and any(FORMS[repair.form].compute is None for repair, _ in here):
+            self._attempt(self._logs.begin, call, result)
+        elif op in log_space.FOLLOWED and self._logs:
+            self._attempt(self._logs.follow, call, result)
+        return result
+
+    def _attempt(self, work: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return work(*args)
+        except Exception as error:
+            # Checkpointing ends a recomputation with an exception of its own.
+            if self._on_error is None or type(error).__module__ == "torch.utils.checkpoint":
+                raise
+            self._on_error(error)
+            return None
+
+    def _replaced(self, given: Invocation, repair: Repair, spot: Spot, frame: FrameType) -> Tensor | None:
+        form, is_first = FORMS[repair.form], spot is repair.spots[0]
+        if given.op not in _own_ops(repair, spot) or given.op in log_space.SOURCES and form.compute is None:
+            return None
+        call = given.out_of_place() if given.is_in_place else given
+        if form.compute is None:
+            result = self._logs.log(given) if not given.is_in_place else None
+        elif form.compute is sixteen_bits.widen and not is_first:
+            result = sixteen_bits.narrow_again(call, repair)
+        else:
+            result = form.compute(call, repair)
+        if not isinstance(result, Tensor):
+            return None
+        if self._trial is not None:
+            self._trial.note(call, result, repair, spot, frame)
+        return given.x.copy_(result) if given.is_in_place else result
+
+
+def _own_ops(repair: Repair, spot: Spot) -> frozenset[str]:
+    """The calls that the form takes itself. Any other that a spot names has one of these inside."""
+    form = FORMS[repair.form]
+    return (form.ops | log_space.SOURCES if form.compute is None else form.ops) or frozenset({spot.op})

@@ -1,0 +1,100 @@
+"""Which stable form goes in place of which calls. It holds no tensor, so that it can be sent and stored."""
+
+import dataclasses
+import linecache
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_nanwatch.diagnosis.sites import Site
+
+
+@dataclass(frozen=True)
+class Spot:
+    """The calls of one operator at one line."""
+
+    op: str
+    file: str
+    line: int
+    source: str | None = None
+    package: str | None = None
+    """The name under which the file was imported. It finds the file again when the project has moved."""
+
+    @classmethod
+    def of(cls, site: Site | None) -> "Spot | None":
+        if site is None or site.file is None or site.line is None:
+            return None
+        return cls(site.op, site.file, site.line, site.source, site.package)
+
+    def found_again(self) -> "Spot | None":
+        """The same line in this process, also if lines above it have come or gone. ``None`` if it has changed."""
+        imported = getattr(sys.modules.get(self.package or ""), "__file__", None)
+        file = imported if imported and os.path.basename(imported) == os.path.basename(self.file) else self.file
+        linecache.checkcache(file)
+        lines = [number for number, text in enumerate(linecache.getlines(file), 1) if text.strip() == self.source]
+        if self.line not in lines and len(lines) != 1:
+            return None
+        return dataclasses.replace(self, file=file, line=self.line if self.line in lines else lines[0])
+
+    def __str__(self) -> str:
+        return f"{self.op} at {self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Repair:
+    """One stable form at one line."""
+
+    form: str
+    """Its name in the table of forms."""
+    spots: tuple[Spot, ...]
+    """The call that is replaced, and then any others that the form has to take part in."""
+    dtype: str = "float32"
+    """The coarsest that the argument has been through, which says what counts as rounding."""
+    slack: float = 0.0
+    """How far past the edge of its domain rounding can take the argument."""
+    is_compiled: bool = False
+    """Whether the line is in code that ``torch.compile`` has been given."""
+    patch: str | None = None
+    """The edit that makes the repair needless, if one could be written."""
+
+    @property
+    def op(self) -> str:
+        return self.spots[0].op
+
+    @property
+    def file(self) -> str:
+        return self.spots[0].file
+
+    @property
+    def line(self) -> int:
+        return self.spots[0].line
+
+    @property
+    def narrow(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """A newer repair takes the place of one with the same key."""
+        return self.form, self.op, self.file, self.line
+
+    def found_again(self) -> "Repair | None":
+        """``None`` if one of its lines has changed."""
+        spots = tuple(filter(None, (spot.found_again() for spot in self.spots)))
+        return dataclasses.replace(self, spots=spots) if len(spots) == len(self.spots) else None
+
+    def to_primitives(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_primitives(cls, stored: Mapping[str, Any]) -> "Repair":
+        return cls(**{**stored, "spots": tuple(Spot(**spot) for spot in stored["spots"])})
+
+
+def superseded(old: Sequence[Repair], new: Sequence[Repair]) -> list[Repair]:
+    """All of them, with each new one in the place of an old one that has its key."""
+    return list({each.key: each for each in (*old, *new)}.values())

@@ -1,0 +1,146 @@
+"""What in a traced failure calls for each form. A sign only proposes: a replay decides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lightning_nanwatch.diagnosis import causes, rounding
+from lightning_nanwatch.diagnosis.forms import edges, log_space
+from lightning_nanwatch.diagnosis.graph import Value
+from lightning_nanwatch.numerics.spans import HALVES
+
+_NEVER = frozenset({"bad_data", "bad_state", "outside_torch", "constant", "empty_reduction", "ctc_lengths"})
+_TO_A_LOG = causes.MOVES | {"add", "sub", "rsub", "mul", "div", "reciprocal", "pow", "sum", "mean"}
+_SQUARES = frozenset({"pow", "mul", "linalg_vector_norm", "var", "std", "mse_loss"})
+_BACK_IN_RANGE = frozenset({"rsqrt", "sqrt", "div", "reciprocal", "log"})
+_PRODUCTS = frozenset({"mul", "div", "pow"})
+_ELEMENTWISE = (
+    frozenset({"exp", "exp2", "expm1", "sinh", "cosh", "rsqrt", "reciprocal", "acosh", "logit", "erfinv", "lgamma"})
+    | {"xlogy", "square", *log_space.BASES}
+    | edges.ROOTS
+    | edges.ARCS
+    | _PRODUCTS
+)
+_CHOOSES = frozenset({"minimum", "maximum", "min", "max", "amin", "amax", "relu", "sigmoid", "tanh"})
+
+
+@dataclass(frozen=True)
+class Scene:
+    clues: causes.Clues
+    kind: str
+    is_hidden: bool
+    """Whether the loss never showed the value, which came back in the gradients."""
+
+    @property
+    def forward(self) -> Value:
+        return self.clues.forward
+
+    @property
+    def is_slope(self) -> bool:
+        """Whether the operator's value was finite, and a derivative was not."""
+        return self.forward is not self.clues.value
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether no formula is at fault, or the fault is in code that autograd or the optimizer calls."""
+        site = self.clues.value.site
+        return self.kind in _NEVER or self.forward.phase != "forward" or site is None or site.in_derivative
+
+
+@dataclass(frozen=True)
+class Match:
+    values: tuple[Value, ...]
+    """The results of the calls that the form takes part in, the replaced one first."""
+    slack: float = 0.0
+
+
+def log_of(source: str, *through: str) -> Callable[[Scene], list[Match]]:
+    """A logarithm whose argument comes from ``source``, by way of one of ``through`` if there are any."""
+
+    def sign(scene: Scene) -> list[Match]:
+        later = scene.clues.origin.carried_by if scene.clues.evidence.worst == "inf" else []
+        log = next((each for each in (scene.forward, *later) if each.kernel in log_space.BASES), None)
+        if log is None or rounding.is_far_outside(scene.clues.origin):
+            return []
+        way = list(log.ancestors(_TO_A_LOG))
+        sources = [each for each in way if each.kernel == source]
+        between = [each for each in way if not set(each.ancestors(_TO_A_LOG)).isdisjoint(sources)]
+        is_by_way = not through or any(each.kernel in through for each in between)
+        return [Match((log, *sources))] if sources and is_by_way else []
+
+    return sign
+
+
+def root(scene: Scene) -> list[Match]:
+    return _at_the_edge(scene) if scene.forward.kernel in edges.ROOTS else []
+
+
+def arc(scene: Scene) -> list[Match]:
+    return _at_the_edge(scene) if scene.forward.kernel in edges.ARCS else []
+
+
+def slope_of(*kernels: str) -> Callable[[Scene], list[Match]]:
+    return lambda scene: [Match((scene.forward,))] if scene.is_slope and scene.forward.kernel in kernels else []
+
+
+def masked_row(scene: Scene) -> list[Match]:
+    site = scene.forward.site
+    is_sum = site is not None and site.op == "logsumexp" and (scene.is_slope or scene.is_hidden)
+    return [Match((scene.forward,))] if scene.kind == "masked_softmax" or is_sum else []
+
+
+def discarded(scene: Scene) -> list[Match]:
+    """First the failing call alone, then with the products that carry its value on to the mask."""
+    origin, site = scene.clues.origin, scene.forward.site
+    if not scene.is_hidden or site is None or site.op not in _ELEMENTWISE:
+        return []
+    hider = origin.hidden_in
+    saturates = hider is not None and (hider.kernel in _CHOOSES or _is_negligible_quotient(scene.forward, hider))
+    if not saturates and not causes.is_selected_away(origin):
+        return []
+    products = [each for each in origin.carried_by if each.site and each.site.op in _ELEMENTWISE]
+    return [Match((scene.forward,)), *([Match((scene.forward, *products))] if products else [])]
+
+
+def lost_eps(scene: Scene) -> list[Match]:
+    found = causes.lost_eps(scene.clues) if scene.kind == "eps_underflow" else None
+    return _widened(found[0], scene.forward) if found else []
+
+
+def lost_square(scene: Scene) -> list[Match]:
+    if scene.kind == "overflow" and not scene.is_slope:
+        near = [scene.forward, *(scene.forward.ancestors(causes.MOVES, 2) if scene.forward.kernel == "sum" else ())]
+        end = next((each for each in scene.clues.origin.carried_by if each.kernel in _BACK_IN_RANGE), None)
+        end = end or scene.clues.origin.hidden_in
+    elif scene.clues.at_a_pole and scene.kind != "discarded_branch":
+        way = scene.forward.ancestors(causes.MOVES | {"sum", "mean", "sqrt"})
+        near, end = [each for each in way if each.span.low == 0], scene.forward
+    else:
+        return []
+    square = next((each for each in near if _is_square(each)), None)
+    return _widened(square, end) if square else []
+
+
+def _at_the_edge(scene: Scene) -> list[Match]:
+    origin = scene.clues.origin
+    if scene.kind == "overflow" and not scene.is_slope or rounding.is_far_outside(origin):
+        return []
+    return [Match((scene.forward,), rounding.slack(scene.forward))]
+
+
+def _is_negligible_quotient(value: Value, hider: Value) -> bool:
+    """As in ``x / (1 + exp(-x))``, where the true result and its slope are too small to tell from 0."""
+    if not value.kernel.startswith("exp") or hider.kernel not in ("div", "reciprocal"):
+        return False
+    return hider.kernel == "reciprocal" or hider.operands[0].span.peak < (64 if value.dtype.itemsize < 4 else 1e20)
+
+
+def _is_square(value: Value) -> bool:
+    is_product = value.kernel == "mul" and len(value.operands) == 2
+    return value.kernel in _SQUARES - {"mul"} or is_product
+
+
+def _widened(start: Value, end: Value | None) -> list[Match]:
+    if start.dtype not in HALVES:
+        return []
+    is_apart = end is not None and end.site != start.site
+    return [Match((start,)), *([Match((start, end))] if end and is_apart else [])]

@@ -1,0 +1,242 @@
+"""A culprit that recurs gets a stable form at its line, and nothing else does."""
+
+import importlib.util
+import pickle
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kit import NAN, Toy, assert_same, batches, fit, fp16, is_finite, marked_line, put, scalars, texts
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_nanwatch import NanDetector, NanWatch, NonFiniteError, OperatorRepair, StepSkipper
+from lightning_nanwatch.diagnosis.forms import table
+
+LIBRARY = """\
+def size(model, x, y):
+    energy = (model.body(x) * y).square().sum(1)
+    return energy.sqrt().mean()
+"""
+
+
+def zero_row(x, y):
+    y[2] = 0
+
+
+def failing(first=2, count=12):
+    return batches(zero_row, bad=range(first, count), count=count)
+
+
+def size(model, x, y):
+    return (model.body(x) * y).square().sum(1).sqrt().mean()  # here
+
+
+def mended(model, x, y):
+    energy = (model.body(x) * y).square().sum(1)
+    return energy.where(energy > 0, 1).sqrt().where(energy > 0, 0).mean()
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    def install(text, folder="site-packages"):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (path := tmp_path / folder / "geometry.py").write_text(text)
+        module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("geometry", path))
+        exec(compile(text, str(path), "exec"), vars(module))
+        monkeypatch.setitem(sys.modules, "geometry", module)
+        return module
+
+    return install
+
+
+def test_from_the_third_strike_the_run_is_that_of_the_mended_formula():
+    repaired = fit(Toy(size), failing(), repair := OperatorRepair())
+    assert_same(repaired, fit(Toy(mended), [batch for at, batch in enumerate(failing()) if at not in (2, 3)]))
+    assert [(each.form, each.op, each.file, each.line) for each in repair.repairs] == [
+        ("root", "sqrt", __file__, marked_line(size))
+    ]
+    assert repaired.global_step == 12
+
+
+@pytest.mark.parametrize(("bad", "count"), [([2, 5], 8), ([2, 5, 102], 104)])
+def test_stray_failures_are_skipped_whole(bad, count):
+    watched = fit(Toy(size), batches(zero_row, bad=bad, count=count), repair := OperatorRepair())
+    assert_same(watched, fit(Toy(size), batches(zero_row, bad=bad, count=count, without_bad=True)))
+    assert repair.repairs == []
+
+
+def test_a_repair_is_announced_with_its_edit_and_logged(caplog):
+    logger = TensorBoardLogger("logs")
+    fit(Toy(size), failing(), watch := NanWatch(), logger=logger, log_every_n_steps=1)
+    (incident,) = watch.incidents
+    assert (incident.outcome, incident.count) == ("repaired", 3)
+    assert ".clamp_min(1e-12).sqrt()" in incident.patch and incident.patch in incident.action
+    assert "repaired for the rest of the run" in caplog.text
+    assert "is repaired" in texts(logger.log_dir, "nanwatch/action")[-1]
+    assert scalars(logger.log_dir, "nanwatch/repairs")[11] == 1
+
+
+@pytest.mark.parametrize("options", [lambda: {"accumulate_grad_batches": 2}, lambda: fp16(4.0)])
+def test_it_works_under_accumulation_and_behind_a_scaler(options):
+    fit(model := Toy(size), failing(count=16), watch := NanWatch(), **options())
+    assert [(each.outcome, each.count) for each in watch.incidents] == [("repaired", 3)] and is_finite(model)
+
+
+def test_every_pass_of_a_manual_step_is_repaired():
+    class Manual(Toy):
+        def training_step(self, batch, batch_idx):
+            for _ in range(2):
+                self.optimizers().zero_grad()
+                self.manual_backward(self.loss(*batch))
+                self.optimizers().step()
+
+    model = Manual(size)
+    model.automatic_optimization = False
+    fit(model, failing(), watch := NanWatch())
+    assert [(each.outcome, each.count) for each in watch.incidents] == [("repaired", 3)]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_line_under_activation_checkpointing_is_repaired(reentrant):
+    def objective(model, x, y):
+        return checkpoint(lambda h: (h * y).square().sum(1).sqrt(), model.body(x), use_reentrant=reentrant).mean()
+
+    fit(Toy(objective), failing(), watch := NanWatch())
+    assert [(each.outcome, each.count) for each in watch.incidents] == [("repaired", 3)]
+
+
+def test_validation_has_the_repair_too():
+    class Validates(Toy):
+        def loss(self, x, y):
+            return -(self.body(x) - 200 * (y == 0)).sigmoid().log().mean()
+
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", self.loss(*batch))
+
+    finished = fit(Validates(), failing(), OperatorRepair(), validation=failing(0, 2))
+    assert finished.callback_metrics["val_loss"].isfinite()
+
+
+def test_a_later_failure_is_replayed_with_the_repair_in_force():
+    def objective(model, x, y):
+        return size(model, x, y) + (model.body(x) * x[:, :1]).abs().sum(1).pow(0.3).mean()
+
+    data = failing()
+    data[8][0][4] = 0
+    fit(Toy(objective), data, watch := NanWatch())
+    assert [(each.op, each.outcome) for each in watch.incidents] == [("sqrt", "repaired"), ("pow", "skipped")]
+
+
+def test_an_argument_that_goes_far_outside_later_is_not_hidden_by_the_repair():
+    data = failing()
+    data[8][1][3] = -5
+    fit(Toy(lambda model, x, y: (model.body(x).exp() * y).sqrt().mean()), data, watch := NanWatch())
+    assert [(each.kind, each.outcome) for each in watch.incidents] == [
+        ("singular_derivative", "repaired"),
+        ("domain", "skipped"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("objective", "spoil"),
+    [
+        (lambda model, x, y: F.mse_loss(model.body(x), y / y.std(1, keepdim=True)), zero_row),
+        (lambda model, x, y: F.mse_loss(model.body(x), y.sqrt()), put(-2.0, into="y")),
+        (size, put(NAN)),
+    ],
+)
+def test_zero_over_zero_a_wrong_argument_and_bad_data_are_never_repaired(objective, spoil):
+    with pytest.raises(NonFiniteError, match="steps in a row"):
+        fit(Toy(objective), batches(spoil, bad=range(12), count=12), repair := OperatorRepair())
+    assert repair.repairs == []
+
+
+@pytest.mark.parametrize(
+    ("callbacks", "count"),
+    [(lambda: [NanWatch(), StepSkipper(max_consecutive=2)], 2), (lambda: [NanWatch(without=["StepSkipper"])], 1)],
+)
+def test_a_run_that_would_end_before_the_third_strike_is_repaired_at_once(callbacks, count):
+    fit(Toy(size), failing(), *(given := callbacks()))
+    assert [(each.outcome, each.count) for each in given[0].incidents] == [("repaired", count)]
+
+
+def test_without_replays_nothing_is_repaired():
+    with pytest.raises(NonFiniteError):
+        fit(Toy(size), failing(), repair := OperatorRepair(), NanDetector(replay=False))
+    assert repair.repairs == []
+
+
+def test_a_line_in_a_library_is_repaired_and_no_file_is_edited(library):
+    module = library(LIBRARY)
+    fit(Toy(module.size), failing(), repair := OperatorRepair())
+    assert [(each.file, each.line) for each in repair.repairs] == [(module.__file__, 3)]
+    with open(module.__file__) as file:
+        assert file.read() == LIBRARY
+
+
+@pytest.mark.parametrize(("text", "folder"), [(LIBRARY, "site-packages"), ("import math\n" + LIBRARY, "elsewhere")])
+def test_a_resumed_run_keeps_its_repair_also_if_the_line_has_moved(library, text, folder, caplog):
+    fit(Toy(library(LIBRARY).size), failing(), NanWatch()).save_checkpoint("saved.ckpt")
+    assert len(torch.load("saved.ckpt", weights_only=True)["callbacks"]["OperatorRepair"]["repairs"]) == 1
+    caplog.clear()
+    fit(Toy(library(text, folder).size), failing(), watch := NanWatch(), ckpt_path="saved.ckpt", max_epochs=2)
+    assert [each.count for each in watch.incidents] == [3] and "was repaired earlier" in caplog.text
+
+
+def test_a_repair_is_dropped_with_a_notice_if_its_line_has_changed(library, caplog):
+    fit(Toy(library(LIBRARY).size), failing(), OperatorRepair()).save_checkpoint("saved.ckpt")
+    edited = library(LIBRARY.replace("energy.sqrt()", "(energy + 1e-9).sqrt()"))
+    fit(Toy(edited.size), failing(), repair := OperatorRepair(), ckpt_path="saved.ckpt", max_epochs=2)
+    assert repair.repairs == [] and "is dropped, since that code has changed" in caplog.text
+
+
+def test_a_pickle_keeps_the_repairs():
+    fit(Toy(size), failing(), repair := OperatorRepair())
+    assert pickle.loads(pickle.dumps(repair)).repairs == repair.repairs != []
+
+
+class Size(nn.Module):
+    def forward(self, h):
+        return h.square().sum(1).sqrt()
+
+
+def counting(runs):
+    def backend(graph, _):
+        return lambda *args: runs.append(1) or graph(*args)
+
+    torch.compiler.reset()
+    return backend
+
+
+def test_compiled_code_beside_the_line_stays_compiled():
+    model, runs = Toy(size), []
+    model.body = torch.compile(model.body, backend=counting(runs), fullgraph=True)
+    fit(model, failing(), watch := NanWatch())
+    assert [(each.outcome, each.count) for each in watch.incidents] == [("repaired", 3)] and len(runs) == 13
+
+
+def test_a_line_in_compiled_code_is_told_why_not_while_skipping_gets_along():
+    model, runs = Toy(lambda model, x, y: model.size(model.body(x) * y).mean(), size=Size), []
+    model.size.compile(backend=counting(runs), fullgraph=True)
+    fit(model, batches(zero_row, bad=[1, 3, 5]), repair := OperatorRepair(), detector := NanDetector())
+    assert repair.repairs == [] and len(runs) == 8 and "in compiled code" in detector.incidents[0].action
+
+
+def test_a_compiled_model_that_cannot_go_on_is_repaired_and_runs_uncompiled():
+    model = torch.compile(Toy(size), backend=counting([]))
+    fit(model, failing(count=16), OperatorRepair(), detector := NanDetector())
+    (incident,) = detector.incidents
+    assert (incident.outcome, incident.count) == ("repaired", 10) and "uncompiled from now on" in incident.action
+    torch.compile(lambda x: x + 1, backend=counting(runs := []))(torch.ones(1))
+    assert runs == [1]
+
+
+@pytest.mark.own_failure
+def test_a_form_that_raises_later_gives_way_to_the_call_as_it_was_written(monkeypatch, caplog):
+    fit(Toy(size), failing(), repair := OperatorRepair())
+    monkeypatch.setitem(vars(table.FORMS["root"]), "compute", lambda call, repair: 1 / 0)
+    assert_same(fit(Toy(size), batches(), repair), fit(Toy(size), batches()))
+    assert caplog.text.count("a repair failed") == 1
