@@ -12,6 +12,10 @@ trainer:
         max_consecutive: 10 # give up at this many failed steps in a row
         spike_sigma: null # such as 6, to skip steps whose loss or gradient norm is that far above the usual
         hold_schedulers: false # true keeps per-step schedulers from counting a skipped step
+    - class_path: lightning_nanwatch.SampleFilter
+      init_args:
+        max_share: 0.25 # give up when more than this share of the recent records is guilty
+        id_key: null # the field of the batch that identifies a record; null is its index in the dataset
     - class_path: lightning_nanwatch.PrecisionFallback
       init_args:
         to: auto # auto, bf16, fp32 or layers
@@ -22,9 +26,11 @@ trainer:
         adapt: true # false raises eps where needed, but only advises to lower it
     - class_path: lightning_nanwatch.Rollback
       init_args:
-        every_n_steps: null # null is as often as 0.5% of the training time allows
+        every_n_steps: null # null is at steps 0, 20, 40, 80... and then every 500
         max_rollbacks: 3
         max_host_gb: null # for the whole node; null is a fifth of what is free
+        lower_rate: true # after a divergence, go on under a ceiling on the learning rate
+        on_divergence: warn # for one that stays finite: warn, rollback or ignore
     - class_path: lightning_nanwatch.OperatorRepair
       init_args: {} # it takes none
     - class_path: lightning_nanwatch.GradNormLogger

@@ -1,6 +1,6 @@
 """Train a small network on scikit-learn's digits twice: bare, where it dies, and with NanWatch(), where it does not.
 
-The fault is a common one. Each image is standardised by its own spread, and one scan in the training set is blank.
+The fault is a common one. Each image is standardised by its own spread, and 2% of the training scans are blank.
 """
 
 import logging
@@ -18,6 +18,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_nanwatch import NanWatch
+
+BLANK = list(range(17, 1440, 50))
 
 
 class Standardize(nn.Module):
@@ -56,7 +58,7 @@ class Digits(pl.LightningModule):
 
 
 class DigitsData(pl.LightningDataModule):
-    """1,440 scans to train on and 357 held out. ``blank`` wipes one of the former."""
+    """1,440 scans to train on and 357 held out. ``blank`` wipes one in fifty of the former."""
 
     def __init__(self, blank: bool = True):
         super().__init__()
@@ -64,7 +66,7 @@ class DigitsData(pl.LightningDataModule):
         order = torch.randperm(len(digits.data), generator=torch.Generator().manual_seed(0))
         self.images, self.labels = torch.tensor(digits.data).float()[order], torch.tensor(digits.target)[order]
         if blank:
-            self.images[700] = 0
+            self.images[BLANK] = 0
 
     def train_dataloader(self):
         return DataLoader(TensorDataset(self.images[:1440], self.labels[:1440]), batch_size=32, shuffle=True)

@@ -11,6 +11,7 @@ from lightning_nanwatch.callbacks.numerics_logger import NumericsLogger
 from lightning_nanwatch.callbacks.operator_repair import OperatorRepair
 from lightning_nanwatch.callbacks.precision_fallback import PrecisionFallback
 from lightning_nanwatch.callbacks.rollback import Rollback
+from lightning_nanwatch.callbacks.sample_filter import SampleFilter
 from lightning_nanwatch.callbacks.step_skipper import StepSkipper
 from lightning_nanwatch.incident import Incident, NonFiniteError
 
@@ -25,5 +26,6 @@ __all__ = [
     "OperatorRepair",
     "PrecisionFallback",
     "Rollback",
+    "SampleFilter",
     "StepSkipper",
 ]

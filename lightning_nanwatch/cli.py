@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from lightning_nanwatch.commands import checkpoint, replay
-from lightning_nanwatch.reporting import files
+from lightning_nanwatch.reporting import files, record_list
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -65,6 +65,11 @@ def _show(path: str) -> int:
     for folder, incident in incidents.items():
         title = f"{folder} (can be replayed)" if files.has_replay(folder) else folder
         print(f"\n{title}\n{incident}")
+    for folder in dict.fromkeys(folder.rpartition("/")[0] for folder in incidents):
+        if count := record_list.count_records(folder):
+            print(
+                f"\n{count} {'record is' if count == 1 else 'records are'} listed in {folder}/{record_list.FILE_NAME}"
+            )
     return status
 
 

@@ -25,6 +25,8 @@ KINDS = {
     "outside_torch": "a value computed outside torch",
     "not_reproduced": "a fault that did not recur",
     "spike": "far outside its recent range",
+    "divergence": "a divergence",
+    "outlier": "an outlier in the data",
     "unknown": "cause unknown",
 }
 NOT_REPLAYED = "some of the repeats were not replayed, but counted because their symptoms were the same"
@@ -83,6 +85,8 @@ class Incident:
     """The rows of the batch that are involved."""
     records: tuple[int | str, ...] = ()
     """The dataset indices, or ``id_key`` values, of the records that have struck as this culprit, sorted."""
+    about_records: str | None = None
+    """Where the first of them lies and what it holds, or why they cannot be named."""
     onset: int | None = None
     """For a divergence or an outlier, the step at which it began."""
     patch: str | None = None
@@ -117,12 +121,18 @@ class Incident:
         """The report's first line."""
         stage = "" if self.stage == "train" else f" ({self.stage})"
         repeats = f" ({self.count} times)" if self.count > 1 else ""
-        cause = KINDS.get(self.kind, self.kind) + _PLACES.get(self.phase, "")
+        cause = KINDS.get(self.kind, self.kind)
+        if self.onset is None:
+            cause += _PLACES.get(self.phase, "")
+        elif self.onset != self.step:
+            cause += f", from step {self.onset}"
         return f"{self.symptom or 'Fault'} at step {self.step}{stage}: {cause}{repeats}."
 
     @property
     def culprit(self) -> str:
         """A few words that name the culprit."""
+        if self.kind == "outlier" and self.tensor is None:
+            return "the batch"
         module = "the LightningModule" if self.module == "" else self.module
         return ", ".join(filter(None, [self.tensor or module, self.op])) or "unknown"
 
@@ -142,6 +152,7 @@ class Incident:
             where.append(f"called from {self.caller}")
         yield "where", [where]
         yield "batch", [_wrap(self._position())]
+        yield "records", [_wrap(listed([repr(each) for each in self.records], most=12)), _wrap(self.about_records)]
         yield "what", [_wrap(self.cause)]
         yield "path", [_wrap(" -> ".join(self.path))]
         tried = [f"is finite in {listed(self.finite_in)}"] if self.finite_in else []
@@ -159,7 +170,7 @@ class Incident:
         fields = {"epoch": self.epoch, "batch": self.batch_idx, "dataloader": self.dataloader_idx or None}
         parts = [f"{name} {value}" for name, value in fields.items() if value is not None]
         if self.samples:
-            parts.append(("sample " if len(self.samples) == 1 else "samples ") + listed(self.samples))
+            parts.append(("row " if len(self.samples) == 1 else "rows ") + listed(self.samples))
         if self.rank is not None and self.ranks > 1:
             parts.append(f"rank {self.rank}")
         if self.device and self.kind == "not_reproduced":

@@ -13,6 +13,7 @@ def test_the_demo_dies_bare_and_reaches_its_normal_accuracy_when_watched():
     _, normal = digits.train("clean", [], blank=False, **quiet)
     _, rescued = digits.train("watched", [watch := NanWatch()], **quiet)
     assert rescued > max(normal - 0.02, 0.95)
+    assert list(watch.incidents[0].records) == digits.BLANK
     assert [(each.module, each.op, each.kind) for each in watch.incidents] == [
         ("standardize", "div", "division_by_zero")
     ]

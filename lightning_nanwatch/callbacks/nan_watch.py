@@ -14,6 +14,7 @@ from lightning_nanwatch.callbacks.operator_repair import OperatorRepair
 from lightning_nanwatch.callbacks.part import Part
 from lightning_nanwatch.callbacks.precision_fallback import PrecisionFallback
 from lightning_nanwatch.callbacks.rollback import Rollback
+from lightning_nanwatch.callbacks.sample_filter import SampleFilter
 from lightning_nanwatch.callbacks.step_skipper import StepSkipper
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.integrations.lightning.flavours import Callback
@@ -25,6 +26,7 @@ def _default_parts() -> list[Part]:
     return [
         NanDetector(),
         StepSkipper(),
+        SampleFilter(),
         PrecisionFallback(),
         AdamEpsTuner(adapt=False),
         Rollback(),

@@ -56,6 +56,8 @@ class PrecisionFallback(StatefulPart):
         fallen, settings = self._fallen, (self.to, self.patience, self.window)
         wider = WiderPrecision(guard.loop, guard.together, guard.take_precaution, fallen, *settings)
         guard.crew.add(wider, first=True)  # the others are to see the weights that it makes
+        guard.account.settings.append(lambda: f"training runs in {fallen.training}" if fallen.training else None)
+        guard.account.settings.append(lambda: f"evaluation runs in {fallen.evaluation}" if fallen.evaluation else None)
         # Without a StepSkipper, a 16-bit run still skips, as its scaler would.
         guard.crew.add(Skip(Skips(), stands_in=lambda: wider.is_narrow or fallen.training is not None))
 

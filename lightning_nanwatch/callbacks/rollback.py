@@ -1,12 +1,15 @@
 """Return to a state known to be good."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from lightning_nanwatch.base import arguments
 from lightning_nanwatch.callbacks.part import StatefulPart
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations.lightning.session import Session
+from lightning_nanwatch.remedies.ceiling import Ceiling, UnderCeiling
+from lightning_nanwatch.remedies.outlier_gate import CatchOutliers, Gate
+from lightning_nanwatch.remedies.recovery import Recover
 from lightning_nanwatch.remedies.rollback import GoBack, Rollbacks
 from lightning_nanwatch.remedies.shelf import Shelf
 
@@ -14,27 +17,41 @@ from lightning_nanwatch.remedies.shelf import Shelf
 class Rollback(StatefulPart):
     """Keep a few snapshots in host memory, and restore one when the state is non-finite or skipping gets nowhere.
 
-    Training then continues with the data that comes next.
+    After a divergence or an outlier, it goes back to before the onset at once. Training then continues with the data
+    that comes next.
 
     Args:
         every_n_steps: How often to take a snapshot. By default at steps 0, 20, 40, 80... and then every 500.
         max_rollbacks: After this many, the next failure ends the run.
         max_host_gb: The memory for snapshots, for the whole node. By default a fifth of what is free, within the
             cgroup's limit. If not even one fits, the last good checkpoint is used.
+        lower_rate: After a divergence, go on under a ceiling on the learning rate.
+        on_divergence: For a divergence that stays finite: ``"warn"`` and change nothing, ``"rollback"``, or
+            ``"ignore"``.
 
     Attributes:
         rollbacks: How many there have been, resumed runs included.
     """
 
-    _KEPT_IN_STATE = ("_rollbacks",)
+    lower_rate, on_divergence = True, "warn"  # for pickles from before these arguments
+    _KEPT_IN_STATE = ("_rollbacks", "_ceiling", "_gate")
 
     def __init__(
-        self, *, every_n_steps: int | None = None, max_rollbacks: int = 3, max_host_gb: float | None = None
+        self,
+        *,
+        every_n_steps: int | None = None,
+        max_rollbacks: int = 3,
+        max_host_gb: float | None = None,
+        lower_rate: bool = True,
+        on_divergence: Literal["warn", "rollback", "ignore"] = "warn",
     ) -> None:
+        arguments.boolean("lower_rate", lower_rate)
+        arguments.one_of("on_divergence", on_divergence, ("warn", "rollback", "ignore"))
         arguments.integer("every_n_steps", every_n_steps, least=1, optional=True)
         arguments.integer("max_rollbacks", max_rollbacks, least=0)
         arguments.number("max_host_gb", max_host_gb, least=0, optional=True)
         self.every_n_steps, self.max_rollbacks, self.max_host_gb = every_n_steps, int(max_rollbacks), max_host_gb
+        self.lower_rate, self.on_divergence = lower_rate, on_divergence
         self._forget()
 
     @property
@@ -55,17 +72,50 @@ class Rollback(StatefulPart):
         budget = None if self.max_host_gb is None else self.max_host_gb * 1e9
         sources = guard.loop, guard.inventory, guard.survey, guard.soundness
         guard.crew.add(shelf := Shelf(*sources, guard.reporter, self.every_n_steps, budget))
-        guard.crew.add(GoBack(guard.loop, guard.audit, shelf, self._rollbacks, self.max_rollbacks))
-        guard.reporter.counters.append(lambda: {"nanwatch/rollbacks": self.rollbacks})
+        go_back = GoBack(guard.loop, guard.audit, shelf, self._rollbacks, self.max_rollbacks, guard.went_back_to)
+        ceiling, applier = self._ceiling, UnderCeiling(self._ceiling)
+        policy = {"lowers_rate": self.lower_rate, "acts_on_finite": self.on_divergence == "rollback"}
+        recover = Recover(go_back, shelf, guard.reporter, self._rollbacks, ceiling, applier, **policy)
+        guard.crew.add(applier, first=True)
+        for remedy in (go_back, recover, CatchOutliers(self._gate)):
+            guard.crew.add(remedy)
+        guard.root_cause.weights_before = shelf.weights_before
+        guard.loss_watch.is_on = self.on_divergence != "ignore"
+        guard.loss_watch.is_on_probation = lambda: recover.is_on_probation
+        guard.reporter.counters.append(self._counters)
+        guard.account.settings.append(self._described)
+        if ceiling.rates and stage == "fit":
+            guard.reporter.action(f"this run diverged earlier, so {self._described()}.")
+
+    def _counters(self) -> dict[str, float]:
+        ceiling = {"nanwatch/rate_ceiling": self._ceiling.highest} if self._ceiling.rates else {}
+        return {"nanwatch/rollbacks": self.rollbacks, **ceiling}
+
+    def _described(self) -> str | None:
+        return f"the learning rate is held to {self._ceiling.highest:g}" if self._ceiling.rates else None
+
+    def _bring(self, session: Session) -> None:
+        trainer = session.loop.trainer
+        if (
+            trainer.state.fn == "fit" and not trainer.global_step
+        ):  # a new run has its own rate. A checkpoint comes later
+            self._ceiling, self._gate = Ceiling(), Gate()
 
     def _forget(self) -> None:
-        self._rollbacks = Rollbacks()
+        self._rollbacks, self._ceiling, self._gate = Rollbacks(), Ceiling(), Gate()
 
     def _state(self) -> dict[str, Any]:
-        return {"rollbacks": self.rollbacks}
+        state: dict[str, Any] = {"rollbacks": self.rollbacks}
+        if self._ceiling.rates:
+            state["ceiling"] = self._ceiling.as_primitives()
+        if self._gate.outlier_norm is not None:
+            state["outlier_norm"] = self._gate.outlier_norm
+        return state
 
     def _load(self, state: Mapping[str, Any]) -> None:
         self.rollbacks = state.get("rollbacks", 0)
+        self._ceiling = Ceiling.from_primitives(state["ceiling"]) if "ceiling" in state else Ceiling()
+        self._gate = Gate(state.get("outlier_norm"))
 
     def _from_unversioned_pickle(self, attributes: dict[str, Any]) -> dict[str, Any]:
         return {"rollbacks": attributes.pop("rollbacks")} if "rollbacks" in attributes else {}

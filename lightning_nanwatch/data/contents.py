@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,6 +82,21 @@ class Contents:
                 if owners := part.owners(part_at(batch, part.place), _path_of(batch, part), field):
                     return sorted({start + owners[row] for row in rows})
         return None
+
+    def comes_again(self, batch: Any, position: int, flaw: Flaw | None) -> bool:
+        """Whether the record has this flaw, or else these very values, when it is fetched once more."""
+        for start, part in self._starts():
+            if position - start < (part.size or 0):
+                with contextlib.suppress(Exception):
+                    return part.comes_again(part_at(batch, part.place), _path_of(batch, part), position - start, flaw)
+                break
+        return False
+
+    @property
+    def dataset_sizes(self) -> list[int]:
+        """Of the datasets whose indices name the records."""
+        datasets = [part.draw.loader.dataset for part in self.parts if part.draw and part.id_key is None]
+        return [len(dataset) for dataset in datasets if isinstance(dataset, Sized)]
 
     def without(self, batch: Any, positions: Collection[int]) -> Iterator[Candidate]:
         """The best first. There is none if a loader would be left without a record."""

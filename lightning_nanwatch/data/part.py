@@ -152,6 +152,16 @@ class Part:
             owners += [position] * len(own)
         return owners if len(owners) == len(tensor) else None
 
+    def comes_again(self, batch: Any, path: str, position: int, flaw: Flaw | None) -> bool:
+        """A batch that is not stacked was collated anew for its trials, which has shown that already."""
+        if self.draw is None or not self.stacked:
+            return True
+        again = dict(tensors_in(next(self.collated([position])), path))
+        if flaw is not None:
+            return _is_spoiled(again[flaw.field])
+        rows = {name: each[position] for name, each in tensors_in(batch, path) if name in again}
+        return all(torch.allclose(row, again[name][0].to(row), 0, 0, equal_nan=True) for name, row in rows.items())
+
     def _axis(self, batch: Any, tensor: Tensor) -> int | None:
         """The one that runs over the records, if that is beyond doubt."""
         if self.size is None or (self.draw and not self.stacked):

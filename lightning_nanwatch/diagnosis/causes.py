@@ -149,7 +149,7 @@ def outside_tensor(
     """The explanation for a tensor that was non-finite before the step read it."""
     held = f"{name} ({dtype_name(dtype)}) held {so_many(count, f'{worst} value')} when the step began"
     if phase == "input":
-        advice = "repair or filter these samples in the dataset; if NaN marks a missing value, select around it first"
+        advice = "repair or remove these records in the dataset; if NaN marks a missing value, select around it first"
         if worst != "nan" and dtype == torch.float16:
             advice += "; data beyond 65,504 becomes inf when it is cast to float16, so normalise it before"
         return Explanation("bad_data", held, advice)

@@ -48,6 +48,8 @@ class Outcome:
     """Whether the error is this rank's own."""
     needs_peers: bool = False
     """Whether it ended at a collective, in a replay that the other ranks took no part in."""
+    norm: float = 0.0
+    """If it was looking for a spike, the largest gradient norm on any rank. It is infinite for a NaN."""
 
     @property
     def finite(self) -> bool:

@@ -183,7 +183,8 @@ class Tracer(torch_internals.TorchDispatchMode):
         # Code that the dispatcher never sees can have spoiled an input since its span was taken.
         operands, taints = self._read_inputs(call, site, recheck=not results or any(span.worst for span in spans))
         origins = frozenset().union(*(taint.origins for taint in taints))
-        if origins and not floats and not self._done:
+        # A factorisation returns a status beside its factor, and the error is raised from that alone.
+        if origins and (not floats or len(floats) < len(results)) and not self._done:
             self._note_examination(call, operands, taints, origins)
         phase, derivative_of, site = self._place(site)
         experiments = blame.Experiments(call, taints, self.origins.by_guilt(origins))

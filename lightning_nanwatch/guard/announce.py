@@ -1,6 +1,7 @@
 """Report: fold an incident into the ledger, tell the user, and end the run if nothing else is left."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from lightning_nanwatch.guard.policy import Policy
 from lightning_nanwatch.guard.remedy import Plan
@@ -10,10 +11,12 @@ from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.replay.saved_steps import Capturer
 from lightning_nanwatch.reporting.files import MOST_REPLAY_BYTES, MOST_REPLAYS
-from lightning_nanwatch.reporting.ledger import CAPACITY, Ledger
+from lightning_nanwatch.reporting.ledger import Ledger
+from lightning_nanwatch.reporting.record_list import Entry
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.soundness import Soundness
 
+_MOST_UNSHARED = 10_000
 _REPORTED = Plan("reported", "reported only: evaluation is never stopped, and its values are left as they are")
 
 
@@ -25,9 +28,12 @@ class Announcer:
         self._on_incident, self._folder, self._soundness = policy.on_incident, folder, soundness
         self._capturer = Capturer(loop.module) if policy.save == "replay" else None
         self._unshared: list[tuple[Incident, Plan]] = []
+        self._unlisted: list[Entry] = []
+        self._told = {(each.key, each.outcome) for each in ledger.incidents}
 
     def training(self, failure: Failure, plan: Plan | None) -> Stop | None:
         self._reporter.log_counters()
+        self._list(failure)
         if plan is not None and not plan.gives_up:
             self.report(failure.incident, plan)
             return None
@@ -39,7 +45,11 @@ class Announcer:
             self.report(failure.incident, Plan("skipped" if failure.is_dropped else "reported", "; ".join(said)))
             return None
         said.append("training ends here")
-        if plan and (
+        if plan and failure.onset is not None and not plan.mends:
+            earlier = self._loop.last_good(failure.onset.step)
+            said.append("the state is not saved as last-good.ckpt, for it comes from after the onset")
+            said += [f"the last checkpoint from before it is {earlier[0]}"] if earlier else []
+        elif plan and (
             saved := self._reporter.attempt("saving a checkpoint", self._ranks.together, self._save_last_good)
         ):
             said.append(saved)
@@ -49,26 +59,42 @@ class Announcer:
         )
         return Stop(NonFiniteError(entry) if raises else None)
 
-    def evaluation(self, incident: Incident, plan: Plan | None) -> None:
+    def screened(self, entries: Sequence[Entry]) -> None:
+        """Records that were left out for a NaN in a field that is a known culprit. No step has failed on them."""
+        culprits = {
+            each.tensor: each for each in self._ledger.incidents if (each.stage, each.phase) == ("train", "input")
+        }
+        for field, culprit in culprits.items():
+            own = [dataclasses.replace(each, culprit=culprit.culprit) for each in entries if each.field == field]
+            if own:
+                self._reporter.keep(self._ledger.add_records(culprit, [each.record.value for each in own]))
+                self._reporter.list_records(own)
+
+    def evaluation(self, failure: Failure, plan: Plan | None) -> None:
         """Ranks may have different numbers of batches here, so they compare notes when the loop ends."""
-        words = _words(plan or _REPORTED)
+        incident, words = failure.incident, _words(plan or _REPORTED)
         if self._ranks.size == 1:
+            self._list(failure)
             self.report(incident, words)
-        elif len(self._unshared) < CAPACITY:
+        elif len(self._unshared) < _MOST_UNSHARED:
             self._unshared.append((incident, words))
+            self._unlisted += failure.guilt.entries if failure.guilt else ()
 
     def evaluation_ended(self) -> None:
-        unshared, self._unshared = self._unshared, []
-        found = [pair for pairs in self._ranks.gather(unshared) for pair in pairs]
+        everyone = self._ranks.gather((self._unshared, self._unlisted))
+        self._unshared, self._unlisted = [], []
+        self._reporter.list_records([entry for _, entries in everyone for entry in entries])
+        found = [pair for pairs, _ in everyone for pair in pairs]
         # Where a step was to blame on some rank, the others have only seen its effect on the epoch's value.
         for incident, plan in [pair for pair in found if pair[0].batch_idx is not None] or found[:1]:
             self.report(incident, plan, alone=True)
 
-    def exception(self, incident: Incident, error: Exception) -> None:
+    def exception(self, failure: Failure, error: Exception) -> None:
         """For an exception that goes on. The other ranks know nothing of it."""
+        self._list(failure)
         plan = Plan("raised", "this step cannot be rescued, so its own exception goes on")
         notes_are_shown = hasattr(error, "add_note")  # from Python 3.11
-        entry = self.report(incident, plan, aloud=not notes_are_shown, alone=True)
+        entry = self.report(failure.incident, plan, aloud=not notes_are_shown, alone=True)
         vars(error).setdefault("__notes__", []).append(str(entry))
 
     def report(self, incident: Incident, plan: Plan, *, aloud: bool = True, alone: bool = False) -> Incident:
@@ -77,7 +103,13 @@ class Announcer:
             incident, plan = self._ranks.gather((incident, _words(plan)))[0]
         earlier = self._ledger.find(incident)
         entry = self._ledger.add(dataclasses.replace(incident, outcome=plan.outcome, action=plan.action))
-        news = not earlier or earlier.outcome != entry.outcome or plan.mends
+        news = (
+            not earlier
+            or plan.mends
+            or plan.outcome in ("raised", "stopped")
+            or (entry.key, entry.outcome) not in self._told
+        )
+        self._told = {told for told in self._told if told[0] in self._ledger} | {(entry.key, entry.outcome)}
         self._reporter.attempt(
             "reporting", lambda: self._reporter.incident(entry, incident.step, news=news, aloud=aloud)
         )
@@ -97,11 +129,15 @@ class Announcer:
         elif payload := reporter.attempt("saving an incident", self._capturer.capture, replay):
             reporter.replays[incident.key] = payload
 
+    def _list(self, failure: Failure) -> None:
+        if failure.guilt is not None:
+            self._reporter.list_records(failure.guilt.entries)
+
     def _save_last_good(self) -> str | None:
         path = f"{self._folder}/last-good.ckpt"
         if poison := self._soundness.poison_in_run():
             earlier = self._loop.last_good()
-            where = f"; the last sound checkpoint is {earlier}" if earlier else ""
+            where = f"; the last sound checkpoint is {earlier[0]}" if earlier else ""
             return f"the state is not saved as last-good.ckpt, for the non-finite {listed(poison, most=3)}{where}"
         if self._loop.save(path, self._soundness.poison_in_checkpoint):
             return f"the last good state is in {path}"

@@ -20,6 +20,7 @@ from lightning_nanwatch.guard.open_step import OpenStep
 from lightning_nanwatch.guard.verdicts import Fault
 from lightning_nanwatch.numerics import sums
 from lightning_nanwatch.numerics.norms import SumOfSquares, exact_norm, plain_sum
+from lightning_nanwatch.numerics.spans import worst_of
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.early_writes import EarlyWrites
@@ -134,10 +135,12 @@ class Check:
         if not found:
             return None
         bad_gradients = tuple(dict.fromkeys(name for _, symptom, name in found if symptom.kind == "gradient"))
+        bad_losses = frozenset(position for position, loss in step.losses if worst_of(loss))
         for rank, (_, incident) in enumerate(everyone):
             if incident is not None:
                 symptom = Symptom("exception", incident.symptom or "")
-                return Fault(symptom, self._loop.step, rank, bad_gradients=bad_gradients, incident=incident)
+                found_so_far = Fault(symptom, self._loop.step, rank, frozenset(), bad_gradients)
+                return dataclasses.replace(found_so_far, incident=incident, bad_losses=bad_losses)
         order = ["loss", "buffer", "gradient"] if scaler else ["loss", "gradient", "buffer"]
         rank, symptom, _ = min(found, key=lambda each: order.index(each[1].kind))
         spoiled = frozenset(name for _, each, name in found if each.kind == symptom.kind)
@@ -154,6 +157,7 @@ class Check:
             is_harmless,
             tuple(loss.double().sum().item() for _, loss in reversed(step.losses)) if step.updated else None,
             scaler_state=scaler.state_dict() if scaler is not None and symptom.kind == "gradient" else None,
+            bad_losses=bad_losses,
         )
 
     def _symptoms(self, step: OpenStep, gradients: Mapping[str, Tensor]) -> list[tuple[Symptom, str]]:

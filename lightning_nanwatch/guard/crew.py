@@ -6,13 +6,14 @@ from typing import Any
 
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.guard import outlier
 from lightning_nanwatch.guard.listener import Listener, Update
 from lightning_nanwatch.guard.policy import Policy
 from lightning_nanwatch.guard.remedy import Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Fault
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.state.record import Place, Portion, Record
 
 _SPIKE_ADVICE = "look for bad labels or outliers in this batch; if spikes are frequent, lower the learning rate"
 
@@ -47,10 +48,7 @@ class Crew:
 
     def tell(self, event: str, *args: Any, **kwargs: Any) -> None:
         """``event`` is a method of ``Listener``."""
-        if event not in self._hearers:
-            unheard = getattr(Listener, event)
-            self._hearers[event] = [each for each in self._listeners if getattr(type(each), event) is not unheard]
-        for listener in self._hearers[event]:
+        for listener in self._overriding(event, Listener):
             try:
                 getattr(listener, event)(*args, **kwargs)
             except Exception as error:
@@ -65,14 +63,30 @@ class Crew:
             return False
         return self.rescues or not self._warns
 
+    def screened(self, place: Place, portion: Portion) -> Portion:
+        for remedy in self._overriding("screened", Remedy):
+            portion = self._reporter.attempt(type(remedy).__name__, remedy.screened, place, portion) or portion
+        return portion
+
     def objection(self, update: Update, loop: Loop) -> Fault | None:
         for remedy in self.remedies:
             if objection := self._reporter.attempt(type(remedy).__name__, remedy.objects_to, update):
                 symptom = Symptom("spike", objection.what)
                 blank = update.place.blank_incident(loop.ranks, symptom, loop.step)
                 incident = dataclasses.replace(blank, kind="spike", cause=objection.cause, advice=_SPIKE_ADVICE)
+                if objection.kind == "outlier":
+                    incident = outlier.as_outlier(blank, objection.cause)
+                self.tell("dropped")
                 return Fault(symptom, loop.step, incident=incident)
         return None
 
     def mend(self, record: Record, error: Exception) -> Plan | None:
         return next(filter(None, (remedy.mend(record, error) for remedy in self.remedies)), None)
+
+    def _overriding(self, method: str, base: type) -> list[Any]:
+        if method not in self._hearers:
+            default = getattr(base, method)
+            self._hearers[method] = [
+                each for each in self._listeners if getattr(type(each), method, default) is not default
+            ]
+        return self._hearers[method]

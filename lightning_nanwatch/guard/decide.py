@@ -8,7 +8,8 @@ from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.replay.loop import Precision
 from lightning_nanwatch.reporting.reporter import Reporter
 
-LADDER = ["precision", "rollback", "repair", "filter", "skip", "stand-in skip"]
+# A divergence in float16 fails in 16 bits only at first. A wider dtype would just let it go further.
+LADDER = ["recovery", "precision", "rollback", "repair", "filter", "skip", "stand-in skip"]
 
 
 class Decider:

@@ -5,11 +5,14 @@ import dataclasses
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_nanwatch.guard.flight import FlightRecorder
 from lightning_nanwatch.guard.investigate import Investigator
 from lightning_nanwatch.guard.open_step import OpenStep
 from lightning_nanwatch.guard.overflow import OverflowProbe, backoff_is_useless
+from lightning_nanwatch.guard.record_search import RecordSearch
+from lightning_nanwatch.guard.root_cause import RootCause
 from lightning_nanwatch.guard.update_watch import UpdateWatch
-from lightning_nanwatch.guard.verdicts import Failure, Fault, Retry, Undone
+from lightning_nanwatch.guard.verdicts import MOST_RETRIES, Failure, Fault, Leeway, Retry, Undone
 from lightning_nanwatch.incident import listed
 from lightning_nanwatch.numerics.spans import worst_of
 from lightning_nanwatch.replay.changes import Change
@@ -21,11 +24,18 @@ from lightning_nanwatch.state.record import Portion, Record
 
 class Examiner:
     def __init__(
-        self, loop: Loop, investigator: Investigator, updates: UpdateWatch, early: EarlyWrites, reporter: Reporter
+        self,
+        loop: Loop,
+        investigator: Investigator,
+        updates: UpdateWatch,
+        early: EarlyWrites,
+        flight: FlightRecorder,
+        reporter: Reporter,
     ) -> None:
         self._loop, self._ranks, self._investigator = loop, loop.ranks, investigator
         self._updates, self._early, self._attempt = updates, early, reporter.attempt
-        self._probe = OverflowProbe()
+        self._probe, self.search = OverflowProbe(), RecordSearch()
+        self.root_cause = RootCause(loop, flight, investigator.replayer, lambda: self.search.guilty["train"])
 
     def no_fault(self, step: OpenStep) -> None:
         if step.verdict.passed:
@@ -56,12 +66,28 @@ class Examiner:
         """A failure of its own leaves the incident unknown."""
         failure = self._attempt("examining a step", self._ranks.together, self._examine, step, fault, undone, may_retry)
         blank = step.records[-1].place.blank_incident(self._ranks, fault.symptom, fault.step)
-        return failure or Failure(blank, undone, fault=fault, records=step.records)
+        if failure is None:
+            return Failure(blank, undone, fault=fault, records=step.records)
+        failure = self.with_root_cause(dataclasses.replace(failure, is_a_retry=step.retries > 0))
+        is_explained = failure.incident.kind in ("divergence", "outlier")
+        return failure if is_explained else self.with_records(self._investigator, failure)
 
-    def examine_evaluation(self, alone: Investigator, record: Record, fault: Fault, *, may_retry: bool) -> Failure:
+    def with_root_cause(self, failure: Failure) -> Failure:
+        is_a_spike = failure.incident.kind == "outlier"
+        look = self.root_cause.of_a_spike if is_a_spike else self.root_cause.of_a_failure
+        return self._attempt("looking for a divergence", self._ranks.together, look, failure) or failure
+
+    def examine_evaluation(self, alone: Investigator, record: Record, fault: Fault, leeway: Leeway) -> Failure:
         replay = alone.replay_of([record])
         incident = alone.investigate([record], fault, replay)
-        return Failure(incident, None, False, fault, [record], replay, may_retry and replay is not None)
+        may_retry = leeway.retries < MOST_RETRIES and replay is not None
+        failure = Failure(incident, None, False, fault, [record], replay, may_retry, leeway.retries > 0, leeway.may_go)
+        return self.with_records(alone, failure)
+
+    def with_records(self, investigator: Investigator, failure: Failure) -> Failure:
+        replay = failure.replay or investigator.replayer.of(failure.records)
+        together = investigator.ranks.together
+        return self._attempt("looking for the records", together, self.search, failure, replay) or failure
 
     def retry(self, failure: Failure, change: Change | None) -> Retry:
         """Go back to where the step began."""
@@ -69,22 +95,18 @@ class Examiner:
         first.rewind()
         if failure.fault is not None and failure.fault.scaler_state is not None:
             self._loop.restore_scale(failure.fault.scaler_state)
-        return Retry(
-            [
-                (
-                    record,
-                    portions[at]
-                    if at in portions
-                    else Portion(record.copy.fresh(), record.contents, record.weightless),
-                )
-                for at, record in enumerate(failure.records)
-            ]
-        )
+        batches = []
+        for at, record in enumerate(failure.records):
+            portion = (
+                portions[at] if at in portions else Portion(record.copy.fresh(), record.contents, record.weightless)
+            )
+            batches.append((record, portion))
+        return Retry(batches)
 
     def _examine(self, step: OpenStep, fault: Fault, undone: Undone | None, may_retry: bool) -> Failure:
         if earlier := self._updates.earlier_damage():
             return earlier
-        if fault.symptom.kind == "spike" and fault.incident is not None:
+        if fault.incident is not None and fault.incident.kind == "spike":
             return Failure(fault.incident, undone, records=step.records)
         replay = self._investigator.replay_of(step.records, fault)
         incident = self._investigator.investigate(step.records, fault, replay, undone)
@@ -100,9 +122,8 @@ class Examiner:
             note = f"{listed(lost)} had never changed before, so it was not copied, and could not be put back"
             incident = dataclasses.replace(incident, notes=(*incident.notes, note))
         if incident.phase == "input" and len(step.records) == 1:
-            step.records[
-                0
-            ].randomness.restore()  # chance had no part in this fault: go on as if the batch had never come
+            # Chance had no part in this fault: go on as if the batch had never come.
+            step.records[0].randomness.restore()
         if fault.scaler_state is not None and backoff_is_useless(incident.kind, fault.scaler_state["scale"]):
             self._loop.restore_scale(fault.scaler_state)
         can_retry = replay is not None and undone.is_whole and not step.was_interrupted

@@ -14,6 +14,7 @@ from lightning_nanwatch.base.nesting import copy_nested
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.guard import undo
+from lightning_nanwatch.guard.account import Account
 from lightning_nanwatch.guard.announce import Announcer
 from lightning_nanwatch.guard.audit import WeightAudit
 from lightning_nanwatch.guard.check import Check, Reading
@@ -21,14 +22,16 @@ from lightning_nanwatch.guard.crew import Crew
 from lightning_nanwatch.guard.decide import Decider
 from lightning_nanwatch.guard.evaluation_check import EvaluationCheck, Values
 from lightning_nanwatch.guard.examine import Examiner
+from lightning_nanwatch.guard.flight import FlightRecorder
 from lightning_nanwatch.guard.investigate import Investigator
 from lightning_nanwatch.guard.listener import Update
+from lightning_nanwatch.guard.loss_watch import LossWatch
 from lightning_nanwatch.guard.open_step import OpenStep
 from lightning_nanwatch.guard.policy import Policy
 from lightning_nanwatch.guard.recorder import Recorder
 from lightning_nanwatch.guard.remedy import Plan
 from lightning_nanwatch.guard.update_watch import UpdateWatch
-from lightning_nanwatch.guard.verdicts import Failure, Fault, GoOn, Retry, Stop, Undone, Verdict
+from lightning_nanwatch.guard.verdicts import MOST_RETRIES, Failure, Fault, GoOn, Leeway, Retry, Stop, Undone, Verdict
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.replay.float32_layers import widened
 from lightning_nanwatch.replay.loop import Loop
@@ -41,7 +44,6 @@ from lightning_nanwatch.state.record import Place, Portion, Record
 from lightning_nanwatch.state.soundness import Soundness
 from lightning_nanwatch.state.survey import Survey
 
-MOST_RETRIES = 3
 _LONGEST_MANUAL_STEP = 256
 _GO_ON = GoOn()
 
@@ -64,9 +66,13 @@ class Guard:
         early = self._recorder.early_writes
         self._check = Check(loop, self.survey, early, reporter, lambda step: self.together.is_meant(step.records))
         self._updates = UpdateWatch(loop, self.inventory, self.audit)
-        self._examiner = Examiner(loop, self.together, self._updates, early, reporter)
+        self.flight = FlightRecorder(loop, self.survey)
+        self._examiner = Examiner(loop, self.together, self._updates, early, self.flight, reporter)
+        self.search, self.root_cause = self._examiner.search, self._examiner.root_cause
+        self.loss_watch = LossWatch(loop, self.flight, self.root_cause, self.together)
+        self.account = Account(self.flight)
         self._decider = Decider(self.crew.remedies, loop.precision, reporter)
-        self._announcer = Announcer(loop, reporter, ledger, self.policy, folder, self.soundness)
+        self.announcer = Announcer(loop, reporter, ledger, self.policy, folder, self.soundness)
         self._evaluation = EvaluationCheck(self.alone.ranks)
         self._step: OpenStep | None = None
         self._update: Update | None = None
@@ -84,8 +90,10 @@ class Guard:
         """Returns what is to run. ``rest`` are the step's other arguments, and ``patches`` close when it has run."""
         step, precision = self._step or self._recorder.open(), self.loop.precision.name
         self._step, is_new = step, not step.records and not step.retries
+        portion = portion if step.retries else self.crew.screened(place, portion)
         record = self._recorder.add(step, place, portion, rest)
         if is_new:
+            self.account.steps += 1
             self.together.clock += 1
             self.alone.clock += 1
             self.crew.tell("before_step", record)
@@ -121,6 +129,8 @@ class Guard:
         verdict = self._judge(step, reading, optimizer)
         step.losses, step.verdict = [], step.verdict.then(verdict)
         self._update = reading.update if verdict.passed else None
+        if self._update is not None and self.crew.detects:
+            self._attempt("recording a step", self.flight.saw, self._update)
         return verdict, reading
 
     def after_update(self, optimizer: Optimizer) -> None:
@@ -191,14 +201,15 @@ class Guard:
         if overflow and self._attempt("checking an overflow", self._examiner.hides_a_fault, step, overflow):
             verdict = Verdict(overflow, drop=self.crew.drops(overflow))
         follows_a_drop, self._follows_a_drop = self._follows_a_drop, verdict.drop
+        point = self.flight.step_ended(step.records, passed=verdict.passed)
         if verdict.fault is None:
             self._attempt("checking a step", self._examiner.no_fault, step)
-            return self._respond(self._news(), go_on)
+            return self._respond(self._news() or (self._finite_divergence(step) if point else []), go_on)
         undone = self._undo(step, follows_a_drop) if verdict.drop else None
         failure = self._examiner.examine(step, verdict.fault, undone, may_retry=step.retries < MOST_RETRIES)
         if failure.fault is not None:
             replay = self.together.replayer.of(step.records, failure.fault.weights)
-            self._attempt("saving an incident", self._announcer.keep_for_replay, failure.incident, replay)
+            self._attempt("saving an incident", self.announcer.keep_for_replay, failure.incident, replay)
         if undone is not None:
             go_on = GoOn(True, after_hooks=self.leave_out())
         return self._respond([failure], go_on)
@@ -221,7 +232,9 @@ class Guard:
     def _respond(self, failures: Sequence[Failure], go_on: GoOn) -> GoOn | Retry | Stop:
         for failure in failures:
             plan = self._decider.decide(failure, self.loop.ranks)
-            if stop := self._announcer.training(failure, plan):
+            self.account.note(failure, plan)
+            if stop := self.announcer.training(failure, plan):
+                self.account.gave_up = True
                 return dataclasses.replace(stop, meanwhile=go_on)
             if plan is not None and plan.retries and not plan.gives_up:
                 return self._examiner.retry(failure, plan.change)
@@ -233,13 +246,30 @@ class Guard:
         """The failures that belong to no step."""
         if not self.crew.detects or not self._updates.has_news:
             return []
-        return self._attempt("checking the weights", self.loop.ranks.together, self._updates.failures) or []
+        failures = self._attempt("checking the weights", self.loop.ranks.together, self._updates.failures) or []
+        return [self._examiner.with_root_cause(failure) for failure in failures]
+
+    def _finite_divergence(self, step: OpenStep) -> list[Failure]:
+        if not self.loss_watch.is_suspicious():
+            return []
+        found = self._attempt("looking for a divergence", self.loop.ranks.together, self.loss_watch.look, step.records)
+        return [found] if found else []
+
+    def went_back_to(self, step: int) -> None:
+        """A remedy has restored the state from before this step."""
+        remembered = len(self.flight.points)
+        oldest = self.flight.points[0].step if remembered else self.loop.step
+        self.flight.went_back_to(step)
+        self.account.taken_back += remembered - len(self.flight.points) + max(oldest - step, 0)
+        self.audit.was_restored()
+        self.loss_watch.start_afresh()
 
     def catch_up(self, *, thorough: bool) -> GoOn | Stop:
         """Between two steps, before anything else reads the weights. A ``thorough`` look is at all of them."""
         together, look = self.loop.ranks.together, self._updates.catch_up
         failures = self._attempt("checking the weights", together, look, thorough) if self.crew.detects else None
-        outcome = self._respond(failures or [], _GO_ON)
+        outcome = self._respond([self._examiner.with_root_cause(each) for each in failures or []], _GO_ON)
+        self.crew.tell("caught_up")
         assert not isinstance(outcome, Retry)
         return outcome
 
@@ -249,7 +279,7 @@ class Guard:
         if incident is None:
             self.reporter.action(plan.action)
         else:
-            self._announcer.report(incident, plan)
+            self.announcer.report(incident, plan)
 
     # A step that raises
 
@@ -260,10 +290,7 @@ class Guard:
             return None
         if can_restart and not self.loop.traits.is_manual and (retry := self._mend(step.records[-1], error)):
             return retry
-        incident, is_sure = self._attempt("explaining an exception", self.alone.explain, step.records, error) or (
-            None,
-            False,
-        )
+        incident, is_sure = self._explain(step.records, error)
         if incident is not None and is_sure and can_go_on and self.crew.rescues:
             step.raised = step.raised or incident
             self.saw_loss(torch.full((), math.nan, device=self.loop.ranks.device))
@@ -285,11 +312,19 @@ class Guard:
         record.rewind()
         return Retry([(record, Portion(record.copy.fresh(), record.contents))])
 
+    def _explain(self, records: Sequence[Record], error: Exception) -> tuple[Incident | None, bool]:
+        return self._attempt("explaining an exception", self.alone.explain, records, error) or (None, False)
+
     def _let_go(self, incident: Incident | None, records: Sequence[Record], error: Exception) -> None:
-        if incident is not None:
-            replay = self.alone.replayer.of(records)
-            self._attempt("saving an incident", self._announcer.keep_for_replay, incident, replay)
-            self._attempt("explaining an exception", self._announcer.exception, incident, error)
+        if incident is None:
+            return
+        fault = Fault(Symptom("exception", type(error).__name__), incident.step)
+        replay = self.alone.replayer.of(records)
+        may_replay = not self.alone.replayer.obstacle(records) and not self.loop.traits.shards_the_model
+        failure = Failure(incident, fault=fault, records=records, replay=replay if may_replay else None)
+        failure = self._examiner.with_records(self.alone, failure)
+        self._attempt("saving an incident", self.announcer.keep_for_replay, incident, replay)
+        self._attempt("explaining an exception", self.announcer.exception, failure, error)
 
     # Evaluation
 
@@ -303,7 +338,7 @@ class Guard:
         self.crew.tell("before_batch", record, patches)
         return record
 
-    def evaluated(self, record: Record, values: Values, *, may_retry: bool) -> GoOn | Retry:
+    def evaluated(self, record: Record, values: Values, leeway: Leeway) -> GoOn | Retry:
         """It is reported on, and never stopped."""
         is_first = self._evaluation.last is None
         self._recorder.learn_state(record, by_content=is_first)
@@ -313,37 +348,33 @@ class Guard:
             if is_first:
                 self._attempt("checking a step", self.alone.learn_harmless, record)
             return _GO_ON
-        failure, plan = self._decide_alone(record, fault, may_retry)
-        self._announcer.evaluation(failure.incident, plan)
+        failure, plan = self._decide_alone(record, fault, leeway)
+        self.announcer.evaluation(failure, plan)
         if plan is not None and plan.retries:
             return self._examiner.retry(failure, plan.change)
         self._evaluation.left_as_it_was(values)
         return _GO_ON
 
-    def evaluation_raised(self, record: Record, error: Exception, *, may_retry: bool) -> Retry | None:
+    def evaluation_raised(self, record: Record, error: Exception, leeway: Leeway) -> Retry | None:
         """``None``: let the exception go on."""
         if not self.crew.detects:
             return None
-        if may_retry and (retry := self._mend(record, error)):
+        if leeway.retries < MOST_RETRIES and (retry := self._mend(record, error)):
             return retry
-        incident, is_sure = self._attempt("explaining an exception", self.alone.explain, [record], error) or (
-            None,
-            False,
-        )
+        incident, is_sure = self._explain([record], error)
         if incident is not None and is_sure:
             fault = Fault(Symptom("exception", type(error).__name__), record.place.step, incident=incident)
-            failure, plan = self._decide_alone(record, fault, may_retry)
+            failure, plan = self._decide_alone(record, fault, leeway)
             if plan is not None and plan.retries:
-                self._announcer.evaluation(failure.incident, plan)
+                self.announcer.evaluation(failure, plan)
                 return self._examiner.retry(failure, plan.change)
-            incident = failure.incident
         self._let_go(incident, [record], error)
         return None
 
-    def _decide_alone(self, record: Record, fault: Fault, may_retry: bool) -> tuple[Failure, Plan | None]:
-        failure = self._examiner.examine_evaluation(self.alone, record, fault, may_retry=may_retry)
+    def _decide_alone(self, record: Record, fault: Fault, leeway: Leeway) -> tuple[Failure, Plan | None]:
+        failure = self._examiner.examine_evaluation(self.alone, record, fault, leeway)
         replay = self.alone.replayer.of([record])
-        self._attempt("saving an incident", self._announcer.keep_for_replay, failure.incident, replay)
+        self._attempt("saving an incident", self.announcer.keep_for_replay, failure.incident, replay)
         return failure, self._decider.decide(failure, self.alone.ranks)
 
     def leave_out(self) -> Callable[[], None] | None:
@@ -359,8 +390,8 @@ class Guard:
             else []
         )
         for incident in found or ():
-            self._announcer.evaluation(incident, None)
-        self._announcer.evaluation_ended()
+            self.announcer.evaluation(Failure(incident), None)
+        self.announcer.evaluation_ended()
         self.crew.tell("evaluation_ended", stage)
 
     def _attempt(self, what: str, work: Callable[..., Any], *args: Any) -> Any:

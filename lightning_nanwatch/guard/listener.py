@@ -54,11 +54,17 @@ class Listener:
     def before_update(self, update: Update) -> None:
         """Also called for an update that is about to be skipped."""
 
+    def dropped(self) -> None:
+        """A finite update is not applied after all, since a remedy has objected to it."""
+
     def after_update(self, update: Update) -> None:
         """The optimizer has applied finite gradients."""
 
     def after_step(self, record: Record, *, passed: bool) -> None:
         """The last batch of a training step has run. No scheduler has stepped, and no batch-end hook has run."""
+
+    def caught_up(self) -> None:
+        """Between two steps, on all ranks, before an evaluation, a checkpoint or the end of training."""
 
     def evaluation_ended(self, stage: str) -> None:
         """A validation, test or prediction loop has ended, on all ranks."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lightning_nanwatch.guard.listener import Listener, Update
 from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.replay.changes import Change
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.state.record import Place, Portion, Record
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Pass:
 class Objection:
     what: str
     cause: str
+    kind: str = "spike"
 
 
 class Remedy(Listener):
@@ -56,6 +57,10 @@ class Remedy(Listener):
 
     def decided(self, failure: Failure, plan: Plan | None) -> None:
         """The plan that was chosen, whoever proposed it."""
+
+    def screened(self, place: Place, portion: Portion) -> Portion:
+        """What is to run in place of a training batch. Each rank answers alone."""
+        return portion
 
     def objects_to(self, update: Update) -> Objection | None:
         """A reason to drop an update whose loss and gradients are finite."""

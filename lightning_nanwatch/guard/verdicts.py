@@ -8,13 +8,27 @@ from torch import Tensor
 
 from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.incident import Incident, NonFiniteError, listed
+from lightning_nanwatch.replay.changes import Change
 from lightning_nanwatch.replay.replayer import Replay
+from lightning_nanwatch.reporting.record_list import Entry
 from lightning_nanwatch.state.record import Portion, Record
+
+MOST_RETRIES = 3
+
+
+@dataclass(frozen=True)
+class Leeway:
+    """What may still be done about an evaluation's batch."""
+
+    retries: int = 0
+    """So far."""
+    may_go: bool = False
+    """Whether the loop has, or may yet get, values from another batch."""
 
 
 @dataclass(frozen=True)
 class Fault:
-    """What the check saw. It is the same on all ranks, but for ``losses`` and ``weights``."""
+    """What the check saw. It is the same on all ranks, but for the losses and ``weights``."""
 
     symptom: Symptom
     step: int
@@ -35,6 +49,8 @@ class Fault:
     """If a loss scaler skips these gradients by itself, its state beforehand."""
     incident: Incident | None = None
     """If it needs no further diagnosis."""
+    bad_losses: frozenset[int] = frozenset()
+    """The positions of this rank's batches whose loss was not finite."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +98,32 @@ class Undone:
 
 
 @dataclass(frozen=True)
+class Guilt:
+    """The records that a failed step is owed to, on all ranks together."""
+
+    entries: tuple[Entry, ...]
+    """Those that can be named."""
+    left_out: int
+    size: int
+    is_own: bool
+    """Whether they fail whatever the weights."""
+    change: Change | None = None
+    """The step without them, if that is known to be finite."""
+
+
+@dataclass(frozen=True)
+class Onset:
+    """Of a divergence, or of an outlier's damage."""
+
+    step: int
+    calm_step: int
+    """The last at which the loss was at its best. A rollback goes at least this far."""
+    ceilings: dict[tuple[int, int], float]
+    """The rates that are advised, by optimizer and group."""
+    outlier_norm: float | None = None
+
+
+@dataclass(frozen=True)
 class Failure:
     """This occurrence, diagnosed. The ledger keeps the culprit."""
 
@@ -96,6 +138,12 @@ class Failure:
     replay: Replay | None = None
     """``None`` if the step may not be run again."""
     may_retry: bool = False
+    is_a_retry: bool = False
+    is_dispensable: bool = False
+    """Whether the evaluation still has values without this batch."""
+    guilt: Guilt | None = None
+    onset: Onset | None = None
+    """If the weights have grown into it."""
 
     @property
     def is_dropped(self) -> bool:

@@ -23,18 +23,49 @@ class Rollbacks:
 class GoBack(Remedy):
     rung = "rollback"
 
-    def __init__(self, loop: Loop, audit: WeightAudit, shelf: Shelf, rollbacks: Rollbacks, most: int) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        audit: WeightAudit,
+        shelf: Shelf,
+        rollbacks: Rollbacks,
+        most: int,
+        went_back_to: Callable[[int], None],
+    ) -> None:
         self._loop, self._audit, self._shelf, self._rollbacks, self._most = loop, audit, shelf, rollbacks, most
+        self._went_back_to = went_back_to
+
+    @property
+    def is_used_up(self) -> bool:
+        return self._rollbacks.count >= self._most
+
+    @property
+    def used_up(self) -> str:
+        return f"all {self._most} rollbacks are used up (max_rollbacks)"
+
+    @property
+    def next_count(self) -> str:
+        return f"{self._rollbacks.count + 1} of {self._most}"
+
+    def to_before(self, step: int) -> tuple[str, int, Callable[[], str | None]] | None:
+        """The newest state from no later than this step: its name, its step, and what restores it."""
+        if kept := self._shelf.before(step):
+            return f"step {kept.snapshot.step}", kept.snapshot.step, functools.partial(self._restore, kept)
+        if found := self._loop.last_good(step):
+            return *found, functools.partial(self._load, *found)
+        return None
 
     def propose(self, failure: Failure, otherwise: Plan | None, refusals: Sequence[str]) -> Iterator[Plan | Pass]:
+        if failure.onset is not None:  # every state that is left comes from after it
+            return
         stuck = otherwise.gives_up if otherwise else failure.is_dropped or failure.is_damaged
         spoiled = failure.is_damaged or self._audit.spoiled_since_start or failure.incident.phase == "optimizer"
         if failure.is_evaluation or not stuck and not spoiled:
             return
         why = [otherwise.action] if otherwise and stuck else []
-        if self._rollbacks.count < self._most:
+        if not self.is_used_up:
             for target, change, restore in self._ways_back(failure):
-                count = f"{self._rollbacks.count + 1} of {self._most}"
+                count = self.next_count
                 action = "; ".join([*why, f"rolled back to {target} ({count}); training goes on with the next batch"])
                 yield Plan("rolled_back", action, change, adopt=restore, mends=True)
             left = otherwise or Plan("reported", "nothing was skipped", gives_up=stuck)
@@ -42,14 +73,14 @@ class GoBack(Remedy):
         elif not stuck:
             yield Pass(otherwise or Plan("reported", "no rollback is left; training goes on"))
         else:
-            action = "; ".join([*why, f"all {self._most} rollbacks are used up (max_rollbacks)"])
+            action = "; ".join([*why, self.used_up])
             # It goes back once more, so that the last checkpoint holds a good state.
             for _, change, restore in self._ways_back(failure) if spoiled or self._shelf.in_doubt else ():
                 yield Plan("skipped", action, change, adopt=restore, gives_up=True)
             yield Pass(Plan("skipped", action, gives_up=True))
 
     def decided(self, failure: Failure, plan: Plan | None) -> None:
-        if plan is not None and plan.outcome == "rolled_back":
+        if plan is not None and plan.outcome == "rolled_back" and failure.onset is None:
             self._rollbacks.count += 1
 
     def _ways_back(self, failure: Failure) -> Iterator[tuple[str, Change | None, Callable[[], str | None]]]:
@@ -60,8 +91,8 @@ class GoBack(Remedy):
         if failure.incident.tensor in self._audit.poisoned_at_start:
             return  # every earlier state holds it too
         snapshots = self._shelf.in_order_of_trial()
-        if not snapshots and (path := self._loop.last_good()):
-            yield path, None, functools.partial(self._load, path)
+        if not snapshots and (found := self._loop.last_good()):
+            yield found[0], None, functools.partial(self._load, *found)
         is_in_the_pass = failure.is_dropped and failure.incident.phase in ("forward", "backward")
         can_tell = is_in_the_pass and failure.replay and not is_spoiled and not self._loop.traits.shards_the_model
         for kept in snapshots:
@@ -70,10 +101,10 @@ class GoBack(Remedy):
 
     def _restore(self, kept: Kept) -> str | None:
         left = self._shelf.restore(kept)
-        self._audit.was_restored()
+        self._went_back_to(kept.snapshot.step)
         return f"it could not restore {listed(left, most=3)}" if left else None
 
-    def _load(self, path: str) -> None:
+    def _load(self, path: str, step: int) -> None:
         self._loop.ranks.meet()
         self._loop.load(path)
-        self._audit.was_restored()
+        self._went_back_to(step)

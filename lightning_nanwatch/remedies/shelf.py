@@ -4,6 +4,7 @@ import statistics
 from collections import deque
 from dataclasses import dataclass
 
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_nanwatch.base import memory
@@ -79,6 +80,18 @@ class Shelf(Listener):
         """Newest first, but what is in doubt or has been tried comes last, and of those the oldest first."""
         untried = [kept for kept in self._kept if not kept.in_doubt and not kept.was_restored]
         return untried[::-1] + [kept for kept in self._kept if kept not in untried]
+
+    def before(self, step: int) -> Kept | None:
+        """The newest from no later than this step. One that is in doubt, only if there is no other."""
+        early = [kept for kept in self._kept if kept.snapshot.step <= step]
+        return max(early, key=lambda kept: (not kept.in_doubt, kept.snapshot.step), default=None)
+
+    def weights_before(self, step: int) -> dict[Tensor, Tensor] | None:
+        kept = self.before(step)
+        return kept.snapshot.weights() if kept else None
+
+    def take_soon(self) -> None:
+        self._due_at = self._steps
 
     def restore(self, kept: Kept) -> list[str]:
         """Returns what could not be put back, on any rank."""

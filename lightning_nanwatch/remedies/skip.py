@@ -61,7 +61,7 @@ class Skip(Remedy):
             yield Plan("skipped", "the weights are no longer finite, which no skip can mend", gives_up=True)
         elif not failure.is_dropped:
             yield Plan("reported", "nothing was skipped; training goes on")
-        elif failure.incident.kind == "spike" or not (reason := self._reason_to_give_up(failure)):
+        elif _is_finite(failure) or not (reason := self._reason_to_give_up(failure)):
             yield Plan("skipped", failure.skipped)
         elif _is_harmless(failure):
             action = (
@@ -76,7 +76,7 @@ class Skip(Remedy):
             return
         if failure.is_dropped:
             self._skips.steps += 1
-        if failure.is_dropped and failure.incident.kind != "spike":
+        if failure.is_dropped and not _is_finite(failure):
             gave_way = _is_harmless(failure) and plan is not None and plan.mends and plan.outcome == "skipped"
             self._skips.applies_bad_losses |= gave_way
             self._streak_of(failure).add(failed=True)
@@ -107,5 +107,10 @@ class Skip(Remedy):
         self._harmful, self._harmless = _Streak(self._max_consecutive), _Streak(self._max_consecutive)
 
 
+def _is_finite(failure: Failure) -> bool:
+    """Whether it was dropped for its size alone, which is never a reason to end a run."""
+    return failure.incident.kind == "spike" or failure.fault is not None and failure.fault.symptom.kind == "spike"
+
+
 def _is_harmless(failure: Failure) -> bool:
-    return failure.fault is not None and failure.fault.is_harmless
+    return failure.fault is not None and failure.fault.is_harmless and failure.onset is None

@@ -18,6 +18,8 @@ class Change:
     """Other values for parameters and buffers."""
     portions: Mapping[int, Portion | None] | None = None
     """Other batches, by position in the step. ``None`` leaves one out. If any rank has some, all have a mapping."""
+    is_uneven: bool = False
+    """Whether they differ in size between the ranks."""
     repairs: tuple[Repair, ...] = ()
     """Stable forms in place of some calls, beside those that are in force."""
 

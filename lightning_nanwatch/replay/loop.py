@@ -1,6 +1,7 @@
 """All that the guard asks of a training loop. An adapter fills in what its loop has; the defaults say "none"."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -174,8 +175,8 @@ class Loop(Protocol):
         """Write a checkpoint, unless ``poison_in`` names something in it. Whether it was written."""
         return False
 
-    def last_good(self) -> str | None:
-        """The newest sound checkpoint that still exists."""
+    def last_good(self, by: float = math.inf) -> tuple[str, int] | None:
+        """The newest sound checkpoint that still exists, from no later than step ``by``, and its step."""
         return None
 
     def load(self, path: str) -> None:

@@ -128,7 +128,7 @@ class Replay:
                     raise OutOfStep(f"a replay left the sharded model in mid-pass: {error or take.lockstep.trouble}")
                 take.lockstep.leave()
         own = Outcome(take.symptom, error, (), sandbox.written, frozenset(sandbox.journal.dtypes), take.spoiled)
-        everyone, troubles = zip(*self.ranks.gather((own, take.lockstep.trouble)), strict=True)
+        everyone, troubles, norms = zip(*self.ranks.gather((own, take.lockstep.trouble, take.norm)), strict=True)
         self.written.update(*(each.written for each in everyone))
         return Outcome(
             next(filter(None, (each.symptom for each in everyone)), None),
@@ -137,6 +137,7 @@ class Replay:
             frozenset().union(*(each.written for each in everyone)),
             frozenset().union(*(each.dtypes for each in everyone)),
             frozenset().union(*(each.spoiled for each in everyone)),
+            norm=max(norms),
             raised_here=error is not None,
             needs_peers=self.ranks.size == 1 and take.lockstep.trouble is not None,
         )

@@ -1,6 +1,7 @@
 """One pass through a recorded step, up to its first symptom."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.diagnosis.journal import Journal
 from lightning_nanwatch.diagnosis.protocols import Observer, Symptom, SymptomKind, spoiled_name
 from lightning_nanwatch.diagnosis.symptoms import spoiled_buffers, symptoms
+from lightning_nanwatch.numerics.norms import exact_norm, sum_of_squares
 from lightning_nanwatch.replay import widening
 from lightning_nanwatch.replay.changes import NO_CHANGE, Change
 from lightning_nanwatch.replay.float32_layers import widened
@@ -42,9 +44,10 @@ class Take:
         setting: Setting | None,
     ) -> None:
         self.losses: list[float] = []
+        self.norm = 0.0
         self.symptom: Symptom | None = None
         self.spoiled: frozenset[str] = frozenset()
-        self.lockstep = Lockstep(ranks, observer, checks_sizes=change.portions is not None)
+        self.lockstep = Lockstep(ranks, observer, checks_sizes=change.is_uneven)
         self.modes: list[Callable[[], contextlib.AbstractContextManager[Any]]] = []
         """Each batch runs in a new one of each. They lie under the observer, which sees calls as written."""
         self._loop, self._survey, self._ranks, self._journal = loop, survey, ranks, journal
@@ -91,6 +94,11 @@ class Take:
 
     def update_begins(self, optimizer: Optimizer) -> None:
         self.look("gradient", lambda: self._gradients(optimizer))
+        if self._looking_for == "spike":
+            gradients = [each for _, each in self._gradients(optimizer)]
+            squares = sum_of_squares(gradients, self._ranks.device)
+            norm = math.sqrt(squares.item()) if squares.isfinite() else exact_norm(gradients, lambda own: own)
+            self.norm = max(self.norm, math.inf if math.isnan(norm) else norm)
 
     def look(self, kind: SymptomKind, tensors: Callable[[], Iterable[tuple[str, Tensor]]]) -> None:
         if self._looking_for not in (kind, None) or self.symptom:

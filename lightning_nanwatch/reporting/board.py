@@ -23,8 +23,10 @@ DASHBOARD = {
     },
     "3. What did NanWatch do?": {
         "Skipped steps": r"nanwatch/skipped_steps$",
+        "Records left out": r"nanwatch/(val_)?filtered_records$",
         "Precision fallback (1 once it has switched)": r"nanwatch/fallback$",
         "Rollbacks": r"nanwatch/rollbacks$",
+        "Ceiling on the learning rate": r"nanwatch/rate_ceiling$",
         "Share of steps that were clipped": r"nanwatch/clip_rate$",
     },
 }

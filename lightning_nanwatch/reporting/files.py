@@ -15,6 +15,7 @@ import torch
 from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.incident import Incident, from_primitives, to_primitives
 from lightning_nanwatch.reporting.markdown import code_block
+from lightning_nanwatch.reporting.record_list import RecordList
 
 INCIDENT_FORMAT, REPLAY_FORMAT = "lightning_nanwatch.incident", "lightning_nanwatch.replay"
 VERSION = 1
@@ -32,7 +33,7 @@ class IncidentFiles:
     """Several runs may share the directory. The caps count what is in it, so they hold across resumed runs."""
 
     def __init__(self, dirpath: str, rank: int) -> None:
-        self._dirpath, self._rank = dirpath, rank
+        self._dirpath, self._rank, self.records = dirpath, rank, RecordList(dirpath)
         self._chosen: dict[str, str] = {}
 
     def write(self, incident: Incident) -> None:
@@ -100,7 +101,10 @@ def _earlier_count(folder: str, incident: Incident) -> int | None:
         stored = read_incident(folder)
     except UnreadableFile:
         return None
-    later = {name: getattr(incident, name) for name in ("count", "outcome", "action", "notes")}
+    later = {
+        name: getattr(incident, name)
+        for name in ("count", "outcome", "action", "notes", "records", "about_records", "patch")
+    }
     return stored.count if dataclasses.replace(stored, **later) == incident else None
 
 

@@ -7,9 +7,12 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from lightning_nanwatch.data.record_id import rank_of
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
 
 CAPACITY = 100
+MOST_RECORDS = 2_000
+"""For each culprit. The list in the incident directory has the others."""
 _KEPT_FIRST = 20  # the earliest incidents usually explain the later ones
 
 
@@ -42,16 +45,30 @@ class Ledger:
         """Enter a new culprit, or count a known one. Returns the entry."""
         if first := self.find(incident):
             assumed = [NOT_REPLAYED] if NOT_REPLAYED in incident.notes else []
+            is_first_named = bool(incident.records) and not first.records
             incident = dataclasses.replace(
                 first,
                 count=first.count + 1,
                 outcome=incident.outcome,
                 action=incident.action,
                 notes=tuple(dict.fromkeys([*first.notes, *assumed])),
+                about_records=incident.about_records if is_first_named else first.about_records,
+                records=(*first.records, *incident.records),
+                patch=first.patch or incident.patch,
             )
+        incident = dataclasses.replace(incident, records=_in_order(incident.records))
         self._entries[incident.key] = incident
         self._trim()
         return incident
+
+    def add_records(self, entry: Incident, records: Iterable[int | str]) -> Incident:
+        """Records of a known culprit that were caught before they could strike."""
+        if len(entry.records) < MOST_RECORDS:
+            self._entries[entry.key] = dataclasses.replace(entry, records=_in_order([*entry.records, *records]))
+        return self._entries[entry.key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
 
     def replace(self, incidents: Iterable[Incident]) -> None:
         self._entries = {incident.key: incident for incident in incidents}
@@ -64,6 +81,10 @@ class Ledger:
     def _trim(self) -> None:
         for key in list(self._entries)[_KEPT_FIRST : _KEPT_FIRST + max(len(self._entries) - CAPACITY, 0)]:
             del self._entries[key]
+
+
+def _in_order(records: Iterable[int | str]) -> tuple[int | str, ...]:
+    return tuple(sorted(list(dict.fromkeys(records))[:MOST_RECORDS], key=rank_of))
 
 
 _LEDGERS: "weakref.WeakValueDictionary[tuple[int, int], Ledger]" = weakref.WeakValueDictionary()

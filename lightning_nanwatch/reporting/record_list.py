@@ -46,7 +46,7 @@ class RecordList:
     """
 
     def __init__(self, dirpath: str) -> None:
-        self._dirpath = dirpath
+        self._dirpath, self.path = dirpath, f"{dirpath}/{FILE_NAME}"
         self._listed: dict[str, RecordSet] | None = None
 
     def append(self, entries: Iterable[Entry]) -> int:

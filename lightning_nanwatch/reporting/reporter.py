@@ -11,6 +11,7 @@ from lightning_nanwatch.reporting import board, console
 from lightning_nanwatch.reporting.files import IncidentFiles
 from lightning_nanwatch.reporting.heat_map import HeatMap, Scale
 from lightning_nanwatch.reporting.ledger import CAPACITY
+from lightning_nanwatch.reporting.record_list import Entry
 from lightning_nanwatch.reporting.sink import Sink
 
 T = TypeVar("T")
@@ -24,8 +25,10 @@ class Reporter:
         """What is to be saved with an incident that is about to be reported."""
         self.counters: list[Callable[[], Mapping[str, float]]] = []
         """Running totals by tag. They are logged whenever the loop logs, and after every failure."""
+        self.totals: list[Callable[[], str | None]] = []
+        """Further lines of the summary."""
         self._counted: tuple[int, dict[str, float]] | None = None
-        self._has_dashboard = False
+        self._has_dashboard = self._has_listed = self._has_warned = False
         self._drawing: list[threading.Thread] = []
         self._said: set[str] = set()
         self._incidents: dict[tuple[object, ...], Incident] = {}
@@ -40,8 +43,7 @@ class Reporter:
 
     def incident(self, entry: Incident, step: int, *, news: bool, aloud: bool) -> None:
         """In full if there is ``news``. A mere repeat gets one line, when its count reaches a power of two."""
-        if len(self._incidents) < CAPACITY or entry.key in self._incidents:
-            self._incidents[entry.key] = entry
+        self.keep(entry)
         if not news and entry.count.bit_count() != 1:
             return
         if aloud:
@@ -51,24 +53,40 @@ class Reporter:
         self.text("nanwatch/action", f"{entry.culprit}: {entry.action}")
         self._save(entry)
 
+    def keep(self, entry: Incident) -> None:
+        """For the summary, and for the last word in its files."""
+        if len(self._incidents) < CAPACITY or entry.key in self._incidents:
+            self._incidents[entry.key] = entry
+
+    def list_records(self, entries: Sequence[Entry]) -> None:
+        if entries and self.files is not None and self.sink.is_main:
+            self._has_listed |= bool(self.attempt("listing the records", self.files.records.append, entries))
+
     def action(self, message: str) -> None:
         """Announce something that was done without an incident."""
         self.say(f"NanWatch: {message}")
         self.text("nanwatch/action", message)
 
-    def finish(self) -> None:
-        """The summary, if anything happened that the exception does not tell."""
+    def finish(self, verdict: Callable[[], list[str]] | None = None) -> None:
+        """The summary, if anything has happened. Only a fit has a ``verdict``."""
         while self._drawing:
             self._drawing.pop().join()
         incidents, self._incidents = list(self._incidents.values()), {}
         for incident in incidents:
             self._save(incident)
-        if any(incident.outcome != "raised" for incident in incidents):
+        totals = [line for total in self.totals if (line := self.attempt("the summary", total))]
+        if self._has_listed and self.files is not None:
+            totals.append(f"the records are listed in {self.files.records.path}")
+        if verdict is not None and (totals or incidents or self._has_warned):
+            totals += self.attempt("the summary", verdict) or []
+        if totals or any(incident.outcome != "raised" for incident in incidents):
             lines = [
-                f"  {each.count} x {each.culprit} ({each.stage}, {each.kind}), from step {each.step}: {each.outcome}"
+                f"{each.count} x {each.culprit} ({each.stage}, {each.kind}), from step {each.step}: {each.outcome}"
                 for each in incidents
             ]
-            self.say("\n".join(["NanWatch summary:", *lines]))
+            self.say(summary := "\n  ".join(["NanWatch summary:", *lines, *totals]))
+            self.text("nanwatch/summary", summary)
+        self.totals, self._has_listed, self._has_warned = [], False, False
 
     def log_counters(self) -> None:
         counted = self.step(), {tag: value for counter in self.counters for tag, value in counter().items()}
@@ -105,6 +123,13 @@ class Reporter:
         if message not in self._said:
             self.say_once(message, f"NanWatch: {message}")
             self.text("nanwatch/warning", message)
+
+    def warn_once(self, topic: str, message: str) -> None:
+        """Of something that the verdict has to speak of."""
+        self._has_warned = True
+        if topic not in self._said:
+            self._said.add(topic)
+            self.notice(message)
 
     def say(self, message: str) -> None:
         if self.sink.is_main:

@@ -24,6 +24,7 @@ from lightning_nanwatch import (
     OperatorRepair,
     PrecisionFallback,
     Rollback,
+    SampleFilter,
     StepSkipper,
 )
 
@@ -37,6 +38,7 @@ CALLBACKS = [
     NumericsLogger,
     Rollback,
     OperatorRepair,
+    SampleFilter,
 ]
 
 

@@ -22,7 +22,7 @@ PoisonIn = Callable[[Mapping[str, Any]], list[str]]
 _POLICIES = ("_save_topk_checkpoint", "_save_last_checkpoint", "on_exception")
 _WRITE = "_save_checkpoint"
 _SPARE_NAME = "non-finite.ckpt"
-_REMEMBERED = 16
+_REMEMBERED = 256
 
 
 class _Refused(Exception):
@@ -32,7 +32,8 @@ class _Refused(Exception):
 class Checkpoints:
     def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
         self._trainer, self._ranks = trainer, ranks
-        self._good: deque[str] = deque(maxlen=_REMEMBERED)
+        self.first_step = 0
+        self._good: deque[tuple[str, int]] = deque(maxlen=_REMEMBERED)
         self._inherited: list[str] = []
         """The files that ModelCheckpoint knows from before this run."""
         self._is_saving = False
@@ -46,7 +47,7 @@ class Checkpoints:
             poison = reporter.attempt("checking a checkpoint", self._ranks.together, poison_in, checkpoint)
             if not poison:
                 original(checkpoint, path, **options)
-                self._good.extend([str(path)] if poison is not None else [])
+                self._good.extend([(str(path), self._trainer.global_step)] if poison is not None else [])
                 return
             is_the_only_one = not self._trainer.interrupted and not self._has_a_file()
             other = f"{callback.dirpath}/{_SPARE_NAME}" if is_the_only_one else f"{folder}/non-finite.pt"
@@ -95,13 +96,15 @@ class Checkpoints:
             self._trainer.save_checkpoint(path)
         return bool(written)
 
-    def last_good(self) -> str | None:
-        return self._first_existing([*reversed(self._good), self._trainer.ckpt_path])
+    def last_good(self, by: float) -> tuple[str, int] | None:
+        steps = dict([(str(self._trainer.ckpt_path or ""), self.first_step), *self._good])  # a file may be overwritten
+        path = self._first_existing(sorted((each for each in steps if steps[each] <= by), key=lambda it: -steps[it]))
+        return None if path is None else (path, steps.get(path, self.first_step))
 
     def _has_a_file(self) -> bool:
         """Not counting one of another run's, from which this one has started."""
         inherited = [path for path in self._inherited if path and not path.endswith(_SPARE_NAME)]
-        return self._first_existing([*self._good, *inherited]) is not None
+        return self._first_existing([*dict(self._good), *inherited]) is not None
 
     def _first_existing(self, paths: Iterable[object]) -> str | None:
         named = map(str, filter(None, paths))

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lightning_nanwatch.base.nesting import copy_nested
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.guard.guard import MOST_RETRIES, Guard
-from lightning_nanwatch.guard.verdicts import GoOn, Retry
+from lightning_nanwatch.guard.guard import Guard
+from lightning_nanwatch.guard.verdicts import MOST_RETRIES, GoOn, Leeway, Retry
 from lightning_nanwatch.integrations.lightning import end_hooks, internals
 from lightning_nanwatch.integrations.lightning.loaders import Loaders
 from lightning_nanwatch.integrations.lightning.loop import TrainerLoop
@@ -30,11 +30,14 @@ class Evaluation:
         self._loaders, self._is_active = loaders, is_active
         self._hook_patches = patches.enter_context(Patches())
         self._after_hooks: Callable[[], None] | None = None
+        self._with_values: set[int] = set()
+        """The dataloaders of which a batch has counted in this loop."""
         for hook in ("validation_step", "test_step", "predict_step"):
             wrap(patches, self._trainer, f"trainer.strategy.{hook}", functools.partial(self._step, hook))
         wrap(patches, self._trainer, "trainer._logger_connector.on_batch_end", self._batch_end)
 
     def loop_ended(self) -> None:
+        self._with_values.clear()
         self._guard.evaluation_ended(self._stage(), self._values_of_the_epoch)
 
     def _stage(self) -> str:
@@ -49,8 +52,11 @@ class Evaluation:
             return step(batch, *rest)
         trainer, place = self._trainer, internals.place_of(self._trainer, self._stage(), *self.position)
         portion = Portion(batch, self._loaders.contents(batch, hook.removesuffix("_step"), place.dataloader_idx))
+        may_go = hook == "validation_step" and (
+            place.dataloader_idx in self._with_values or not internals.is_last_evaluation_batch(trainer)
+        )
         for retries in range(MOST_RETRIES + 1):
-            watched, may_retry = WatchedValues(trainer, hook), retries < MOST_RETRIES
+            watched, leeway = WatchedValues(trainer, hook), Leeway(retries, may_go)
             outcome: GoOn | Retry | None
             try:
                 with Patches() as patches:
@@ -58,12 +64,12 @@ class Evaluation:
                     output = step(self._prepared(patches, hook, portion.batch, watched), *rest)
             except Exception as error:
                 is_ours = not internals.is_control_flow(error)
-                outcome = self._guard.evaluation_raised(record, error, may_retry=may_retry) if is_ours else None
+                outcome = self._guard.evaluation_raised(record, error, leeway) if is_ours else None
                 if outcome is None:
                     raise
             else:
                 watched.on_returned(output)
-                outcome = self._guard.evaluated(record, watched.collected(), may_retry=may_retry)
+                outcome = self._guard.evaluated(record, watched.collected(), leeway)
             if isinstance(outcome, GoOn):
                 break
             ((_, other),) = outcome.batches
@@ -73,6 +79,7 @@ class Evaluation:
                 return None
             portion = other
             internals.begin_logged_batch(trainer, portion.batch, is_new=False)
+        self._with_values.add(place.dataloader_idx)
         if hook == "validation_step" and portion.batch is not batch:
             end_hooks.hand_over(self._hook_patches, trainer, "on_validation_batch_end", portion.batch, None)
         return output

@@ -1,6 +1,7 @@
 """A Trainer as the guard's ``Loop``."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ class TrainerLoop(Loop):
         """On all ranks, once the strategy has wrapped the model."""
         self._traits, self._ranks.flat_shards = strategies.traits_of(self.trainer), strategies.flat_shards(self.trainer)
         self._precision.agree()
+        self.checkpoints.first_step = self.step
 
     @property
     def module(self) -> LightningModule:
@@ -115,8 +117,8 @@ class TrainerLoop(Loop):
     def save(self, path: str, poison_in: Callable[[Mapping[str, Any]], list[str]]) -> bool:
         return self.checkpoints.save(path, poison_in)
 
-    def last_good(self) -> str | None:
-        return self.checkpoints.last_good()
+    def last_good(self, by: float = math.inf) -> tuple[str, int] | None:
+        return self.checkpoints.last_good(by)
 
     def load(self, path: str) -> None:
         self.checkpoints.load(path, sharded=self._traits.shards_the_model)

@@ -1,5 +1,6 @@
 """One call of ``fit``, ``validate``, ``test`` or ``predict``, which all our callbacks on a Trainer share."""
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -68,13 +69,14 @@ class Session:
         """Whether the callback came with ``NanWatch``, and was not asked for by name."""
         return any(callback is each for each in self.hosted)
 
-    def leave(self) -> None:
-        guard, self._guard, self._training, self._evaluation = self._guard, None, None, None
+    def leave(self, error: BaseException | None = None) -> None:
+        guard, has_trained = self._guard, self._training is not None
+        self._guard = self._training = self._evaluation = None
         self.loop.precision.close()
         self._patches.close()
         if guard is not None and self._trainer.interrupted:
             guard.crew.tell("training_ended")
-        self.reporter.finish()
+        self.reporter.finish(functools.partial(guard.account.verdict, error) if guard and has_trained else None)
 
     def _install(self) -> None:
         trainer, patches, fit = self._trainer, self._patches, self._trainer.fit_loop
@@ -104,7 +106,7 @@ class Session:
         return wrapper
 
     def _leaving(self, original: Callable[..., None], *args: Any) -> None:
-        self.leave()
+        self.leave(*args)
         original(*args)
 
     def _watch_loaders(self, setup: Callable[..., None], *args: Any) -> None:

@@ -1,0 +1,67 @@
+"""What a run has learnt of its bad records."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from lightning_nanwatch.data.part import Flaw
+from lightning_nanwatch.data.record_set import RecordSet
+
+PROOFS = 5
+"""So many records have to fail with a flaw, and none pass with it, before the next is condemned without a trial."""
+MANY_COLUMNS = 8
+"""When a NaN has done harm in so many columns and has passed in none, the column is taken not to matter."""
+_NO_COLUMN = (-1,)
+
+
+class HarmfulFlaws:
+    """Where a NaN or an infinity in a record is known to spoil the step. Elsewhere the step may mask it.
+
+    >>> flaws = HarmfulFlaws()
+    >>> for _ in range(PROOFS):
+    ...     flaws.failed_with(Flaw("x", (2, 3)))
+    >>> flaws.passed_with([Flaw("x", (2,))])
+    >>> [flaws.is_harmful(Flaw("x", (column,))) for column in (2, 3, 4)]
+    [False, True, False]
+    """
+
+    def __init__(self) -> None:
+        self._records: Counter[str] = Counter()
+        self._failed: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        self._passed: defaultdict[str, set[int]] = defaultdict(set)
+
+    @property
+    def fields(self) -> list[str]:
+        """Those that are worth screening."""
+        return [name for name, count in self._records.items() if count >= PROOFS]
+
+    def failed_with(self, flaw: Flaw) -> None:
+        self._records[flaw.field] += 1
+        self._failed[flaw.field].update(flaw.columns or _NO_COLUMN)
+
+    def passed_with(self, flaws: Iterable[Flaw]) -> None:
+        for flaw in flaws:
+            self._passed[flaw.field].update(flaw.columns or _NO_COLUMN)
+
+    def is_harmful(self, flaw: Flaw) -> bool:
+        failed, passed = self._failed[flaw.field], self._passed[flaw.field]
+        columns = set(flaw.columns or _NO_COLUMN) - passed
+        if passed:
+            return any(failed[column] >= PROOFS for column in columns)
+        return self._records[flaw.field] >= PROOFS and (len(failed) >= MANY_COLUMNS or not columns.isdisjoint(failed))
+
+    def is_masked(self, flaw: Flaw) -> bool:
+        return self._passed[flaw.field].issuperset(flaw.columns or _NO_COLUMN)
+
+
+@dataclass
+class Guilty:
+    """Of one stage."""
+
+    records: RecordSet = field(default_factory=RecordSet)
+    """Those whose fault is their own, whatever the weights."""
+    flaws: HarmfulFlaws = field(default_factory=HarmfulFlaws)
+    dataset_sizes: list[int] = field(default_factory=list)
+    """Of the datasets that the indices of ``records`` belong to."""
+    sizes_may_differ: bool | None = None
+    """Whether the step works when the ranks' batches differ in size. ``None`` until a replay has shown it."""

@@ -1,0 +1,102 @@
+"""Go back to before a divergence or an outlier at once, and keep it from happening again."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
+from lightning_nanwatch.guard.verdicts import Failure, Onset
+from lightning_nanwatch.remedies.ceiling import Ceiling, UnderCeiling
+from lightning_nanwatch.remedies.rollback import GoBack, Rollbacks
+from lightning_nanwatch.remedies.shelf import Shelf
+from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.state.record import Record
+
+PROBATION = 500
+"""For so many steps after a change, a relapse is acted on even if it stays finite."""
+CALM = 1000
+"""After so many steps without one, a ceiling that holds the rate down is doubled."""
+
+
+class Recover(Remedy):
+    rung = "recovery"
+
+    def __init__(
+        self,
+        go_back: GoBack,
+        shelf: Shelf,
+        reporter: Reporter,
+        rollbacks: Rollbacks,
+        ceiling: Ceiling,
+        applier: UnderCeiling,
+        *,
+        lowers_rate: bool,
+        acts_on_finite: bool,
+    ) -> None:
+        self._go_back, self._shelf, self._reporter, self._rollbacks = go_back, shelf, reporter, rollbacks
+        self._ceiling, self._applier = ceiling, applier
+        self._lowers_rate, self._acts_on_finite = lowers_rate, acts_on_finite
+        self._went_back_to = math.inf
+
+    @property
+    def is_on_probation(self) -> bool:
+        return bool(self._ceiling.rates) and self._ceiling.calm_steps < PROBATION
+
+    def propose(self, failure: Failure, otherwise: Plan | None, refusals: Sequence[str]) -> Iterator[Plan | Pass]:
+        if (onset := failure.onset) is None:
+            return
+        is_finite = failure.fault is None and not failure.is_damaged
+        if is_finite and not (self._acts_on_finite or self.is_on_probation):
+            yield Plan("reported", "nothing was changed; Rollback(on_divergence='rollback') would go back and recover")
+            return
+        # What was taken on probation may hold the damage already.
+        limit = min(onset.calm_step, self._went_back_to) if self.is_on_probation else onset.calm_step
+        way = self._go_back.to_before(int(limit)) or self._go_back.to_before(onset.step)
+        is_our_doing = self.is_on_probation and self._ceiling.before_raise is not None and bool(onset.ceilings)
+        if way is not None and (is_our_doing or not self._go_back.is_used_up):
+            yield self._recovery(onset, *way, is_our_doing=is_our_doing)
+        elif is_finite:
+            why = "there is no state from before it" if way is None else self._go_back.used_up
+            yield Plan("reported", f"training goes on as it is, since {why}")
+        elif way is not None:  # so that the last checkpoint holds a good state
+            yield Plan("skipped", self._go_back.used_up, adopt=way[2], gives_up=True, mends=True)
+
+    def after_step(self, record: Record, *, passed: bool) -> None:
+        ceiling = self._ceiling
+        if not ceiling.rates or not passed:
+            return
+        ceiling.calm_steps += 1
+        if ceiling.calm_steps % CALM == 0:
+            is_binding, self._applier.is_binding = self._applier.is_binding, False
+            if is_binding and not ceiling.is_final:
+                self._raise()
+
+    def _recovery(
+        self, onset: Onset, target: str, step: int, restore: Callable[[], str | None], *, is_our_doing: bool
+    ) -> Plan:
+        rates = self._ceiling.before_raise if is_our_doing else onset.ceilings
+        action = f"rolled back to {target}" + ("" if is_our_doing else f" ({self._go_back.next_count})")
+        if rates and self._lowers_rate:
+            action += f"; training goes on with the learning rate held to {max(rates.values()):g}"
+        elif onset.outlier_norm is not None:
+            action += "; the learning rate stays, and such a record is caught before its update from now on"
+        adopt = functools.partial(self._adopt, restore, step, rates if self._lowers_rate else None, is_our_doing)
+        return Plan("rolled_back", action, adopt=adopt, mends=True)
+
+    def _adopt(
+        self, restore: Callable[[], str | None], step: int, rates: dict | None, is_our_doing: bool
+    ) -> str | None:
+        ceiling, remark = self._ceiling, restore()
+        self._went_back_to = step
+        self._rollbacks.count += not is_our_doing
+        if rates:
+            ceiling.rates = {key: min(rate, ceiling.rates.get(key, rate)) for key, rate in rates.items()}
+            ceiling.calm_steps, ceiling.before_raise, ceiling.is_final = 0, None, ceiling.is_final or is_our_doing
+        return remark
+
+    def _raise(self) -> None:
+        ceiling = self._ceiling
+        ceiling.before_raise, ceiling.rates = ceiling.rates, {key: 2 * rate for key, rate in ceiling.rates.items()}
+        ceiling.calm_steps, self._went_back_to = 0, math.inf
+        self._shelf.take_soon()
+        self._reporter.action(f"after {CALM} calm steps, the learning rate's ceiling rises to {ceiling.highest:g}.")

@@ -1,0 +1,117 @@
+"""Leave known records, and those with a NaN where it is known to do harm, out of a batch before its step."""
+
+from collections.abc import Callable, Sequence
+
+from lightning_nanwatch.data.contents import Contents
+from lightning_nanwatch.data.part import Flaw
+from lightning_nanwatch.data.record_id import RecordId
+from lightning_nanwatch.guard.remedy import Remedy
+from lightning_nanwatch.remedies.filter import Filtered, RecentShare
+from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.replay.subsets import without
+from lightning_nanwatch.reporting.record_list import Entry
+from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.state.batch_copies import BatchCopy
+from lightning_nanwatch.state.record import Place, Portion, Record
+
+SHARING_INTERVAL = 20
+"""Every so many steps, and before a checkpoint, the ranks tell each other what they have left out."""
+
+
+class Screen(Remedy):
+    """Whatever it is unsure of stays in the batch. The step then fails, and a replay decides."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        reporter: Reporter,
+        filtered: Filtered,
+        recent: RecentShare,
+        announce: Callable[[Sequence[Entry]], None],
+    ) -> None:
+        self._reporter = reporter
+        self._loop, self._filtered, self._recent, self._announce = loop, filtered, recent, announce
+        self._spare: BatchCopy | None = None
+        self._has_a_real_batch = False
+        self._steps = self._unshared_count = 0
+        self._unshared: list[Entry] = []
+        self._unshared_lasting: list[RecordId] = []
+        self._refresh()
+
+    def screened(self, place: Place, portion: Portion) -> Portion:
+        contents: Contents | None = portion.contents
+        if contents is None or not contents.size:
+            return portion
+        self._recent.saw(contents.size + len(contents.left_out))
+        self._forget_another_dataset(contents)
+        if not self._filtered.is_screening:
+            return portion
+        flawed = self._flawed(portion, contents)
+        ids, known = contents.ids(), self._filtered.guilty.records
+        gone = flawed.keys() | {at for at, each in enumerate(ids or ()) if each in known}
+        other = self._without(place, portion, contents, gone) if gone else None
+        self._has_a_real_batch |= other is None or not other.weightless
+        count = len(contents.left_out) + (0 if other is None else len(gone))
+        self._recent.lost(count)
+        self._unshared_count += count
+        for at, flaw in flawed.items() if other is not None and ids else ():
+            if ids and ids[at] not in known:
+                self._unshared.append(Entry(ids[at], "train", flaw.field, place.step, flaw.field, flaw.columns))
+                self._unshared_lasting += [ids[at]] if contents.comes_again(portion.batch, at, flaw) else []
+        return other or portion
+
+    def after_step(self, record: Record, *, passed: bool) -> None:
+        self._steps, self._has_a_real_batch = self._steps + 1, False
+        if not self._filtered.is_active:
+            return
+        if passed and not record.weightless and not record.obstacle and not record.copy.borrowed:
+            self._spare = record.copy
+        if self._loop.ranks.size == 1 or self._steps % SHARING_INTERVAL == 0:
+            self.caught_up()
+        self._refresh()
+
+    def caught_up(self) -> None:
+        if not self._filtered.is_active:
+            return
+        everyone = self._loop.ranks.gather((self._unshared_count, self._unshared, self._unshared_lasting))
+        self._unshared_count, self._unshared, self._unshared_lasting = 0, [], []
+        for count, entries, lasting in everyone:
+            self._filtered.count += count
+            for record in lasting:
+                self._filtered.guilty.records.add(record)
+            if entries:
+                self._announce(entries)
+
+    def training_ended(self) -> None:
+        self._spare = None
+
+    def _forget_another_dataset(self, contents: Contents) -> None:
+        guilty = self._filtered.guilty
+        if not guilty.records or not (sizes := contents.dataset_sizes):
+            return
+        if guilty.dataset_sizes and sizes != guilty.dataset_sizes:
+            self._reporter.action("the training set has another size now, so its bad records are sought afresh.")
+            guilty.records.load_state_dict({"loaders": []})
+        guilty.dataset_sizes = sizes if guilty.records else []
+
+    def _refresh(self) -> None:
+        filtered, recent = self._filtered, self._recent
+        is_safe = not self._loop.ranks.has_peers or bool(filtered.guilty.sizes_may_differ)
+        # Beyond the limit a step has to fail, so that the run is ended with a report.
+        filtered.is_screening = filtered.is_active and is_safe and not recent.is_too_high(recent.bad, recent.seen)
+
+    def _flawed(self, portion: Portion, contents: Contents) -> dict[int, Flaw]:
+        flaws = self._filtered.guilty.flaws
+        found = contents.non_finite(portion.batch, fields) if (fields := flaws.fields) else {}
+        return {at: flaw for at, own in found.items() for flaw in own if flaws.is_harmful(flaw)}
+
+    def _without(self, place: Place, portion: Portion, contents: Contents, gone: set[int]) -> Portion | None:
+        left = (contents.size or 0) - len(gone)
+        if left > 1:  # batch norm raises on a batch of one
+            choices = without(self._loop, portion.batch, contents, gone, place.dataloader_idx)
+            return choices[0] if len(choices) == 1 else None
+        # An update from nothing but zeros would still move the weights.
+        is_dispensable = self._has_a_real_batch or self._loop.is_accumulating
+        if left or self._spare is None or not is_dispensable or self._loop.traits.is_manual:
+            return None
+        return Portion(self._spare.fresh(), weightless=True)

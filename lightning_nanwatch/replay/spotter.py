@@ -1,0 +1,90 @@
+"""Which records go wrong at a known culprit's line, by a replay that ends there. It is a hint, and not a proof."""
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.incident import Incident
+from lightning_nanwatch.numerics.spans import non_finite, real_values, worst_of
+from lightning_nanwatch.replay.changes import Change
+from lightning_nanwatch.replay.replayer import Replay
+from lightning_nanwatch.replay.take import Found
+
+AXES = (0, 1)
+_UNWRITTEN = ("empty", "new_empty", "resize")
+
+
+def spot(replay: Replay, culprit: Incident, at: int) -> dict[int, list[int]]:
+    """The positions in this rank's batch ``at``, for each axis along which the records may lie. No collective runs."""
+    spotter = _Spotter(culprit, replay.records[at].contents.size)
+    others = dict.fromkeys(set(range(len(replay.records))) - {at})
+    dataclasses.replace(replay, ranks=replay.ranks.alone()).run(observer=spotter, change=Change(portions=others))
+    return spotter.positions
+
+
+class _Spotter(torch_internals.TorchDispatchMode):
+    """An ``Observer``. It reads no tensor but those that are made at the culprit's line, or in its backward pass."""
+
+    def __init__(self, culprit: Incident, size: int) -> None:
+        super().__init__()
+        self.positions: dict[int, list[int]] = {}
+        self._culprit, self._size = culprit, size
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with self:
+            yield
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def begin_batch(self, batch: Any, state: dict[str, Tensor]) -> None:
+        pass
+
+    def begin_phase(self, phase: str) -> None:
+        pass
+
+    def found(self, tensor: Tensor) -> None:
+        pass
+
+    def sending(self, tensors: list[Tensor]) -> None:
+        pass
+
+    def received(self, tensors: list[Tensor], parcels: list[Any], kernel: str) -> None:
+        pass
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch_internals.has_wrapper(types):
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        is_written = not func.is_view and not torch_internals.kernel_name(func).startswith(_UNWRITTEN)
+        if is_written and isinstance(result, Tensor) and self._is_at_the_culprit() and worst_of(result):
+            self.positions = _owners(result, self._size)
+            if self.positions:
+                raise Found
+        return result
+
+    def _is_at_the_culprit(self) -> bool:
+        if self._culprit.phase == "backward":
+            return torch_internals.running_node() is not None
+        line, file = self._culprit.line, self._culprit.file
+        return any(at == line and frame.f_code.co_filename == file for frame, at in traceback.walk_stack(None))
+
+
+def _owners(tensor: Tensor, size: int) -> dict[int, list[int]]:
+    """An axis counts if it has some records bad and others not. The first may have tokens or heads folded into it."""
+    values = real_values(tensor)
+    if values is None:
+        return {}
+    found = {}
+    for axis in AXES:
+        if axis < values.dim() and (values.shape[axis] == size or axis == 0 and len(values) % size == 0):
+            bad = non_finite(values).movedim(axis, 0).reshape(size, -1).any(1)
+            if not bad.all():
+                found[axis] = bad.nonzero().flatten().tolist()
+    return found
