@@ -16,6 +16,7 @@ from lightning_nanwatch.guard.verdicts import MOST_RETRIES, Failure, Fault, Leew
 from lightning_nanwatch.incident import listed
 from lightning_nanwatch.numerics.spans import worst_of
 from lightning_nanwatch.replay.changes import Change
+from lightning_nanwatch.replay.float32_layers import widened
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.early_writes import EarlyWrites
@@ -102,6 +103,12 @@ class Examiner:
             )
             batches.append((record, portion))
         return Retry(batches)
+
+    def retry_with_master_weights(self, failure: Failure) -> Retry:
+        """The step was undone before the model was widened. To rewind it now would bring 16-bit tensors back."""
+        failure.records[0].randomness.restore()
+        portions = [Portion(each.copy.fresh(widened), each.contents, each.weightless) for each in failure.records]
+        return Retry(list(zip(failure.records, portions, strict=True)))
 
     def _examine(self, step: OpenStep, fault: Fault, undone: Undone | None, may_retry: bool) -> Failure:
         if earlier := self._updates.earlier_damage():

@@ -231,12 +231,15 @@ class Guard:
 
     def _respond(self, failures: Sequence[Failure], go_on: GoOn) -> GoOn | Retry | Stop:
         for failure in failures:
+            had_half_weights = self.loop.precision.has_half_weights
             plan = self._decider.decide(failure, self.loop.ranks)
             self.account.note(failure, plan)
             if stop := self.announcer.training(failure, plan):
                 self.account.gave_up = True
                 return dataclasses.replace(stop, meanwhile=go_on)
             if plan is not None and plan.retries and not plan.gives_up:
+                if had_half_weights and not self.loop.precision.has_half_weights:
+                    return self._examiner.retry_with_master_weights(failure)
                 return self._examiner.retry(failure, plan.change)
             if plan is not None and plan.mends:  # the others were found in a state that is gone
                 return dataclasses.replace(go_on, was_rolled_back=plan.outcome == "rolled_back")

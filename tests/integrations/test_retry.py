@@ -56,6 +56,16 @@ def test_a_later_step_that_is_retried_wider_is_that_of_a_run_that_switched_just_
     assert_same_outcome(retried, run(loop, data, WidensBefore(step, torch.float32), **fp16()))
 
 
+@pytest.mark.parametrize("loop", ["automatic", "accumulating"])
+def test_a_step_of_16_bit_weights_is_retried_with_master_weights(loop):
+    data, step = batches(bright, count=9), 4 // LOOPS[loop][1]
+    retried = run(loop, data, widening(torch.float32), precision="16-true")
+    assert retried[1]["precision"][0] == "32-true"
+    assert {each.dtype for each in retried[0]["model"].values() if each.is_floating_point()} == {torch.float32}
+    if loop == "automatic":  # the later batches of an accumulation have been rounded to 16 bits before it fails
+        assert_same_outcome(retried, run(loop, data, WidensBefore(step, torch.float32), precision="16-true"))
+
+
 @pytest.mark.parametrize("options", [dict, lambda: fp16(growth_interval=2)], ids=["float32", "scaler"])
 @pytest.mark.parametrize("bad", [[3, 8], [4, 5]], ids=str)
 @pytest.mark.parametrize("loop", LOOPS)
