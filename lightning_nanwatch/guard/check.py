@@ -148,9 +148,11 @@ class Check:
             self._survey.stop_guarding(set(spoiled))
             return None
         is_harmless = optimizer is not None and all(each.kind == "loss" for _, each, _ in found)
+        # An automatic step whose update went past the optimizer is checked when the loop has counted it.
+        is_counted = optimizer is None and not self._loop.traits.is_manual
         return Fault(
             symptom,
-            self._loop.step,
+            step.records[-1].place.step if is_counted else self._loop.step,
             None if symptom.kind == "gradient" else rank,  # by now every rank has the bad gradients
             spoiled,
             bad_gradients,

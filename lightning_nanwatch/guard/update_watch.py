@@ -104,10 +104,12 @@ class UpdateWatch:
 
         ``written`` are those that a dropped step has written for good.
         """
-        since = self._audit.newly_spoiled(self._loop.step)
+        since, found_before = self._audit.newly_spoiled(self._loop.step), self._found
         by_others = [name for name in since if name not in written] if dropped else []
         self._found = [] if incident.phase in ("parameter", "optimizer") else self._found + by_others
-        return self._audit.with_history(incident), len(since) > len(by_others)
+        # An update by hand comes before the check, whose own look at the weights may have found them already.
+        is_damaged = len(since) > len(by_others) or any(name in written for name in found_before)
+        return self._audit.with_history(incident), is_damaged
 
     def failures(self) -> list[Failure]:
         """Those found since the last call."""

@@ -179,9 +179,10 @@ def test_a_plugin_with_a_scaler_and_an_update_of_its_own_is_guarded():
         assert_same(rescued, run(batches(put(NAN), without_bad=True), fused=fused))
 
 
-@pytest.mark.parametrize("make", [InTheBackwardPass])
+@pytest.mark.parametrize("make", [ByHand, InTheBackwardPass])
 def test_an_update_by_hand_that_cannot_be_undone_is_said_to_have_spoiled_the_weights(make, monkeypatch):
     monkeypatch.setattr(early_writes, "MOST_BYTES", 0)
     with pytest.raises(NonFiniteError, match="no longer finite") as raised:
         fit(make(), batches(put(NAN)), StepSkipper())
-    assert raised.value.incident.phase == "input" and "untouched" not in str(raised.value)
+    assert (raised.value.incident.step, raised.value.incident.phase) == (BAD, "input")
+    assert "untouched" not in str(raised.value)
