@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import NAN, Toy, batches, fit, fp16, loader, put
+from kit import NAN, Toy, batches, fit, fp16, loader, put, trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from retries import CountedByHand, bright, cleaning
 
 import lightning_nanwatch
 from lightning_nanwatch import NanDetector, NanWatch, StepSkipper
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.integrations.lightning import patch_table
+from lightning_nanwatch.integrations.lightning import internals, patch_table
 
 PACKAGE = Path(lightning_nanwatch.__file__).parent
 SOURCES = {file.relative_to(PACKAGE).as_posix(): file.read_text() for file in PACKAGE.rglob("*.py")}
@@ -52,6 +52,7 @@ def test_every_entry_is_used_and_names_something_that_lightning_has(monkeypatch)
     fit(CountedByHand(), batches(put(NAN)), cleaning(), StepSkipper())
     fit(Everything(), batches(), cleaning(), validation=batches(put(NAN)))
     fit(Toy(), batches(put(NAN)), NanDetector(on_incident="stop"))
+    internals.send_to_parent(trainer(strategy="ddp_spawn", devices=2), dict)
     assert missing == {"trainer._nanwatch"}
     assert patch_table.PATCHES.keys() - used - missing == set()
 
@@ -59,6 +60,15 @@ def test_every_entry_is_used_and_names_something_that_lightning_has(monkeypatch)
 def test_a_patch_that_is_not_in_the_table_is_refused():
     with pytest.raises(KeyError, match="not in the table"):
         patch_table.replace(Patches(), fit(Toy(), batches(count=1)), "trainer.strategy.barrier", None)
+
+
+def test_the_adapter_and_the_callbacks_patch_through_the_table_alone():
+    by_hand = re.compile(r"\b(?:patches|meanwhile|own)\w*\.(?:set|wrap)\(|\.\w+ = (?:lambda|functools\.partial)")
+    on_self = re.compile(r"self\.\w+ = ")
+    lightnings = [name for name in SOURCES if name.startswith(("integrations/lightning/", "callbacks/", "step/"))]
+    assert [name for name in lightnings if by_hand.search(on_self.sub("", SOURCES[name]))] == [
+        "integrations/lightning/patch_table.py"
+    ]
 
 
 def test_deepspeed_is_named_only_in_its_adapter_and_where_that_is_imported():

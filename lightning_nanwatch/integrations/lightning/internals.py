@@ -35,7 +35,12 @@ def send_to_parent(trainer: Trainer, make: Callable[[], object]) -> None:
     launcher: Any = trainer.strategy.launcher
     if hasattr(launcher, "get_extra_results"):
         collect = type(launcher).get_extra_results
-        launcher.get_extra_results = lambda trainer: collect(launcher, trainer) | {"nanwatch": make()}
+
+        def with_ours(trainer: Trainer) -> dict[str, Any]:
+            return collect(launcher, trainer) | {"nanwatch": make()}
+
+        # It is called after the session has ended, and so stays on until this process does.
+        replace(Patches(), launcher, "launcher.get_extra_results", with_ours)
 
 
 def load_own_checkpoint(trainer: Trainer, path: str) -> dict[str, Any]:

@@ -23,6 +23,7 @@ PATCHES = {
     "loop._on_predict_start": "start the guard",
     "loop._on_evaluation_end": "let the ranks compare notes, before a checkpoint is saved",
     "loop._on_predict_end": "let the ranks compare notes",
+    "launcher.get_extra_results": "send a spawned process's incidents to its parent",
     # Which records a batch holds
     "trainer.fit_loop.setup_data": "take the taps off the loaders again",
     "trainer.fit_loop._load_combined_loader_states": "tap the loaders, just before they are first iterated",
