@@ -125,7 +125,10 @@ class Examiner:
         incident, damaged = self._updates.after_failure(incident, dropped=undone is not None, written=for_good)
         if undone is None:
             return Failure(incident, None, damaged, fault, step.records, replay)
-        if lost := sorted(undone.lost_state | undone.lost_weights):
+        if lost := sorted(undone.lost_weights):  # new to being written, or beyond the limit of copies
+            note = f"the step wrote to {listed(lost)}, which had no copy and could not be put back"
+            incident = dataclasses.replace(incident, notes=(*incident.notes, note))
+        if lost := sorted(undone.lost_state):
             note = f"{listed(lost)} had never changed before, so it was not copied, and could not be put back"
             incident = dataclasses.replace(incident, notes=(*incident.notes, note))
         if incident.phase == "input" and len(step.records) == 1:

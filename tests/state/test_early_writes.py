@@ -159,6 +159,7 @@ def test_weights_beyond_the_limit_of_copies_are_said_to_stay_written(monkeypatch
     monkeypatch.setattr(early_writes, "MOST_BYTES", 1000)
     fit(Toy(centred_through_data, centre=frozen(5000, 3)), batches(put(NAN, into="y")), watch := NanWatch())
     assert watch.incidents[0].action == "step skipped, but what the step wrote to centre could not be put back"
+    assert "never changed before" not in " ".join(watch.incidents[0].notes)
 
 
 def test_optimizer_state_beyond_the_limit_is_named_too(monkeypatch):
