@@ -34,6 +34,7 @@ class OperatorRepair(StatefulPart):
         guard.together.replayer.repairs = guard.alone.replayer.repairs = self._repairs
         guard.crew.add(StableForms(self._repairs, guard.together, guard.reporter))
         guard.reporter.counters.append(lambda: {"nanwatch/repairs": len(self._repairs)} if self._repairs else {})
+        guard.account.settings.append(lambda: "; ".join(f"{each.spots[0]} is repaired" for each in self._repairs))
         if asked_for:  # NanWatch(without=["StepSkipper"]) asks for no skips, and so gets a repair at the first failure
             guard.crew.add(Skip(Skips(), stands_in=lambda: True))
 
