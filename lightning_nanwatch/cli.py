@@ -29,7 +29,8 @@ def _run(options: argparse.Namespace) -> int:
         return _show(options.dir)
     if options.command == "inspect":
         return checkpoint.inspect(options.file)
-    return replay.replay(options.dir, options.model, options.config, options.precision, options.device, options.pdb)
+    wishes = replay.Wishes(options.precision, options.device, options.pdb, options.repair)
+    return replay.replay(options.dir, options.model, options.config, wishes)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -44,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     again.add_argument("--precision", choices=replay.PRECISIONS, help="default: as it ran")
     again.add_argument("--device", default="cpu", choices=["cpu", "cuda", "mps"], help="default: cpu")
     again.add_argument("--pdb", action="store_true", help="stop in the debugger at the culprit")
+    again.add_argument("--repair", action="store_true", help="try the stable form; exits with 0 if that cures the step")
     inspect = commands.add_parser("inspect", help="list a checkpoint's non-finite and near-limit tensors")
     inspect.add_argument("file", help="a file of torch.save, such as a Lightning checkpoint, or a safetensors file")
     return parser

@@ -4,6 +4,7 @@ import logging
 import pdb
 import tempfile
 import warnings
+from dataclasses import dataclass
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -12,6 +13,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch.commands.models import make_model
+from lightning_nanwatch.diagnosis.diagnose import prove
+from lightning_nanwatch.diagnosis.forms.repair import Repair
 from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.guard.investigate import Investigator
@@ -36,8 +39,16 @@ class _Done(Exception):
         self.status = status
 
 
-def replay(path: str, model: str | None, config: str | None, precision: str | None, device: str, debug: bool) -> int:
-    folder = _folder(path)
+@dataclass(frozen=True)
+class Wishes:
+    precision: str | None
+    device: str
+    debug: bool
+    repair: bool
+
+
+def replay(path: str, model: str | None, config: str | None, wishes: Wishes) -> int:
+    folder, precision, device = _folder(path), wishes.precision, wishes.device
     incident, stored = files.read_incident(folder), files.read_replay(folder)
     module = make_model(model, config)
     layers = () if precision else stored["layers"]
@@ -50,7 +61,7 @@ def replay(path: str, model: str | None, config: str | None, precision: str | No
         trainer = package.Trainer(
             accelerator=device,
             devices=1,
-            callbacks=[_InPlaceOfABatch(incident, stored, tuple(layers), debug)],
+            callbacks=[_InPlaceOfABatch(incident, stored, tuple(layers), wishes)],
             accumulate_grad_batches=stored["accumulate_grad_batches"],
             default_root_dir=scratch,
             max_epochs=1,
@@ -89,8 +100,8 @@ def _folder(path: str) -> str:
 class _InPlaceOfABatch(Callback):
     """Works in place of the first batch, when the model is set up and no data hook has run."""
 
-    def __init__(self, incident: Incident, stored: dict[str, Any], layers: tuple[str, ...], debug: bool) -> None:
-        self._incident, self._stored, self._layers, self._debug = incident, stored, layers, debug
+    def __init__(self, incident: Incident, stored: dict[str, Any], layers: tuple[str, ...], wishes: Wishes) -> None:
+        self._incident, self._stored, self._layers, self._wishes = incident, stored, layers, wishes
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if different := saved_steps.load_state(pl_module, self._stored, trainer.strategy.root_device):
@@ -112,6 +123,7 @@ class _InPlaceOfABatch(Callback):
         convert = trainer.precision_plugin.convert_input
         records = saved_steps.records_from(self._stored, stage, loop.ranks.device, state, convert)
         investigator = Investigator(loop, Replayer(loop, survey, loop.ranks, allowed=True), lambda incident: None)
+        investigator.replayer.repairs = self._earlier_repairs()
         again = investigator.replayer.of(records)
         outcome = again.run()
         if outcome.finite:
@@ -123,9 +135,16 @@ class _InPlaceOfABatch(Callback):
             raise ValueError(f"the step raised {outcome.error}")
         same = all(getattr(found, field) == getattr(self._incident, field) for field in ("module", "op", "tensor"))
         print(f"{found}\nThe fault is still there, with {'the same' if same else 'another'} culprit.")
-        if self._debug:
+        if self._wishes.debug:
             _stop_at_culprit(again, symptom)
-        return 1
+        return _try_the_form(again, investigator.candidates(found), found) if self._wishes.repair else 1
+
+    def _earlier_repairs(self) -> list[Repair]:
+        """Those that were in force when the step ran, but for lines that have been edited since."""
+        found = [Repair.from_primitives(each).found_again() for each in self._stored.get("repairs", ())]
+        for repair in filter(None, found):
+            print(f"{repair.spots[0]} is repaired, as it was when the step ran.")
+        return list(filter(None, found))
 
     on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = on_train_epoch_start
 
@@ -137,6 +156,14 @@ class _InPlaceOfABatch(Callback):
                 f" But it ran on {self._stored['device']}, with other kernels and random numbers: try it unfixed too."
             )
         return ""
+
+
+def _try_the_form(again: Replay, candidates: tuple[Repair, ...], incident: Incident) -> int:
+    if proven := prove(again, candidates, incident):
+        print(f"With a stable form of {listed([each.spots[0] for each in proven])}, the step is finite.")
+        return 0
+    print("No stable form makes the step finite." if candidates else "No stable form applies to this fault.")
+    return 1
 
 
 def _stop_at_culprit(again: Replay, symptom: Symptom) -> None:

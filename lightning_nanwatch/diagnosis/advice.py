@@ -34,7 +34,7 @@ def in_words(repairs: Sequence[Repair]) -> str:
 
 
 def _proven(repairs: Sequence[Repair]) -> str:
-    return f"{TRIED}, where it made the step finite: {in_words(repairs)}"
+    return f"{TRIED}, where it removed the fault: {in_words(repairs)}"
 
 
 def _wider(incident: Incident) -> str | None:
@@ -42,7 +42,7 @@ def _wider(incident: Incident) -> str | None:
     if not incident.finite_in:
         return None
     precision = "bf16-mixed" if "bfloat16" in incident.finite_in else "32-true"
-    return f"{TRIED}, where it made the step finite: set precision='{precision}'"
+    return f"{TRIED}, where it removed the fault: set precision='{precision}'"
 
 
 def _in_the_users_hands(incident: Incident, fields: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""Why an update wrote non-finite weights or optimizer state. An update is inspected, never replayed."""
+"""Why an update wrote non-finite weights or optimizer state. This much is told without running it again."""
 
 import dataclasses
 import math

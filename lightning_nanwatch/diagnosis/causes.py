@@ -52,6 +52,9 @@ _SELECTING = frozenset(
     {"where", "index", "masked_select", "masked_fill", "gather", "nan_to_num", "index_select", "nll_loss"}
     | {"index_put", "nansum", "nanmean"}
 )
+STARTS_AT_MINUS_INFINITY = (
+    "initialise it with a finite value (the log of 0 is -inf), or keep it in a buffer if it is meant as a mask"
+)
 _MASK_FIRST = "mask before the operator, not after it: f(torch.where(keep, x, safe_value)), or f(x[keep])"
 
 
@@ -124,6 +127,15 @@ def is_selected_away(origin: Origin) -> bool:
     return hider is None or hider.op in _SELECTING or has_word(hider.op, "clamp")
 
 
+def infinite_parameter(clues: Clues) -> str | None:
+    """The name of one whose -inf has become the zero, or the fully masked row, that the operator failed on."""
+    if not clues.at_a_pole and not clues.evidence.masked_rows:
+        return None
+    way = clues.forward.ancestors(_KEEP_ZERO | {"exp", "softplus", "sigmoid"}, 4)
+    found = (each for each in way if each.phase == "parameter" and each.span.worst == "-inf")
+    return next((each.name for each in found if not clues.evidence.masked_rows or not each.span.has_finite), None)
+
+
 def lost_eps(clues: Clues) -> tuple[Value, float] | None:
     """The operator that applies an eps which its dtype cannot hold, and that eps."""
     for value in [clues.forward, *clues.forward.ancestors(_KEEP_ZERO)]:
@@ -155,6 +167,8 @@ def outside_tensor(
         return Explanation("bad_data", held, advice)
     held += f", first in row {rows[0]}" if rows else ""
     advice = "check how it is initialised or loaded (torch.empty leaves arbitrary bits), and what else writes to it"
+    if phase == "parameter" and worst == "-inf":
+        advice = STARTS_AT_MINUS_INFINITY
     return Explanation("bad_state", held, advice)
 
 

@@ -56,6 +56,10 @@ class Finding:
         origin, forward, notes = scene.clues.origin, scene.forward, list(incident.notes)
         if explanation.kind == "overflow" and (jump := story.first_jump(origin.value)):
             notes.append(jump)
+        if parameter := causes.infinite_parameter(scene.clues):
+            cause = f"{explanation.cause}; that goes back to the -inf in the parameter {parameter}"
+            explanation = causes.Explanation(explanation.kind, cause, causes.STARTS_AT_MINUS_INFINITY)
+            incident = dataclasses.replace(incident, tensor=parameter)
         if self._changed:
             notes.append(f"the step writes to {listed(sorted(self._changed))}, which the replay saw as it was left")
         cause = explanation.cause + _inputs(origin.value if self._is_in_own_derivative else forward)

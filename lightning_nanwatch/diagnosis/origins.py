@@ -102,11 +102,12 @@ class Origins:
         assert whole is not None
         has_rows = named.tensor.layout == torch.strided and not named.tensor.is_nested
         numbers = {}
+        is_mask = is_additive_mask(whole) and not (named.phase == "parameter" and named.tensor.requires_grad)
         for is_nan in (True, False):
             key = (value.batch if named.phase == "input" else 0, named.name, is_nan)
             part = whole.nan_to_num(float("nan"), 0.0, 0.0) if is_nan else whole.where(~whole.isnan(), 0.0)
             if key not in self._named and (worst := worst_of(part)):
-                origin = self._add(value, Evidence(worst, count_non_finite(part)), meant=is_additive_mask(whole))
+                origin = self._add(value, Evidence(worst, count_non_finite(part)), meant=is_mask)
                 origin.rows, self._named[key] = bad_rows(part) if has_rows else (), origin
             if key in self._named:
                 numbers[is_nan] = self._named[key].number

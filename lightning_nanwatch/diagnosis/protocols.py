@@ -1,8 +1,8 @@
 """What a diagnosis needs from whoever can run the failed step again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar
 
 import torch
@@ -12,7 +12,7 @@ from lightning_nanwatch.diagnosis.forms.repair import Repair
 from lightning_nanwatch.diagnosis.forms.trial import Trial
 
 T = TypeVar("T")
-SymptomKind = Literal["loss", "gradient", "buffer", "output", "exception", "spike", "unchecked"]
+SymptomKind = Literal["loss", "gradient", "buffer", "output", "exception", "spike", "unchecked", "vanished"]
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Outcome:
     """Whether it ended at a collective, in a replay that the other ranks took no part in."""
     norm: float = 0.0
     """If it was looking for a spike, the largest gradient norm on any rank. It is infinite for a NaN."""
+    norms: Mapping[str, float] = field(default_factory=dict)
+    """Those of this rank's gradients, by parameter, if the replay was to measure them."""
 
     @property
     def finite(self) -> bool:

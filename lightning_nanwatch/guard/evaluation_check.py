@@ -1,7 +1,7 @@
 """The check of validation, test and prediction steps. Each rank checks its own."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -14,6 +14,9 @@ from lightning_nanwatch.guard.verdicts import Fault
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.numerics import sums
 from lightning_nanwatch.state.record import Place
+
+BirthOf = Callable[[str, Incident], Incident | None]
+"""Fills in a blank incident for the epoch's value of this name, if it can."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,13 @@ class EvaluationCheck:
     def left_as_it_was(self, values: Values) -> None:
         self._left_spoiled.update(symptom.name for symptom, _ in symptoms(values.kind, values.tensors))
 
-    def of_the_epoch(self, values: Sequence[tuple[str, Tensor]]) -> list[Incident]:
-        """A value that is computed at the end of the epoch belongs to no step, so it is reported but not traced."""
+    def of_the_epoch(self, values: Sequence[tuple[str, Tensor]], birth_of: BirthOf | None = None) -> list[Incident]:
+        """A value that is computed at the end of the epoch belongs to no step, so only ``birth_of`` can trace it."""
         if self.last is None or self._left_spoiled or self.last.stage == "sanity_check":
             return []
         found = []
         for symptom, _ in symptoms("loss", values):
             reason = f"every step was finite; {symptom.name} went wrong when it was computed at the end of the epoch"
-            blank = self.last.blank_incident(self._ranks, symptom)
-            found.append(unknown(dataclasses.replace(blank, batch_idx=None), reason))
+            blank = dataclasses.replace(self.last.blank_incident(self._ranks, symptom), batch_idx=None)
+            found.append(birth_of and birth_of(symptom.name, blank) or unknown(blank, reason))
         return found

@@ -17,6 +17,7 @@ from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.guard.verdicts import Fault, Undone
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
 from lightning_nanwatch.numerics.spans import bad_rows
+from lightning_nanwatch.replay import transfer_hooks
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replay, Replayer
 from lightning_nanwatch.state.record import Record
@@ -128,11 +129,18 @@ class Investigator:
         )
         try:
             diagnosis = diagnose(replay, original, blank, self._known)
-            incident = self._remember(diagnosis)
+            incident = self._further_back(self._remember(diagnosis), replay)
         except Untrusted as reason:
             incident = self._inspect(records, changed | fault.innocent, blank, here, str(reason))
         self._budget.spend(signature, self.clock, incident)
         return incident
+
+    def _further_back(self, incident: Incident, replay: Replay) -> Incident:
+        """A bad input may have been born in a hook, after the loader gave it."""
+        if incident.phase != "input":
+            return incident
+        own = transfer_hooks.with_its_birth(incident, replay) if incident.rank == self.ranks.rank else None
+        return self.ranks.first(own) or incident
 
     def _remember(self, diagnosis: Diagnosis) -> Incident:
         self._candidates.pop(diagnosis.incident.key, None)

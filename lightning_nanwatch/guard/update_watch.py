@@ -1,6 +1,8 @@
 """Find the update that wrote a non-finite weight. The weights are summed after each, whatever the model's size."""
 
+import contextlib
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,14 +13,19 @@ from torch.optim import Optimizer
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.optimizers import parameters_in
 from lightning_nanwatch.diagnosis import bad_updates
+from lightning_nanwatch.diagnosis.advice import suggestion
+from lightning_nanwatch.diagnosis.causes import STARTS_AT_MINUS_INFINITY
 from lightning_nanwatch.diagnosis.outside import owner_of
 from lightning_nanwatch.guard.audit import WeightAudit
-from lightning_nanwatch.guard.policy import is_sampled
+from lightning_nanwatch.guard.policy import FIRST_STEPS, is_sampled
 from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics.norms import SumOfSquares
 from lightning_nanwatch.numerics.spans import count_non_finite, worst_of
+from lightning_nanwatch.replay import update_copy
 from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.replay.replayer import Replayer
+from lightning_nanwatch.replay.update_copy import UpdateCopy
 from lightning_nanwatch.state.inventory import Inventory
 from lightning_nanwatch.state.record import Place
 
@@ -34,19 +41,29 @@ class _Update:
     """Those that had gradients, and were finite."""
     total: Tensor | None = None
     """Their sum of squares just afterwards. It is read with the next check, which spares a host read."""
+    copy: UpdateCopy | None = None
+    """What it started from, if it runs the user's own code."""
 
 
 class UpdateWatch:
-    def __init__(self, loop: Loop, inventory: Inventory, audit: WeightAudit) -> None:
+    def __init__(self, loop: Loop, inventory: Inventory, audit: WeightAudit, replayer: Replayer | None = None) -> None:
+        """With a ``replayer`` that works alone, a bad update in the user's own code is traced to its line."""
         self._loop, self._ranks, self._inventory, self._audit = loop, loop.ranks, inventory, audit
         self._summers: defaultdict[int, SumOfSquares] = defaultdict(lambda: SumOfSquares(loop.ranks.device))
         self._found = list(audit.poisoned_at_start)
         """Spoiled parameters that no incident has named yet."""
+        self._minus_infinite = {name for name in inventory.parameters() if audit.is_spoiled(name)} - set(self._found)
+        """Those that held -inf at the start, which is taken as meant until it does harm."""
         self._failures: list[Failure] = []
         self._next: _Update | None = None
         self._last: _Update | None = None
         self._place: Place | None = None
         self._applied, self._is_thorough = 0, False
+        self._replayer, self._has_seen_a_bad_update = replayer, False
+        self._sizes: dict[int, float] = {}
+        """Of each optimizer's copy, as of the last thorough look. It is infinite if none is needed."""
+        self._traceable: dict[int, tuple[UpdateCopy, Tensor]] = {}
+        """By the id of a failure. They are traced once the update in which they were found is over."""
 
     @property
     def last_total(self) -> Tensor | None:
@@ -67,10 +84,13 @@ class UpdateWatch:
         if self._is_thorough:
             self._found += self._ranks.together(self._audit.newly_spoiled, self._loop.step)
             self._summers.clear()
+            self._sizes.clear()
         if optimizer is not None:
             spoiled = self._audit.spoiled_ids
             weights = [each for each in parameters_in(optimizer) if each.grad is not None and id(each) not in spoiled]
             self._next = _Update(optimizer, place, self._loop.step, weights)
+            with contextlib.suppress(Exception):  # that costs the line, and not the check
+                self._next = _Update(optimizer, place, self._loop.step, weights, copy=self._copy_for(optimizer))
 
     def applied(self) -> None:
         """The update that was checked last had finite gradients, and has been applied."""
@@ -83,7 +103,7 @@ class UpdateWatch:
             return
         self._last = update  # also if the sum fails on this rank, since the others go by theirs
         total = self._summers[id(update.optimizer)](update.weights)
-        self._last = _Update(update.optimizer, update.place, update.step, update.weights, total)
+        self._last = _Update(update.optimizer, update.place, update.step, update.weights, total, update.copy)
 
     def catch_up(self, thorough: bool) -> list[Failure]:
         """Look now at what the next check would have, since something else is about to read the weights."""
@@ -97,7 +117,7 @@ class UpdateWatch:
         self._read_last()
         failures = [failure for failure in self._failures if failure.is_damaged]
         self._failures = [failure for failure in self._failures if not failure.is_damaged]
-        return failures[0] if failures else None
+        return next(iter(self._traced(failures)), None)
 
     def after_failure(self, incident: Incident, *, dropped: bool, written: frozenset[str]) -> tuple[Incident, bool]:
         """The incident with what is known of the weights, and whether the step damaged them.
@@ -109,11 +129,16 @@ class UpdateWatch:
         self._found = [] if incident.phase in ("parameter", "optimizer") else self._found + by_others
         # An update by hand comes before the check, whose own look at the weights may have found them already.
         is_damaged = len(since) > len(by_others) or any(name in written for name in found_before)
-        return self._audit.with_history(incident), is_damaged
+        incident = self._audit.with_history(incident)
+        if incident.tensor in self._minus_infinite and self._ranks.any(self._is_nan(incident.tensor)):
+            note = "it started at -inf, which an update turns into NaN if it has weight decay"
+            advice = suggestion(STARTS_AT_MINUS_INFINITY)
+            incident = dataclasses.replace(incident, notes=(*incident.notes, note), advice=advice)
+        return incident, is_damaged
 
     def failures(self) -> list[Failure]:
         """Those found since the last call."""
-        failures, self._failures = self._failures, []
+        failures, self._failures = self._traced(self._failures), []
         self._found = [name for name in self._found if self._audit.is_spoiled(name)]  # a rollback may have come between
         if self._found and self._place is not None:
             name, others, self._found = self._found[0], self._found[1:], []
@@ -122,6 +147,9 @@ class UpdateWatch:
             incident = self._ranks.first(incident if worst else None) or incident
             failures.append(Failure(_with_others(self._audit.with_history(incident), others)))
         return failures
+
+    def _is_nan(self, name: str | None) -> bool:
+        return worst_of(self._inventory.parameters()[name or ""]) == "nan"
 
     def _read_last(self) -> None:
         last, self._last = self._last, None
@@ -146,6 +174,29 @@ class UpdateWatch:
             incident = bad_updates.explain_update(module, name, parameter, update.optimizer, blank, just_now=just_now)
             incident = self._ranks.first(incident if incident.phase == "optimizer" else None) or incident
             self._failures.append(Failure(_with_others(incident, names[1:]), is_damaged=bool(weights)))
+            self._has_seen_a_bad_update = True
+            if update.copy is not None and not bad_updates.optimizer_evidence(parameter, update.optimizer):
+                self._traceable = {id(self._failures[-1]): (update.copy, parameter)}
+
+    def _copy_for(self, optimizer: Optimizer) -> UpdateCopy | None:
+        if id(optimizer) not in self._sizes:
+            traits, is_custom = self._loop.traits, update_copy.is_custom(optimizer) or self._loop.clipping.is_custom
+            is_ours = not (traits.shards_the_model or traits.keeps_weights or traits.keeps_update)
+            is_wanted = self._replayer is not None and self._replayer.is_allowed and is_custom and is_ours
+            self._sizes[id(optimizer)] = update_copy.size_of(optimizer) if is_wanted else math.inf
+        is_likely = self._applied < FIRST_STEPS or self._has_seen_a_bad_update
+        room = update_copy.MOST_BYTES if is_likely else update_copy.ALWAYS_BYTES
+        return UpdateCopy(optimizer) if self._sizes[id(optimizer)] <= room else None
+
+    def _traced(self, failures: list[Failure]) -> list[Failure]:
+        traced = []
+        for failure in failures:
+            found = None
+            if (kept := self._traceable.pop(id(failure), None)) and self._replayer is not None:
+                with contextlib.suppress(Exception):
+                    found = kept[0].with_its_birth(failure.incident, kept[1], self._replayer.of([]))
+            traced.append(dataclasses.replace(failure, incident=self._ranks.first(found) or failure.incident))
+        return traced
 
     def _was_the_update(self, name: str, parameter: Tensor, update: _Update) -> bool:
         """A value that was there before would have spoiled the step, unless it lay in a part that was not read."""

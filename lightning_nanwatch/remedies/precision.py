@@ -56,6 +56,12 @@ class WiderPrecision(Remedy):
         if failure.is_evaluation:
             yield from self._for_evaluation(failure)
             return
+        if failure.fault is not None and failure.fault.symptom.kind == "vanished":
+            # At once, since only sampled steps are looked at, and no skip would help.
+            for setting, is_proven in self._candidates(failure, []) if failure.incident.finite_in else ():
+                action = f"training goes on in {setting}"
+                yield Plan("fallback", action, Change(setting), is_proven, self._note_training, mends=True)
+            return
         if otherwise is None or not self.is_narrow or not failure.is_dropped or failure.is_damaged:
             return
         incident = failure.incident

@@ -48,6 +48,8 @@ class Clipping:
     """Whether it clips in another way after the check, so that only the norm afterwards tells."""
     may_be_early: bool = False
     """Whether the user's code may clip between the backward pass and the check."""
+    is_custom: bool = False
+    """Whether the clipping after the check is the user's own code."""
 
 
 class Precision(Protocol):
@@ -123,6 +125,10 @@ class Loop(Protocol):
 
         ``syncs`` is true before the first batch, if all ranks are replaying.
         """
+        return None
+
+    def clip(self, optimizer: Optimizer) -> None:
+        """What the loop does to the gradients between the check and the update."""
         return None
 
     def recover(self) -> bool:

@@ -16,6 +16,7 @@ from lightning_nanwatch.diagnosis.forms.repair import Repair, superseded
 from lightning_nanwatch.diagnosis.forms.trial import Trial
 from lightning_nanwatch.diagnosis.protocols import Observer, Outcome, SymptomKind
 from lightning_nanwatch.diagnosis.sites import outermost
+from lightning_nanwatch.diagnosis.vanishing import Suspicion
 from lightning_nanwatch.replay import widening
 from lightning_nanwatch.replay.changes import NO_CHANGE, Change
 from lightning_nanwatch.replay.lockstep import PeerLeft
@@ -35,12 +36,12 @@ class Replayer:
         self.ranks = ranks
         self.repairs: Sequence[Repair] = ()
         """Those that are in force, as they are in every replay."""
-        self._loop, self._survey, self._allowed = loop, survey, allowed
+        self._loop, self._survey, self.is_allowed = loop, survey, allowed
 
     def obstacle_here(self, records: Sequence[Record]) -> str | None:
         """Why this rank cannot run these batches again."""
         traits = self._loop.traits
-        if not self._allowed:
+        if not self.is_allowed:
             return "replay=False forbids running the step again"
         if traits.shards_the_model and (traits.keeps_update or records[0].place.stage != "train"):
             return "a sharded model is replayed only in training, and not under ZeRO stage 3"
@@ -68,6 +69,8 @@ class Replay:
     weights: Mapping[Tensor, Tensor]
     repairs: tuple[Repair, ...] = ()
     """Those that were in force when the step ran."""
+    suspicion: Suspicion | None = None
+    """The calls at which an infinity ends as a zero, in a step that is finite."""
     written: set[str] = field(default_factory=set)
     """The parameters that the step has been seen to write, in any run so far."""
 
@@ -110,6 +113,8 @@ class Replay:
         sandbox, first, error = self.sandbox(), self.records[0], None
         setting = change.setting or self._own_setting
         take = Take(self.loop, self.survey, self.ranks, sandbox.journal, looking_for, observer, change, setting)
+        if self.suspicion is not None:
+            take.suspect(self.suspicion)
         if in_force := superseded(self.repairs, change.repairs):
             take.modes.append(functools.partial(Repairing, in_force, trial))
         with torch.inference_mode(first.inference_mode), torch.set_grad_enabled(first.grad_enabled):
@@ -140,6 +145,7 @@ class Replay:
             norm=max(norms),
             raised_here=error is not None,
             needs_peers=self.ranks.size == 1 and take.lockstep.trouble is not None,
+            norms=take.norms or {},
         )
 
 

@@ -54,7 +54,7 @@ class Sandbox:
             addresses = {name: _address(parameter) for name, parameter in module.named_parameters()}
             patches.callback(self._note_written, addresses)
             hold_schedulers(patches, loop.schedulers)
-            patches.enter_context(shared("replay", _quiet_and_eager()))
+            patches.enter_context(shared("replay", quiet_and_eager()))
             yield patches
 
     def _note_written(self, addresses: dict[str, int | None]) -> None:
@@ -67,7 +67,7 @@ class Sandbox:
 
 
 @contextlib.contextmanager
-def _quiet_and_eager() -> Iterator[None]:
+def quiet_and_eager() -> Iterator[None]:
     # One call of a compiled function under a dispatch mode would turn its compilation off for good.
     with torch.compiler.set_stance("force_eager"), torch.autograd.set_detect_anomaly(False):
         with torch_internals.dispatch_flags_kept(), warnings.catch_warnings():

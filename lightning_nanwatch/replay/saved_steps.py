@@ -50,6 +50,7 @@ class Capturer:
                 "attributes": {name: portable.encode(each) for name, each in changed.items() if name not in generators},
                 "generators": {name: generator.get_state() for name, generator in generators.items()},
                 "training": {name: each.training for name, each in module.named_modules()},
+                "repairs": [each.to_primitives() for each in replay.repairs],
                 "batches": [_stored(record) for record in replay.records],
             }
 

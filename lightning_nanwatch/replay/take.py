@@ -16,7 +16,9 @@ from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.diagnosis.journal import Journal
 from lightning_nanwatch.diagnosis.protocols import Observer, Symptom, SymptomKind, spoiled_name
 from lightning_nanwatch.diagnosis.symptoms import spoiled_buffers, symptoms
+from lightning_nanwatch.diagnosis.vanishing import Sink, Suspicion, Vanishing
 from lightning_nanwatch.numerics.norms import exact_norm, sum_of_squares
+from lightning_nanwatch.numerics.spans import real_values
 from lightning_nanwatch.replay import widening
 from lightning_nanwatch.replay.changes import NO_CHANGE, Change
 from lightning_nanwatch.replay.float32_layers import widened
@@ -48,6 +50,7 @@ class Take:
         self.symptom: Symptom | None = None
         self.spoiled: frozenset[str] = frozenset()
         self.lockstep = Lockstep(ranks, observer, checks_sizes=change.is_uneven)
+        self.norms: dict[str, float] | None = None
         self.modes: list[Callable[[], contextlib.AbstractContextManager[Any]]] = []
         """Each batch runs in a new one of each. They lie under the observer, which sees calls as written."""
         self._loop, self._survey, self._ranks, self._journal = loop, survey, ranks, journal
@@ -55,6 +58,14 @@ class Take:
         self._widens = setting is not None and loop.precision.has_half_weights
         self._stand_ins: Mapping[Tensor, Tensor] = {}
         self._position = 0
+
+    def suspect(self, suspicion: Suspicion) -> None:
+        def on_call(sink: Sink, argument: Tensor, is_infinite: Tensor) -> None:
+            if suspicion.fails and is_infinite:
+                self.look("vanished", lambda: [(f"going into {sink[0]}", argument)])
+
+        self.norms = None if suspicion.fails else {}
+        self.modes.append(lambda: Vanishing(on_call, suspicion))
 
     def play(self, patches: Patches, records: Sequence[Record], edit_batch: Callable[[int, Any], None] | None) -> None:
         module, portions = self._loop.module, self._change.portions or {}
@@ -99,6 +110,9 @@ class Take:
             squares = sum_of_squares(gradients, self._ranks.device)
             norm = math.sqrt(squares.item()) if squares.isfinite() else exact_norm(gradients, lambda own: own)
             self.norm = max(self.norm, math.inf if math.isnan(norm) else norm)
+        if self.norms is not None:
+            gradients = ((name, real_values(each)) for name, each in self._gradients(optimizer))
+            self.norms |= {name: each.float().norm().item() for name, each in gradients if each is not None}
 
     def look(self, kind: SymptomKind, tensors: Callable[[], Iterable[tuple[str, Tensor]]]) -> None:
         if self._looking_for not in (kind, None) or self.symptom:

@@ -202,3 +202,31 @@ def test_a_reader_that_stops_early_gets_no_complaint():
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+class Rooted(Toy):
+    def loss(self, x, y):
+        size = (self.body(x) * y).square().sum(1).sqrt().mean()
+        return size + x.std(1).log().mean()
+
+
+def zero_row(x, y):
+    y[2] = 0
+
+
+def test_the_stable_form_can_be_tried(here, capsys):
+    fit(Rooted(), batches(zero_row), *saving())
+    assert main(["replay", "saved", "--model", "here:Rooted"]) == 1
+    assert ".clamp_min(1e-12).sqrt()" in capsys.readouterr().out
+    assert main(["replay", "saved", "--model", "here:Rooted", "--repair"]) == 0
+    assert "With a stable form of sqrt at" in capsys.readouterr().out
+
+
+def test_a_step_is_replayed_with_the_repairs_that_it_ran_under(here, capsys):
+    data = batches(zero_row, bad=range(8))
+    data[6][0][1] = 1
+    fit(Rooted(), data, *saving())
+    (later,) = Path("saved").glob("*0006*")
+    assert main(["replay", str(later), "--model", "here:Rooted", "--repair"]) == 1
+    said = capsys.readouterr().out
+    assert "is repaired, as it was" in said and "the same culprit" in said and "No stable form applies" in said

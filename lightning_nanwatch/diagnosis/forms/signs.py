@@ -43,7 +43,9 @@ class Scene:
     def is_hopeless(self) -> bool:
         """Whether no formula is at fault, or the fault is in code that autograd or the optimizer calls."""
         site = self.clues.value.site
-        return self.kind in _NEVER or self.forward.phase != "forward" or site is None or site.in_derivative
+        if self.kind in _NEVER or causes.infinite_parameter(self.clues):
+            return True
+        return self.forward.phase != "forward" or site is None or site.in_derivative
 
 
 @dataclass(frozen=True)

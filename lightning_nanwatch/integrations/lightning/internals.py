@@ -131,6 +131,19 @@ def logged_in_this_loop(trainer: Trainer) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name.partition("/dataloader_idx_")[0] in names}
 
 
+def logged_metrics(trainer: Trainer) -> dict[str, Any]:
+    """The torchmetrics that the running loop has logged as objects, by the names of their values for the epoch."""
+    results: Any = trainer._results or {}
+    objects = [result for result in results.values() if not result.is_tensor and not result.has_reset]
+    return {name: result.value for result in objects for name in results._forked_name(result, False)}
+
+
+def clip_gradients(trainer: Trainer, optimizer: Any) -> None:
+    """As Lightning does before an update, but past our own check."""
+    plugin, settings = trainer.precision_plugin, (trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
+    type(plugin)._clip_gradients(plugin, trainer.lightning_module, optimizer, *settings)
+
+
 def session_of(trainer: Trainer) -> Any:
     return vars(trainer).get("_nanwatch")
 

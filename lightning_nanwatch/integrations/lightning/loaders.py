@@ -29,7 +29,10 @@ from lightning_nanwatch.data.part import Part
 from lightning_nanwatch.data.record_id import LoaderName, RecordId
 from lightning_nanwatch.data.slicing import part_at, with_part
 from lightning_nanwatch.data.tap import Tap
+from lightning_nanwatch.diagnosis.randomness import TorchRandomness
 from lightning_nanwatch.integrations.lightning.patch_table import replace, wrap
+from lightning_nanwatch.replay.transfer_hooks import Collated, HookedContents
+from lightning_nanwatch.state.batch_copies import MOST_BYTES, BatchCopier
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _DEFAULT_HOOKS = ("lightning.pytorch.core.hooks", "pytorch_lightning.core.hooks")
@@ -58,6 +61,7 @@ class Loaders:
         self._iterating: dict[str, bool] = {}
         self._fetched: dict[tuple[str, int], Callable[[Any], Contents]] = {}
         self._failure: str | None = None
+        self._hooks_write = False
         patches.callback(self._close)
         with self._never_raising():
             self._transformed = _has_transfer_hooks(trainer)
@@ -156,6 +160,8 @@ class Loaders:
             draws = {at: lineup.claim(at, share) for at, share in shares.items()}
             frame = functools.reduce(lambda frame, place: with_part(frame, place, None), places.values(), collated)
 
+            before = self._before_the_hooks(collated, dataloader_idx) if self._transformed else None
+
             def part(at: int, batch: Any) -> Part:
                 name, place, share = lineup.names[at], places[at], shares[at]
                 if share is None:  # in the mode max_size, a loader that has run out
@@ -168,9 +174,19 @@ class Loaders:
                 return Part.of(share, lineup.loaders[at], draws[at], name=name, place=place, **options)
 
             def describe(batch: Any) -> Contents:
-                return Contents(tuple(part(at, batch) for at in places), self._transformed, frame)
+                self._hooks_write |= before is not None and not before.copy.is_intact()
+                return HookedContents(tuple(part(at, batch) for at in places), self._transformed, frame, before)
 
             self._fetched[stage, dataloader_idx] = describe
+
+    def _before_the_hooks(self, collated: Any, dataloader_idx: int) -> Collated | None:
+        """Large tensors are copied only once a hook has been seen to write to one."""
+        room = MOST_BYTES // self._trainer.accumulate_grad_batches
+        kept = BatchCopier().copy(collated, room if self._hooks_write else 0)
+        if kept.copied_bytes + sum(getattr(part, "nbytes", 0) for part, _ in kept.borrowed) > room:
+            return None
+        again = functools.partial(transfer, self._trainer, dataloader_idx=dataloader_idx)
+        return Collated(kept, TorchRandomness([self._trainer.strategy.root_device]), again)
 
     def _close(self) -> None:
         for lineup in self._lineups.values():

@@ -68,7 +68,7 @@ def test_every_form_has_a_failing_formula():
 def test_with_its_patch_in_a_copy_of_the_source_a_run_is_finite_and_learns(name, tmp_path):
     (form, precision), objective = FORMULAS[name], getattr(failing_formulas, name)
     incident = diagnose(toy(objective), batches(zero_row, bad=[0], count=1), precision=precision)
-    assert incident.advice.startswith(f"tried in a replay, where it made the step finite: {FORMS[form].words}")
+    assert incident.advice.startswith(f"tried in a replay, where it removed the fault: {FORMS[form].words}")
     assert incident.patch.splitlines()[-1].strip() in str(incident)
     mended = losses_of(getattr(imported(tmp_path / "copy.py", patched(incident)), name), precision)
     assert mended[-1] < mended[0]
