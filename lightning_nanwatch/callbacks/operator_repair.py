@@ -7,7 +7,9 @@ from lightning_nanwatch.callbacks.part import StatefulPart
 from lightning_nanwatch.diagnosis.forms.repair import Repair
 from lightning_nanwatch.diagnosis.forms.table import FORMS
 from lightning_nanwatch.guard.guard import Guard
+from lightning_nanwatch.monitors.interception import intercepting
 from lightning_nanwatch.remedies.repair import StableForms
+from lightning_nanwatch.remedies.repair_reach import Reach
 from lightning_nanwatch.remedies.skip import Skip, Skips
 
 
@@ -32,7 +34,7 @@ class OperatorRepair(StatefulPart):
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
         self._continue(guard)
         guard.together.replayer.repairs = guard.alone.replayer.repairs = self._repairs
-        guard.crew.add(StableForms(self._repairs, guard.together, guard.reporter))
+        guard.crew.add(StableForms(self._repairs, Reach(guard.loop, intercepting), guard.together, guard.reporter))
         guard.reporter.counters.append(lambda: {"nanwatch/repairs": len(self._repairs)} if self._repairs else {})
         guard.account.settings.append(lambda: "; ".join(f"{each.spots[0]} is repaired" for each in self._repairs))
         if asked_for:  # NanWatch(without=["StepSkipper"]) asks for no skips, and so gets a repair at the first failure

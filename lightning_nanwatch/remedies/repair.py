@@ -17,6 +17,7 @@ from lightning_nanwatch.diagnosis.proof import patch_of
 from lightning_nanwatch.guard.investigate import Investigator
 from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Failure
+from lightning_nanwatch.remedies.repair_reach import Reach
 from lightning_nanwatch.replay.changes import Change
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.record import Record
@@ -26,6 +27,10 @@ WINDOW = 100
 MOST_REPAIRS = 32
 _MOST_REFUTED = 3
 """How many proofs may fail at one line within ``WINDOW`` steps."""
+_WHOLE_BATCHES = (
+    "a repaired line may have been reached by a new way, which a replay would cover and this step did not; "
+    "the repairs cover whole batches from now on"
+)
 _STAYS_COMPILED = (
     "a stable form is known, but the line is in compiled code, which a repair would have to run uncompiled; "
     "that is done only if skipping gets nowhere"
@@ -35,21 +40,35 @@ _STAYS_COMPILED = (
 class StableForms(Remedy):
     rung = "repair"
 
-    def __init__(self, repairs: list[Repair], investigator: Investigator, reporter: Reporter) -> None:
+    def __init__(self, repairs: list[Repair], reach: Reach, investigator: Investigator, reporter: Reporter) -> None:
         """``repairs`` are those in force. The list outlives the run, and is changed in place."""
-        self._repairs, self._investigator, self._reporter = repairs, investigator, reporter
+        self._repairs, self._reach, self._investigator, self._reporter = repairs, reach, investigator, reporter
         self._strikes: deque[tuple[int, object]] = deque(maxlen=4 * WINDOW)
         self._refuted: deque[tuple[int, object]] = deque(maxlen=WINDOW)
+        reach.start_afresh(repairs)
 
     def before_batch(self, record: Record, patches: Patches) -> None:
         if not self._repairs:
             return
         if any(each.is_compiled for each in self._repairs):
             patches.enter_context(shared("uncompiled", _uncompiled()))
-        on_error = functools.partial(self._reporter.failed, "a repair")
-        patches.enter_context(Repairing(self._repairs, on_error=on_error))
+        mode = Repairing(self._repairs, on_error=functools.partial(self._reporter.failed, "a repair"))
+        if record.place.stage == "train":
+            self._reach.enter(mode, patches)
+        else:
+            patches.enter_context(mode)
+
+    def after_backward(self) -> None:
+        if self._repairs:
+            self._reach.after_backward()
+
+    def after_step(self, record: Record, *, passed: bool) -> None:
+        if self._repairs and passed:
+            self._reach.step_passed()
 
     def propose(self, failure: Failure, otherwise: Plan | None, refusals: Sequence[str]) -> Iterator[Plan | Pass]:
+        if failure.incident.kind == "not_reproduced" and not failure.is_evaluation and self._is_narrowed(failure):
+            yield Plan("repaired", _WHOLE_BATCHES, adopt=self._reach.forbid, retries=failure.may_retry, mends=True)
         candidates = self._investigator.candidates(failure.incident)
         if not candidates or failure.replay is None or failure.is_evaluation or failure.is_damaged:
             return
@@ -75,6 +94,10 @@ class StableForms(Remedy):
         if candidates and not failure.is_evaluation:
             self._strikes.append((self._investigator.clock, candidates[0].spots[0]))
 
+    def _is_narrowed(self, failure: Failure) -> bool:
+        """A replay has the repairs everywhere, and so would not fail where they were wrongly left out."""
+        return bool(self._repairs) and failure.replay is not None and failure.replay.ranks.any(self._reach.is_narrowed)
+
     def _lately(self, events: deque[tuple[int, object]], line: object) -> int:
         """In how many recent steps before this one."""
         now = self._investigator.clock
@@ -82,6 +105,7 @@ class StableForms(Remedy):
 
     def _adopt(self, proven: Sequence[Repair]) -> None:
         self._repairs[:] = superseded(self._repairs, proven)
+        self._reach.start_afresh(self._repairs)
 
 
 @contextlib.contextmanager

@@ -111,8 +111,8 @@ class Take:
             norm = math.sqrt(squares.item()) if squares.isfinite() else exact_norm(gradients, lambda own: own)
             self.norm = max(self.norm, math.inf if math.isnan(norm) else norm)
         if self.norms is not None:
-            gradients = ((name, real_values(each)) for name, each in self._gradients(optimizer))
-            self.norms |= {name: each.float().norm().item() for name, each in gradients if each is not None}
+            named = ((name, real_values(each)) for name, each in self._gradients(optimizer))
+            self.norms |= {name: each.float().norm().item() for name, each in named if each is not None}
 
     def look(self, kind: SymptomKind, tensors: Callable[[], Iterable[tuple[str, Tensor]]]) -> None:
         if self._looking_for not in (kind, None) or self.symptom:

@@ -99,6 +99,46 @@ def test_every_pass_of_a_manual_step_is_repaired():
     assert [(each.outcome, each.count) for each in watch.incidents] == [("repaired", 3)]
 
 
+def test_the_second_pass_of_an_optimizer_that_makes_two_is_repaired():
+    class TwoPasses(torch.optim.SGD):
+        def step(self, closure):
+            closure()
+            return super().step(closure)
+
+    fit(model := Toy(size, lambda parameters: TwoPasses(parameters, 0.01)), failing(), watch := NanWatch())
+    assert [(each.outcome, each.count) for each in watch.incidents] == [("repaired", 3)] and is_finite(model)
+
+
+def root(h):
+    return h.square().sum(1).sqrt().mean()
+
+
+class Head(nn.Sequential):
+    is_late = False
+
+    def forward(self, h):
+        self.had_a_mode = torch.overrides.has_torch_function((h,))
+        return root(h) if self.is_late else h.mean()
+
+
+def test_modules_beside_the_line_run_without_the_mode_until_one_reaches_it():
+    def objective(model, x, y):
+        h, model.head.is_late = model.body(x) * y, model.global_step >= 9
+        loss = root(h) + model.head(h)
+        modes[model.global_step] = model.head.had_a_mode
+        return loss
+
+    modes = {}
+    fit(model := Toy(objective, head=lambda: Head(nn.Identity())), failing(), watch := NanWatch())
+    assert [step for step in range(5, 12) if modes[step]] == [9, 10, 11] and is_finite(model)
+    assert [(each.outcome, each.count) for each in watch.incidents] == [("repaired", 3), ("repaired", 1)]
+
+
+def test_a_repaired_run_leaves_no_mode_behind():
+    fit(Toy(size), failing(), NanWatch(), logger=True, log_every_n_steps=2)
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_line_under_activation_checkpointing_is_repaired(reentrant):
     def objective(model, x, y):

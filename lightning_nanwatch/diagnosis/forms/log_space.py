@@ -48,8 +48,10 @@ class LogSpace:
     def __init__(self) -> None:
         self._twins = WeakIdKeyDictionary()
 
-    def __bool__(self) -> bool:
-        return bool(self._twins)
+    @torch_internals.never_compiled
+    def knows(self, args: tuple[Any, ...]) -> bool:
+        """Whether one of a call's operands has a twin."""
+        return bool(self._twins) and any(isinstance(each, Tensor) and each in self._twins for each in args[:2])
 
     def begin(self, call: Invocation, result: Any) -> None:
         """``call`` is one of ``SOURCES``."""

@@ -30,6 +30,8 @@ class Repairing(TorchFunctionMode):
     ) -> None:
         """With ``on_error``, a form that raises gives way to the call as it was written."""
         super().__init__()
+        self.on_line: Callable[[FrameType], None] | None = None
+        """Is given the frame of each call that comes from a repair's line."""
         self._trial, self._on_error, self._logs = trial, on_error, log_space.LogSpace()
         self._at: dict[tuple[str, int], list[tuple[Repair, Spot]]] = {}
         self._ops = set(_RUNS_AUTOGRAD)
@@ -37,22 +39,29 @@ class Repairing(TorchFunctionMode):
             for spot in repair.spots:
                 self._at.setdefault((spot.file, spot.line), []).append((repair, spot))
                 self._ops |= {spot.op, *FORMS[repair.form].ops}
-            if FORMS[repair.form].compute is None:
-                self._ops |= log_space.FOLLOWED | log_space.SOURCES
+        self._placed = frozenset(self._ops)
+        """The operators for which the line matters. Reading it off the stack is what costs."""
+        if any(FORMS[repair.form].compute is None for repair in repairs):
+            self._placed |= log_space.SOURCES
+            self._ops |= log_space.FOLLOWED | log_space.SOURCES
 
     @torch_internals.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or (op := spelling_of(func)) not in self._ops:
             return func(*args, **kwargs)
+        if op not in self._placed and not self._logs.knows(args):
+            return func(*args, **kwargs)
         if torch_internals.in_compiled_code() or torch_internals.is_recording() or kwargs.get("out") is not None:
             return func(*args, **kwargs)
         if op in _RUNS_AUTOGRAD:  # a checkpoint's recomputation has to be repaired as its first pass was
             return opened(self, func, types, args, kwargs)
-        frame = users_frame()
+        frame = users_frame() if op in self._placed else None
         here = self._at.get((frame.f_code.co_filename, frame.f_lineno), []) if frame else []
-        if not here and not self._logs:
+        if not here and not self._logs.knows(args):
             return func(*args, **kwargs)
+        if here and frame and self.on_line:
+            self.on_line(frame)
         call = Invocation.of(func, op, args, kwargs)
         for repair, spot in here:
             if frame and (result := self._attempt(self._replaced, call, repair, spot, frame)) is not None:
@@ -62,9 +71,13 @@ class Repairing(TorchFunctionMode):
         result = func(*args, **kwargs)
         if op in log_space.SOURCES and any(FORMS[repair.form].compute is None for repair, _ in here):
             self._attempt(self._logs.begin, call, result)
-        elif op in log_space.FOLLOWED and self._logs:
+        elif op in log_space.FOLLOWED:
             self._attempt(self._logs.follow, call, result)
         return result
+
+    def follows(self, args: tuple[Any, ...]) -> bool:
+        """Whether one of these may be on its way from a probability to a repaired logarithm."""
+        return self._logs.knows(args)
 
     def _attempt(self, work: Callable[..., Any], *args: Any) -> Any:
         try:
