@@ -89,6 +89,8 @@ class RootCause:
         growth = Growth.measured(self._loop, self._flight, points[at].step)
         if growth is None or growth.factor < needs_growth:
             return None
+        if math.isinf(growth.factor) and not _is_unmistakable(points, rise):  # anything may have written a NaN
+            return None
         if not growth.could_be_the_updates([point for point in points if point.step >= growth.since]):
             return None
         weights = self._earlier_weights(points[calm_at].step, growth)
@@ -124,7 +126,7 @@ class RootCause:
         """If earlier weights do as badly on this batch, it is the data, the task or a formula that has changed."""
         now = statistics.median_low(point.loss for point in points[-3:]) if failure.fault is None else points[-1].loss
         if not weights or failure.replay is None:
-            is_plain = rise is not None and points[-1].loss - rise.calm > _UNMISTAKABLE * rise.margin
+            is_plain = _is_unmistakable(points, rise)
             return growth.factor > (GROWN if is_plain else _UNMISTAKABLE) and (is_plain or failure.fault is not None)
         outcome = failure.replay.run(change=Change(weights=weights))
         then = statistics.fmean(failure.replay.gather(sum(outcome.losses)))
@@ -155,6 +157,10 @@ class RootCause:
             incident = dataclasses.replace(incident, step=failure.incident.step)
             return dataclasses.replace(failure, incident=incident, guilt=guilt)
         return None
+
+
+def _is_unmistakable(points: Sequence[Point], rise: Rise | None) -> bool:
+    return rise is not None and points[-1].loss - rise.calm > _UNMISTAKABLE * rise.margin
 
 
 def _onset_among(points: Sequence[Point], rise: Rise | None) -> int:
