@@ -40,6 +40,7 @@ trainer:
         include: null # glob patterns, such as ["encoder.*"]; quote any that begin with *
         exclude: null
         max_layers: 48 # about how many get a curve; null for all
+        per_layer: all # or tensorboard, to keep those curves from the other loggers
     - class_path: lightning_nanwatch.NumericsLogger
       init_args:
         every_n_steps: null
@@ -47,6 +48,8 @@ trainer:
         exclude: null
         max_layers: 48
         side_pass: false # true gets a compiled model's activations from a second, uncompiled pass
+        per_layer: all
     - class_path: lightning_nanwatch.NanWatch # adds nothing here, since every part is listed above
       init_args:
         without: [] # names of parts to leave out, such as [NumericsLogger]
+        per_layer: all # for both loggers

@@ -1,6 +1,9 @@
 import math
 
+import by_hand
 import digits
+import fabric_loop
+import pytest
 
 from lightning_nanwatch import NanWatch
 
@@ -17,3 +20,9 @@ def test_the_demo_dies_bare_and_reaches_its_normal_accuracy_when_watched():
     assert [(each.module, each.op, each.kind) for each in watch.incidents] == [
         ("standardize", "div", "division_by_zero")
     ]
+
+
+@pytest.mark.parametrize("example", [by_hand, fabric_loop])
+def test_the_loops_without_a_trainer_do_the_same(example):
+    accuracy, (incident,) = example.main(epochs=4)
+    assert accuracy > 0.93 and (incident.module, list(incident.records)) == ("standardize", digits.BLANK)

@@ -6,7 +6,7 @@ from typing import Any
 from lightning_nanwatch.base import arguments
 from lightning_nanwatch.callbacks.part import StatefulPart
 from lightning_nanwatch.guard.guard import Guard
-from lightning_nanwatch.integrations.lightning.session import Session
+from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.remedies.eps import TunedEps
 
 
@@ -29,7 +29,7 @@ class AdamEpsTuner(StatefulPart):
         self.adapt = adapt
         self._forget()
 
-    def _why_not(self, session: Session) -> str | None:
+    def _why_not(self, session: Setup) -> str | None:
         traits = session.loop.traits
         if traits.keeps_update:
             return f"{traits.name} keeps the optimizer's state to itself, in float32. Set eps in the optimizer"

@@ -7,7 +7,7 @@ from typing import Literal
 from lightning_nanwatch.base import arguments
 from lightning_nanwatch.callbacks.part import Part
 from lightning_nanwatch.guard.guard import Guard
-from lightning_nanwatch.integrations.lightning.session import Session
+from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.monitors.norm_logging import NormLogging
 from lightning_nanwatch.reporting import series
 
@@ -21,7 +21,10 @@ class GradNormLogger(Part):
         include: Glob patterns for the parameters that get a curve. The total always covers all.
         exclude: Glob patterns for those that do not.
         max_layers: About how many parameters get a curve, the largest always among them. ``None`` for all.
+        per_layer: Which loggers get those curves: ``"all"``, or only ``"tensorboard"``.
     """
+
+    per_layer: series.PerLayer = "all"  # for pickles from before this argument
 
     def __init__(
         self,
@@ -31,14 +34,17 @@ class GradNormLogger(Part):
         include: list[str] | str | None = None,
         exclude: list[str] | str | None = None,
         max_layers: int | None = 48,
+        per_layer: series.PerLayer = "all",
     ) -> None:
+        arguments.one_of("per_layer", per_layer, ("all", "tensorboard"))
+        self.per_layer = per_layer
         arguments.integer("every_n_steps", every_n_steps, least=1, optional=True)
         arguments.number("norm_type", math.inf if norm_type == "inf" else norm_type, least=1)
         arguments.integer("max_layers", max_layers, least=1, optional=True)
         self.every_n_steps, self.norm_type, self.max_layers = every_n_steps, float(norm_type), max_layers
         self.include, self.exclude = series.patterns("include", include), series.patterns("exclude", exclude)
 
-    def _why_not(self, session: Session) -> str | None:
+    def _why_not(self, session: Setup) -> str | None:
         traits = session.loop.traits
         if traits.keeps_update and self.norm_type != 2:
             return f"{traits.name} reports the 2-norm only. Set norm_type=2"
@@ -47,6 +53,8 @@ class GradNormLogger(Part):
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
         if stage != "fit":
             return
+        if self.per_layer == "tensorboard":
+            guard.reporter.board_only += ("nanwatch.grad_norm/",)
         names = series.select(list(guard.inventory.parameters()), self.include, self.exclude, "GradNormLogger")
         # Only rank 0 writes, so it may be the only one with a logger. The others' gradients are needed all the same.
         logs, names = guard.loop.ranks.gather((bool(guard.reporter.sink.loggers()), names))[0]

@@ -9,7 +9,7 @@ from lightning_nanwatch.callbacks.part import StatefulPart
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.policy import Policy
 from lightning_nanwatch.incident import Incident, from_primitives, to_primitives
-from lightning_nanwatch.integrations.lightning.session import Session
+from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.monitors.stall import StallWatch
 from lightning_nanwatch.monitors.startup import StartupChecks
 from lightning_nanwatch.reporting.ledger import Ledger
@@ -52,7 +52,7 @@ class NanDetector(StatefulPart):
         """One for each culprit, oldest first, and at most 100."""
         return self.ledger.incidents
 
-    def _bring(self, session: Session) -> None:
+    def _bring(self, session: Setup) -> None:
         session.policy, session.ledger = Policy(self.on_incident, self.replay, self.save, self.dirpath), self.ledger
 
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:

@@ -18,11 +18,11 @@ from lightning_nanwatch.callbacks.sample_filter import SampleFilter
 from lightning_nanwatch.callbacks.step_skipper import StepSkipper
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.integrations.lightning.flavours import Callback
-from lightning_nanwatch.integrations.lightning.internals import callbacks_of
-from lightning_nanwatch.integrations.lightning.session import Session
+from lightning_nanwatch.integrations.setup import Setup
+from lightning_nanwatch.reporting.series import PerLayer
 
 
-def _default_parts() -> list[Part]:
+def _default_parts(per_layer: PerLayer = "all") -> list[Part]:
     return [
         NanDetector(),
         StepSkipper(),
@@ -31,8 +31,8 @@ def _default_parts() -> list[Part]:
         AdamEpsTuner(adapt=False),
         Rollback(),
         OperatorRepair(),
-        GradNormLogger(),
-        NumericsLogger(),
+        GradNormLogger(per_layer=per_layer),
+        NumericsLogger(per_layer=per_layer),
     ]
 
 
@@ -41,10 +41,13 @@ class NanWatch(Part):
 
     Args:
         without: The names of callbacks to leave out, such as ``["StepSkipper"]``.
+        per_layer: Which loggers get a series for each layer: ``"all"``, or only ``"tensorboard"``.
     """
 
-    def __init__(self, *, without: Sequence[str] | str = ()) -> None:
-        parts = _default_parts()
+    per_layer: PerLayer = "all"  # for pickles from before this argument
+
+    def __init__(self, *, without: Sequence[str] | str = (), per_layer: PerLayer = "all") -> None:
+        parts, self.per_layer = _default_parts(per_layer), per_layer
         given = without if isinstance(without, list | tuple | set | frozenset) else [without]
         self.without = tuple(each.__name__ if isinstance(each, type) else each for each in given)
         for name in self.without:
@@ -58,13 +61,12 @@ class NanWatch(Part):
         """One for each culprit, oldest first, and at most 100."""
         return self._detector.incidents
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        session = Session.of(trainer)
-        given = [*callbacks_of(trainer), *session.hosted]
+    def enter(self, session: Setup, stage: str, given: Sequence[object], *, is_new: bool) -> None:
+        given = [*given, *session.hosted]
         self._hosted = [part for part in self._parts if not any(isinstance(each, type(part)) for each in given)]
         session.hosted += self._hosted
         for part in self._hosted:
-            part.setup(trainer, pl_module, stage)
+            part.enter(session, stage, given, is_new=is_new)
         detectors = (each for each in (*given, *self._hosted) if isinstance(each, NanDetector))
         self._detector = next(detectors, self._detector)
         session.ledger = self._detector.ledger

@@ -8,6 +8,7 @@ from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.monitors.layer_logging import LayerLogging
 from lightning_nanwatch.monitors.probes import observable_modules
 from lightning_nanwatch.reporting import series
+from lightning_nanwatch.reporting.layer_curves import PER_LAYER_TAGS
 
 
 class NumericsLogger(Part):
@@ -22,7 +23,10 @@ class NumericsLogger(Part):
         max_layers: About how many modules, and how many parameters, get curves, the worst always among them.
             ``None`` for all.
         side_pass: Get a compiled model's activations by running each sampled batch once more, uncompiled.
+        per_layer: Which loggers get those curves: ``"all"``, or only ``"tensorboard"``.
     """
+
+    per_layer: series.PerLayer = "all"  # for pickles from before this argument
 
     def __init__(
         self,
@@ -32,7 +36,10 @@ class NumericsLogger(Part):
         exclude: list[str] | str | None = None,
         max_layers: int | None = 48,
         side_pass: bool = False,
+        per_layer: series.PerLayer = "all",
     ) -> None:
+        arguments.one_of("per_layer", per_layer, ("all", "tensorboard"))
+        self.per_layer = per_layer
         arguments.integer("every_n_steps", every_n_steps, least=1, optional=True)
         arguments.integer("max_layers", max_layers, least=1, optional=True)
         arguments.boolean("side_pass", side_pass)
@@ -42,6 +49,8 @@ class NumericsLogger(Part):
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
         if stage not in ("fit", "validate"):
             return
+        if self.per_layer == "tensorboard":
+            guard.reporter.board_only += PER_LAYER_TAGS
         if self.side_pass and not guard.policy.replay:
             raise ValueError(
                 "NumericsLogger(side_pass=True) runs steps twice, which NanDetector(replay=False) forbids."

@@ -1,13 +1,15 @@
 """What all the callbacks have in common: how they join a run, and the formats of their state and their pickles."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations.lightning.flavours import Callback
+from lightning_nanwatch.integrations.lightning.internals import callbacks_of
 from lightning_nanwatch.integrations.lightning.session import Session
+from lightning_nanwatch.integrations.setup import Setup
 
 STATE_VERSION = 1
 PICKLE_VERSION = 1
@@ -21,8 +23,13 @@ class Part(Callback):
     """The attributes that ``_forget`` sets, and that a pickle holds as ``_state`` instead."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        session, name = Session.of(trainer), type(self).__name__
-        reason = self._why_not(session)
+        self.enter(Session.of(trainer), stage, callbacks_of(trainer), is_new=stage == "fit" and not trainer.global_step)
+
+    def enter(self, session: Setup, stage: str, given: Sequence[object], *, is_new: bool) -> None:
+        """Internal. ``given`` are the run's callbacks. ``is_new``: it trains from its first step, or a checkpoint."""
+        name, reason = type(self).__name__, self._why_not(session)
+        if is_new:
+            self._begin_anew()
         if reason is None:
             self._bring(session)
             session.joiners.append(lambda guard: self._join(guard, stage, asked_for=not session.is_hosted(self)))
@@ -31,11 +38,17 @@ class Part(Callback):
         else:
             raise ValueError(f"{name} does not work in this set-up: {reason}.")
 
-    def _why_not(self, session: Session) -> str | None:
+    def resume(self, session: Setup) -> None:
+        """Internal. Put into force the state that has just been loaded."""
+
+    def _begin_anew(self) -> None:
+        """Forget what holds for the last run's data or rate alone."""
+
+    def _why_not(self, session: Setup) -> str | None:
         """Why it cannot work in this set-up, and what to do. That is an error only if it was asked for by name."""
         return None
 
-    def _bring(self, session: Session) -> None:
+    def _bring(self, session: Setup) -> None:
         """Whatever has to be known before the model is set up."""
 
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:

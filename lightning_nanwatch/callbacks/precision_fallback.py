@@ -10,6 +10,7 @@ from lightning_nanwatch.base import arguments
 from lightning_nanwatch.callbacks.part import StatefulPart
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations.lightning.session import Session
+from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.numerics.spans import HALVES
 from lightning_nanwatch.remedies.precision import Fallen, WiderPrecision
 from lightning_nanwatch.remedies.skip import Skip, Skips
@@ -40,17 +41,14 @@ class PrecisionFallback(StatefulPart):
         self.to, self.patience, self.window = to, int(patience), int(window)
         self._forget()
 
-    def _why_not(self, session: Session) -> str | None:
+    def _why_not(self, session: Setup) -> str | None:
         precision = session.loop.precision
-        if precision.setting.dtype != torch.float32 and not precision.can_switch:
-            plugin = type(session.loop.trainer.precision_plugin).__name__
-            return f"it cannot replace {plugin} in mid-run. Choose a wider precision at the start"
-        return None
+        return None if precision.setting.dtype == torch.float32 else precision.why_fixed
 
-    def _bring(self, session: Session) -> None:
+    def _bring(self, session: Setup) -> None:
         if session.loop.precision.setting.dtype != torch.float32:
             session.reporter.counters.append(lambda: {"nanwatch/fallback": float(self._fallen.training is not None)})
-        self._continue(session)
+        self.resume(session)
 
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
         fallen, settings = self._fallen, (self.to, self.patience, self.window)
@@ -61,10 +59,10 @@ class PrecisionFallback(StatefulPart):
         # Without a StepSkipper, a 16-bit run still skips, as its scaler would.
         guard.crew.add(Skip(Skips(), stands_in=lambda: wider.is_narrow or fallen.training is not None))
 
-    def _continue(self, session: Session) -> None:
-        """Bring a Trainer that has the original configuration to where this callback had got."""
+    def resume(self, session: Setup) -> None:
+        """Bring a loop that has the original configuration to where this callback had got."""
         precision, setting, evaluation = session.loop.precision, self._fallen.training, self._fallen.evaluation
-        if not precision.can_switch:
+        if precision.why_fixed:
             return
         if setting and setting.dtype in (precision.setting.dtype, *wider_than(precision.setting.dtype)):
             configured = precision.name
@@ -82,7 +80,7 @@ class PrecisionFallback(StatefulPart):
         if state := checkpoint["callbacks"].get(self.state_key):
             self.load_state_dict(state)
             rounded = any(parameter.dtype in HALVES for parameter in pl_module.parameters())
-            self._continue(Session.of(trainer, is_running=True))
+            self.resume(Session.of(trainer, is_running=True))
             if rounded and self._fallen.training:
                 pl_module.load_state_dict(checkpoint.get("current_model_state", checkpoint["state_dict"]), strict=False)
 

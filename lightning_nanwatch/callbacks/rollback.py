@@ -6,7 +6,7 @@ from typing import Any, Literal
 from lightning_nanwatch.base import arguments
 from lightning_nanwatch.callbacks.part import StatefulPart
 from lightning_nanwatch.guard.guard import Guard
-from lightning_nanwatch.integrations.lightning.session import Session
+from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.remedies.ceiling import Ceiling, UnderCeiling
 from lightning_nanwatch.remedies.outlier_gate import CatchOutliers, Gate
 from lightning_nanwatch.remedies.recovery import Recover
@@ -62,7 +62,7 @@ class Rollback(StatefulPart):
     def rollbacks(self, count: int) -> None:
         self._rollbacks.count = count
 
-    def _why_not(self, session: Session) -> str | None:
+    def _why_not(self, session: Setup) -> str | None:
         traits = session.loop.traits
         if traits.keeps_weights:
             return f"{traits.name} keeps weights and state to itself. Resume from a checkpoint, or use FSDP2"
@@ -94,12 +94,8 @@ class Rollback(StatefulPart):
     def _described(self) -> str | None:
         return f"the learning rate is held to {self._ceiling.highest:g}" if self._ceiling.rates else None
 
-    def _bring(self, session: Session) -> None:
-        trainer = session.loop.trainer
-        if (
-            trainer.state.fn == "fit" and not trainer.global_step
-        ):  # a new run has its own rate. A checkpoint comes later
-            self._ceiling, self._gate = Ceiling(), Gate()
+    def _begin_anew(self) -> None:
+        self._ceiling, self._gate = Ceiling(), Gate()
 
     def _forget(self) -> None:
         self._rollbacks, self._ceiling, self._gate = Rollbacks(), Ceiling(), Gate()

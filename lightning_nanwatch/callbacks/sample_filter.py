@@ -8,7 +8,7 @@ from lightning_nanwatch.base import arguments
 from lightning_nanwatch.callbacks.part import StatefulPart
 from lightning_nanwatch.guard.account import Account
 from lightning_nanwatch.guard.guard import Guard
-from lightning_nanwatch.integrations.lightning.session import Session
+from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.remedies.filter import Filtered, LeaveOut, RecentShare
 from lightning_nanwatch.remedies.screen import Screen
 from lightning_nanwatch.remedies.skip import Skip, Skips
@@ -48,16 +48,16 @@ class SampleFilter(StatefulPart):
     def filtered_records(self) -> int:
         return self._filtered.count
 
-    def _why_not(self, session: Session) -> str | None:
+    def _why_not(self, session: Setup) -> str | None:
         traits = session.loop.traits
         if traits.keeps_update:
             return f"{traits.name} keeps its update to itself, so no step can be taken again. Skipping still works"
         return None
 
-    def _bring(self, session: Session) -> None:
-        trainer = session.loop.trainer
-        if trainer.state.fn == "fit" and not trainer.global_step:  # it may have other data. A checkpoint comes later
-            self._forget()
+    def _begin_anew(self) -> None:
+        self._forget()
+
+    def _bring(self, session: Setup) -> None:
         self._filtered.is_screening = False
         session.id_key, session.banned = self.id_key, self._filtered
 

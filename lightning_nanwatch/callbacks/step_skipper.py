@@ -6,7 +6,7 @@ from typing import Any
 from lightning_nanwatch.base import arguments
 from lightning_nanwatch.callbacks.part import StatefulPart
 from lightning_nanwatch.guard.guard import Guard
-from lightning_nanwatch.integrations.lightning.session import Session
+from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.remedies.skip import Skip, Skips
 from lightning_nanwatch.remedies.spikes import Spikes
 
@@ -55,7 +55,7 @@ class StepSkipper(StatefulPart):
     def spikes(self, count: int) -> None:
         self._skips.spikes = count
 
-    def _why_not(self, session: Session) -> str | None:
+    def _why_not(self, session: Setup) -> str | None:
         traits = session.loop.traits
         if traits.keeps_update and (self.spike_sigma or self.hold_schedulers):
             return (

@@ -6,7 +6,8 @@ The private names of torch that this needs, all of a loader's iterator:
   its first indices before its constructor returns.
 - ``_next_index`` gives the indices of a batch, and ``_next_data`` the batch. Both run in the main process.
 - ``_send_idx`` numbers the tasks of the workers, and ``_task_info`` holds those that have not been delivered.
-- ``DataLoader._iterator`` is the iterator that persistent workers keep from one epoch to the next.
+- ``DataLoader._iterator`` is the iterator that persistent workers keep from one epoch to the next, and
+  ``DataLoader._get_iterator`` makes one.
 """
 
 import contextlib
@@ -14,11 +15,12 @@ import operator
 import threading
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, dataloader
 
+from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.data.draw import Draw
 from lightning_nanwatch.data.record_id import LoaderName, RecordId
 
@@ -56,6 +58,23 @@ class Tap:
         with self._never_raising():
             if isinstance(iterator, dataloader._BaseDataLoaderIter) and iterator not in self._iterators:
                 self._attach(iterator)
+
+    @property
+    def waiting(self) -> list[Any]:
+        """The batches that have been delivered and not claimed, the oldest first."""
+        return [batch for batch, _ in self._unclaimed]
+
+    def stay_on(self, patches: Patches) -> None:
+        """For a loop that iterates over the loader itself."""
+
+        def get_iterator(original: Callable[[], Any]) -> Any:
+            self._unclaimed.clear()
+            with self._adopting():
+                return original()
+
+        patches.callback(self.close)
+        patches.wrap(self._loader, "_get_iterator", get_iterator)
+        self.adopt(getattr(self._loader, "_iterator", None))
 
     def close(self) -> None:
         for iterator in self._iterators:

@@ -84,6 +84,11 @@ class Guard:
     def is_in_a_step(self) -> bool:
         return self._step is not None
 
+    @property
+    def has_batches(self) -> bool:
+        """Whether some batch of the present step, or of its retry, has run."""
+        return self._step is not None and bool(self._step.records)
+
     # Record
 
     def begin_batch(self, place: Place, portion: Portion, rest: tuple[Any, ...], patches: Patches) -> Portion:

@@ -76,6 +76,11 @@ class Precision(Protocol):
         """Whether a replay can run in another setting."""
         return False
 
+    @property
+    def why_fixed(self) -> str | None:
+        """Why it cannot be switched, and what to do."""
+        return "this loop has one precision"
+
     def master_weights_fit(self) -> bool:
         return True
 

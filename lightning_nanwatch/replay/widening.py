@@ -46,6 +46,13 @@ def wider_than(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     return tuple(order[order.index(dtype) + 1 :])
 
 
+def has_native_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":  # by default, torch says yes to slow emulation too
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+    return True
+
+
 def widen_layers(patches: Patches, root: nn.Module, layers: Iterable[str], device: torch.device) -> None:
     """These modules compute in float32, and their results stay float32, since they may not fit anything less."""
     modules = dict(root.named_modules()) if layers else {}

@@ -1,6 +1,6 @@
 """What only TensorBoard gets: the dashboard, text, pictures and histograms. ``writer`` is a ``SummaryWriter``."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,13 +53,6 @@ def add_scalars(writer: Any, values: Mapping[str, float], step: int) -> None:
 
 def add_text(writer: Any, tag: str, text: str, step: int) -> None:
     writer.add_text(tag, code_block(text), step)
-
-
-def add_picture(writer: Any, tag: str, draw: Callable[[Any], np.ndarray], step: int) -> None:
-    """``draw`` is given the module ``pictures``, so that Pillow is imported only now."""
-    from lightning_nanwatch.reporting import pictures
-
-    writer.add_image(tag, draw(pictures), step, dataformats="HWC")
 
 
 def add_histogram(writer: Any, tag: str, lowest: int, counts: Sequence[float], step: int) -> None:

@@ -6,13 +6,19 @@ import sys
 from tqdm import tqdm
 
 _log = logging.getLogger("lightning_nanwatch")
+_canary = logging.getLogger("lightning_nanwatch_canary")
+"""Nobody mutes it by name. If it is muted, a library has swept over Lightning's loggers, and did not mean ours."""
 
 
 def say(message: str) -> None:
     # tqdm's bars are cleared and drawn again. Rich's redirects sys.stderr, which is therefore looked up each time.
     with tqdm.external_write_mode(file=sys.stderr):
         _log.warning("%s", message)
-        if _log.isEnabledFor(logging.WARNING) and _log.hasHandlers() and not _reaches_console():
+        if _log.isEnabledFor(logging.WARNING):
+            would_be_missed = _log.hasHandlers() and not _reaches_console()
+        else:
+            would_be_missed = _canary.disabled or _canary.level > logging.WARNING
+        if would_be_missed:
             print(message, file=sys.stderr, flush=True)
 
 

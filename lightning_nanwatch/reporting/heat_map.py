@@ -20,6 +20,8 @@ class Scale:
     calm: float
     alarming: float
     unit: str = "{:.0f}"
+    is_all_well: bool = False
+    """Whether even the alarming end is far from any danger."""
 
 
 class HeatMap:

@@ -9,6 +9,8 @@ from lightning_nanwatch.reporting.heat_map import HeatMap, Scale
 from lightning_nanwatch.reporting.reporter import Reporter
 
 Layers = Mapping[str, LayerStatistics]
+_FAMILIES = ("activation_", "val_", "headroom/", "gradient_", "attention_logit/", "weight_", "update_ratio/")
+PER_LAYER_TAGS = tuple(f"nanwatch.{family}" for family in _FAMILIES)
 _SHOWN_BITS = 16
 _PLENTY = 20  # one step to the 110 bits of bfloat16 would flatten all that went before it on a chart
 
@@ -70,10 +72,10 @@ class LayerCurves:
     def draw(self, *, last: bool) -> None:
         if not self._heat.is_due(last=last):
             return
-        # A float32 model has over a hundred bits everywhere. The colours then show the range that it does use.
+        # A float32 model has over a hundred bits everywhere. Calm colours then show the range that it does use.
         smallest = int(self._heat.smallest())
-        least = smallest - 12 if smallest > _PLENTY else 0
-        scale = Scale("Headroom: bits left before an overflow", least + _SHOWN_BITS, least)
+        least = smallest if smallest > _PLENTY else 0
+        scale = Scale("Headroom: bits left before an overflow", least + _SHOWN_BITS, least, is_all_well=least > 0)
         self._reporter.heat_map("nanwatch/headroom_map", self._heat, scale)
         self._reporter.exponents("nanwatch/exponents", self._histograms)
 

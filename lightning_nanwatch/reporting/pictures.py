@@ -13,6 +13,7 @@ _MOST_ROWS = 40
 _LONGEST_LABEL = 36
 _PLOT_WIDTH = 260  # TensorBoard shows a picture 350 pixels wide until it is clicked
 _CALM_TO_ALARMING = np.array([(247, 251, 240), (199, 228, 190), (253, 212, 110), (238, 120, 50), (160, 12, 35)])
+_CALM = np.array([(247, 251, 240), (199, 228, 190), (116, 180, 140)])
 _INK, _NO_DATA, _DANGER, _BAR = (30, 30, 30), (215, 215, 215), (252, 225, 222), (52, 101, 164)
 
 
@@ -35,11 +36,12 @@ class _Canvas:
 def heat_map(data: HeatMap, scale: Scale) -> np.ndarray:
     """Layers from top to bottom, steps from left to right. In a large model a row is the worst of a few layers."""
     labels, values = _bands(data)
+    palette = _CALM if scale.is_all_well else _CALM_TO_ALARMING
     row = 16 if len(labels) > 12 else 26
     left, top = 24 + 7 * max(map(len, labels)), 52
     right, bottom = left + _PLOT_WIDTH, top + row * len(labels)
     canvas = _Canvas(right + 72, bottom + 48, scale.title)
-    canvas.paste(_colours((values - scale.calm) / (scale.alarming - scale.calm)), (left, top, right, bottom))
+    canvas.paste(_colours((values - scale.calm) / (scale.alarming - scale.calm), palette), (left, top, right, bottom))
     canvas.text(left - 8, top - 12, "layer", "rm")
     for index, label in enumerate(labels):
         canvas.text(left - 8, top + row * (index + 0.5), label, "rm")
@@ -48,7 +50,7 @@ def heat_map(data: HeatMap, scale: Scale) -> np.ndarray:
         canvas.draw.line((x, bottom, x, bottom + 4), _INK)
         canvas.text(x, bottom + 14, f"{data.steps[column]:,}")
     canvas.text((left + right) / 2, bottom + 34, "step")
-    canvas.paste(_colours(np.linspace(1, 0, 64)[:, None]), (right + 14, top, right + 28, bottom))
+    canvas.paste(_colours(np.linspace(1, 0, 64)[:, None], palette), (right + 14, top, right + 28, bottom))
     for share in (0, 0.5, 1) if len(labels) > 1 else (0, 1):
         value = scale.alarming + share * (scale.calm - scale.alarming)
         canvas.text(right + 34, top + share * (bottom - top), scale.unit.format(value), "lm")
@@ -57,21 +59,21 @@ def heat_map(data: HeatMap, scale: Scale) -> np.ndarray:
 
 def exponents(histograms: Mapping[str, Sequence[float]]) -> np.ndarray:
     """One histogram under the other, with what float16 cannot hold shaded."""
-    left, top, height, bar = 84, 62, 74, 6
+    left, top, height, bar = 14, 56, 74, 5  # not shrunk at 350 pixels, which would cost the minus signs
     bottom = top + height * len(histograms)
 
     def x_of(exponent: float) -> float:
         return left + bar * (exponent - LOWEST_EXPONENT)
 
-    canvas = _Canvas(int(x_of(HIGHEST_EXPONENT)) + 20, bottom + 48, "Magnitudes against the range of float16")
+    canvas = _Canvas(int(x_of(HIGHEST_EXPONENT)) + 14, bottom + 48, "Magnitudes against the range of float16")
     for low, high, label in ((LOWEST_EXPONENT, -25, "to 0"), (16, HIGHEST_EXPONENT, "to inf")):
         canvas.draw.rectangle((x_of(low), top, x_of(high), bottom), _DANGER)
         canvas.text((x_of(low) + x_of(high)) / 2, top - 12, label)
     canvas.draw.rectangle((x_of(-25), top, x_of(-14), bottom), (253, 244, 215))
-    canvas.text(x_of(-19.5), top - 12, "loses digits")
+    canvas.text(x_of(-19.5), top - 12, "inexact")
     for index, (name, counts) in enumerate(histograms.items()):
         base = top + height * (index + 1)
-        canvas.text(left - 8, base - height / 2, name, "rm")
+        canvas.text(left + 2, base - height + 12, name, "lm")
         for exponent, count in enumerate(counts, LOWEST_EXPONENT):
             if count:  # the root keeps a few outliers visible, and they are what overflows
                 tall = max((height - 10) * math.sqrt(count / max(counts)), 2)
@@ -79,7 +81,10 @@ def exponents(histograms: Mapping[str, Sequence[float]]) -> np.ndarray:
         canvas.draw.line((left, base, x_of(HIGHEST_EXPONENT), base), _INK)
     for exponent in range(LOWEST_EXPONENT, HIGHEST_EXPONENT + 1, 8):
         canvas.draw.line((x_of(exponent), bottom, x_of(exponent), bottom + 4), _INK)
-        canvas.text(x_of(exponent), bottom + 14, str(exponent))
+        canvas.text(x_of(exponent), bottom + 14, str(abs(exponent)))
+        if exponent < 0:  # the font's hyphen is a few faint pixels
+            end = x_of(exponent) - canvas.font.getlength(str(-exponent)) / 2 - 1
+            canvas.draw.line((end - 6, bottom + 14, end - 1, bottom + 14), _INK, 2)
     canvas.text(x_of(-8), bottom + 34, "log2 of the magnitude (height: root of the count)")
     return np.array(canvas.image)
 
@@ -97,7 +102,7 @@ def _bands(data: HeatMap) -> tuple[list[str], np.ndarray]:
     return labels, np.stack(rows)
 
 
-def _colours(shares: np.ndarray) -> np.ndarray:
-    stops = np.linspace(0, 1, len(_CALM_TO_ALARMING))
-    channels = [np.interp(np.nan_to_num(shares), stops, channel) for channel in _CALM_TO_ALARMING.T]
+def _colours(shares: np.ndarray, palette: np.ndarray) -> np.ndarray:
+    stops = np.linspace(0, 1, len(palette))
+    channels = [np.interp(np.nan_to_num(shares), stops, channel) for channel in palette.T]
     return np.where(np.isnan(shares)[..., None], _NO_DATA, np.stack(channels, -1)).astype(np.uint8)

@@ -1,18 +1,21 @@
 """Tell the user: on the console, through the loop's loggers, and in files. A failure here never ends the run."""
 
 import contextlib
+import functools
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from lightning_nanwatch.data.draw import forked_randomness
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.reporting import board, console
-from lightning_nanwatch.reporting.files import IncidentFiles
+from lightning_nanwatch.reporting.files import IncidentFiles, folder_name
 from lightning_nanwatch.reporting.heat_map import HeatMap, Scale
 from lightning_nanwatch.reporting.ledger import CAPACITY
 from lightning_nanwatch.reporting.record_list import Entry
-from lightning_nanwatch.reporting.sink import Sink
+from lightning_nanwatch.reporting.rows import Rows
+from lightning_nanwatch.reporting.sink import Outlet, Sink, Tracker
 
 T = TypeVar("T")
 
@@ -27,6 +30,10 @@ class Reporter:
         """Running totals by tag. They are logged whenever the loop logs, and after every failure."""
         self.totals: list[Callable[[], str | None]] = []
         """Further lines of the summary."""
+        self.rows = Rows()
+        self.board_only: tuple[str, ...] = ()
+        """The beginnings of the tags that go to TensorBoard alone."""
+        self._drawn: dict[str, tuple[Any, int]] = {}
         self._counted: tuple[int, dict[str, float]] | None = None
         self._has_dashboard = self._has_listed = self._has_warned = False
         self._drawing: list[threading.Thread] = []
@@ -51,6 +58,7 @@ class Reporter:
             self.say(str(entry) if news else repeat)
         self.text("nanwatch/incident", str(entry))
         self.text("nanwatch/action", f"{entry.culprit}: {entry.action}")
+        self._to_trackers("nanwatch/incident", folder_name(entry), str(entry), is_urgent=news)
         self._save(entry)
 
     def keep(self, entry: Incident) -> None:
@@ -66,14 +74,19 @@ class Reporter:
         """Announce something that was done without an incident."""
         self.say(f"NanWatch: {message}")
         self.text("nanwatch/action", message)
+        self._to_trackers("nanwatch/action", f"step-{self.step():07d}-action", message, is_urgent=False)
 
     def finish(self, verdict: Callable[[], list[str]] | None = None) -> None:
         """The summary, if anything has happened. Only a fit has a ``verdict``."""
         while self._drawing:
             self._drawing.pop().join()
+        self._send_pictures()
+        self.flush()
         incidents, self._incidents = list(self._incidents.values()), {}
         for incident in incidents:
             self._save(incident)
+            if incident.count.bit_count() != 1 or incident.records:  # it has changed since it was last sent
+                self._to_trackers("nanwatch/incident", folder_name(incident), str(incident), is_urgent=False)
         totals = [line for total in self.totals if (line := self.attempt("the summary", total))]
         if self._has_listed and self.files is not None:
             totals.append(f"the records are listed in {self.files.records.path}")
@@ -86,6 +99,7 @@ class Reporter:
             ]
             self.say(summary := "\n  ".join(["NanWatch summary:", *lines, *totals]))
             self.text("nanwatch/summary", summary)
+            self._to_trackers("nanwatch/summary", "summary", summary, is_urgent=True)
         self.totals, self._has_listed, self._has_warned = [], False, False
 
     def log_counters(self) -> None:
@@ -97,8 +111,19 @@ class Reporter:
     def scalars(self, values: Mapping[str, float | None]) -> None:
         """Straight to the loggers: ``self.log`` would fill ``callback_metrics``, and be undone with a skipped step."""
         finite = {tag: value for tag, value in values.items() if value is not None and math.isfinite(value)}
-        for name, log in self.sink.loggers() if finite and self.sink.is_main else ():
-            self.attempt(f"logging to {name}", log, finite, self.step())
+        if not finite or not self.sink.is_main:
+            return
+        if self.rows.is_of_another_step(step := self.step()):
+            self.flush()
+        for outlet in self.sink.loggers():
+            if outlet.is_a_board:
+                self._log(outlet, step, finite)
+            elif own := {tag: value for tag, value in finite.items() if not tag.startswith(self.board_only)}:
+                self.rows.add(outlet, own, step)
+
+    def flush(self) -> None:
+        for row in self.rows.take_all():
+            self._log(*row)
 
     def text(self, tag: str, text: str) -> None:
         self._to_boards(board.add_text, tag, text, self.step())
@@ -123,6 +148,7 @@ class Reporter:
         if message not in self._said:
             self.say_once(message, f"NanWatch: {message}")
             self.text("nanwatch/warning", message)
+            self._to_trackers("nanwatch/warning", f"step-{self.step():07d}-warning", message, is_urgent=True)
 
     def warn_once(self, topic: str, message: str) -> None:
         """Of something that the verdict has to speak of."""
@@ -156,10 +182,42 @@ class Reporter:
 
     def _draw(self, tag: str, draw: Callable[[Any], Any]) -> None:
         """Off the training thread. Pictures are rare, so each gets a thread, which ``finish`` waits for."""
-        if self.sink.is_main:
-            thread = threading.Thread(target=self._to_boards, args=(board.add_picture, tag, draw, self.step()))
-            self._drawing = [each for each in self._drawing if each.is_alive()] + [thread]
-            thread.start()
+        if not self.sink.is_main:
+            return
+        self._send_pictures()
+        boards, trackers = (self.attempt("logging a picture", each) for each in (self.sink.boards, self.sink.trackers))
+        if boards or trackers:
+            work = "logging a picture", self._paint, tag, draw, self.step(), boards or []
+            self._drawing = [each for each in self._drawing if each.is_alive()]
+            self._drawing.append(threading.Thread(target=self.attempt, args=work))
+            self._drawing[-1].start()
+
+    def _paint(self, tag: str, draw: Callable[[Any], Any], step: int, boards: list[Any]) -> None:
+        from lightning_nanwatch.reporting import pictures  # so that Pillow is imported only now
+
+        self._drawn[tag] = (pixels := draw(pictures)), step
+        for writer in boards:
+            writer.add_image(tag, pixels, step, dataformats="HWC")
+
+    def _send_pictures(self) -> None:
+        """From the training thread, since a tracker's client need not be safe in another."""
+        while self._drawn:
+            tag, (pixels, step) = self._drawn.popitem()
+            for tracker in self._trackers():
+                with forked_randomness():
+                    self.attempt(f"logging to {type(tracker).__name__}", tracker.picture, tag, pixels, step)
+
+    def _to_trackers(self, tag: str, name: str, text: str, *, is_urgent: bool) -> None:
+        for tracker in self._trackers():
+            report = functools.partial(tracker.report, is_urgent=is_urgent)
+            with forked_randomness():  # a client may draw an id, or a pause before it tries again
+                self.attempt(f"logging to {type(tracker).__name__}", report, tag, name, text, self.step())
+
+    def _trackers(self) -> list[Tracker]:
+        return (self.attempt("logging to a tracker", self.sink.trackers) if self.sink.is_main else None) or []
+
+    def _log(self, outlet: Outlet, step: int, values: Mapping[str, float]) -> None:
+        self.attempt(f"logging to {type(outlet.logger).__name__}", outlet.log, values, step)
 
     def _to_boards(self, write: Callable[..., None], *args: Any) -> None:
         writers = self.attempt("writing to TensorBoard", self.sink.boards) if self.sink.is_main else None

@@ -4,8 +4,11 @@ import difflib
 import fnmatch
 import math
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 _WORST_EACH_TIME = 3
+
+PerLayer = Literal["all", "tensorboard"]
 
 
 def patterns(argument: str, value: object) -> tuple[str, ...] | None:

@@ -1,10 +1,28 @@
 """Where a loop's numbers go. The defaults are those of one process without a logger."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 Log = Callable[[Mapping[str, float], int], None]
 """Takes values by tag, and their step."""
+
+
+class Outlet(NamedTuple):
+    logger: object
+    log: Log
+    is_a_board: bool = False
+    """Whether it is TensorBoard's, which takes any number of calls and series."""
+
+
+class Tracker(Protocol):
+    """A service that keeps text and pictures beside a run's curves."""
+
+    def report(self, tag: str, name: str, text: str, step: int, *, is_urgent: bool) -> None:
+        """``name`` is safe for a file, and a later text of that name replaces this one."""
+
+    def picture(self, tag: str, pixels: np.ndarray, step: int) -> None: ...
 
 
 class Sink(Protocol):
@@ -21,8 +39,10 @@ class Sink(Protocol):
         """Whether this process speaks for the job."""
         return True
 
-    def loggers(self) -> list[tuple[str, Log]]:
-        """Each with its name."""
+    def loggers(self) -> list[Outlet]:
+        return []
+
+    def trackers(self) -> list[Tracker]:
         return []
 
     def boards(self) -> list[Any]:

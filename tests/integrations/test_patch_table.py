@@ -7,6 +7,7 @@ import pytest
 import torch
 from kit import NAN, Toy, batches, fit, fp16, loader, put, trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from retries import CountedByHand, bright, cleaning
 
 import lightning_nanwatch
@@ -52,6 +53,7 @@ def test_every_entry_is_used_and_names_something_that_lightning_has(monkeypatch)
     fit(CountedByHand(), batches(put(NAN)), cleaning(), StepSkipper())
     fit(Everything(), batches(), cleaning(), validation=batches(put(NAN)))
     fit(Toy(), batches(put(NAN)), NanDetector(on_incident="stop"))
+    fit(Toy(), batches(), NanWatch(), logger=CSVLogger("."), log_every_n_steps=2)
     internals.send_to_parent(trainer(strategy="ddp_spawn", devices=2), dict)
     assert missing == {"trainer._nanwatch"}
     assert patch_table.PATCHES.keys() - used - missing == set()

@@ -102,7 +102,8 @@ def is_compiled(module: object) -> bool:
 
 def is_plain_tensorboard(logger: Any) -> bool:
     """Whether writing past its ``log_metrics`` would lose nothing."""
-    exact = type(logger) is package_of(logger).loggers.TensorBoardLogger
+    kind = type(logger)
+    exact = kind.__name__ == "TensorBoardLogger" and kind.__module__.startswith(("lightning", "pytorch_lightning."))
     return exact and not logger._prefix and "log_metrics" not in vars(logger)
 
 

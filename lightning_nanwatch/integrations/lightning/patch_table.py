@@ -47,6 +47,8 @@ PATCHES = {
     "hooks.on_validation_batch_end": "the same, in validation",
     "trainer.fit_loop.min_epochs": "should_stop is ignored until it is reached",
     "trainer.fit_loop.epoch_loop.min_steps": "likewise",
+    "trainer._logger_connector.update_train_step_metrics": "log our values on the row of the user's",
+    "logger.log_metrics": "likewise",
     # An evaluation step
     "trainer.strategy.validation_step": "record, check and retry it",
     "trainer.strategy.test_step": "likewise",

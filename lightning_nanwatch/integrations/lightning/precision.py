@@ -64,8 +64,11 @@ class LivePrecision:
         return not (is_a(strategy, "FSDPStrategy") or is_a(strategy, "ModelParallelStrategy") and self.has_half_weights)
 
     @property
-    def can_switch(self) -> bool:
-        return is_a(self._trainer.precision_plugin, "MixedPrecision", "HalfPrecision") and self.can_widen
+    def why_fixed(self) -> str | None:
+        plugin = self._trainer.precision_plugin
+        if is_a(plugin, "MixedPrecision", "HalfPrecision") and self.can_widen:
+            return None
+        return f"it cannot replace {type(plugin).__name__} in mid-run. Choose a wider precision at the start"
 
     def impose(self, patches: Patches, setting: Setting, hook: str) -> None:
         """Until ``patches`` close, ``hook`` runs in this setting. 16-bit parameters and batches are the caller's."""
@@ -88,14 +91,7 @@ class LivePrecision:
 
     def agree(self) -> None:
         """Ask every rank's device, at a time when all ranks are there."""
-        self.has_native_bfloat16 = all(self._ranks.gather(self._is_bfloat16_native()))
-
-    def _is_bfloat16_native(self) -> bool:
-        device = self._trainer.strategy.root_device
-        if device.type == "cuda":  # by default, torch says yes to slow emulation too
-            with torch.cuda.device(device):
-                return torch.cuda.is_bf16_supported(including_emulation=False)
-        return True
+        self.has_native_bfloat16 = all(self._ranks.gather(widening.has_native_bfloat16(self._ranks.device)))
 
     def master_weights_fit(self) -> bool:
         if not self.has_half_weights:

@@ -1,30 +1,30 @@
 """One call of ``fit``, ``validate``, ``test`` or ``predict``, which all our callbacks on a Trainer share."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.data.record_id import RecordId
 from lightning_nanwatch.guard.guard import Guard
-from lightning_nanwatch.guard.policy import Policy
 from lightning_nanwatch.integrations.lightning import internals
 from lightning_nanwatch.integrations.lightning.evaluation import Evaluation
 from lightning_nanwatch.integrations.lightning.folders import incident_folder
 from lightning_nanwatch.integrations.lightning.loaders import Loaders
 from lightning_nanwatch.integrations.lightning.loop import TrainerLoop
 from lightning_nanwatch.integrations.lightning.patch_table import replace, wrap
-from lightning_nanwatch.integrations.lightning.sink import TrainerSink
+from lightning_nanwatch.integrations.lightning.sink import TrainerSink, on_the_users_row
 from lightning_nanwatch.integrations.lightning.training import Training
-from lightning_nanwatch.reporting.ledger import Ledger
+from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.reporting.reporter import Reporter
 
 
-class Session:
+class Session(Setup):
     """From the first callback's ``setup`` to the strategy's teardown. It then leaves nothing behind."""
+
+    loop: TrainerLoop
 
     def __init__(self, trainer: Trainer) -> None:
         if trainer.world_size > 1 and not (torch.distributed.is_available() and torch.distributed.is_initialized()):
@@ -32,16 +32,7 @@ class Session:
                 f"lightning_nanwatch needs torch.distributed, which {type(trainer.strategy).__name__} lacks. "
                 "Choose a DDP, FSDP or model-parallel strategy, or a single device."
             )
-        self.loop, self.reporter = TrainerLoop(trainer), Reporter(TrainerSink(trainer))
-        # What the callbacks bring, each in its setup:
-        self.policy: Policy | None = None
-        self.ledger = Ledger()
-        self.joiners: list[Callable[[Guard], None]] = []
-        """They are called when the first loop starts."""
-        self.hosted: list[Callback] = []
-        """The parts of ``NanWatch``, of which Lightning does not know."""
-        self.id_key: str | int | None = None
-        self.banned: Collection[RecordId] | None = None
+        super().__init__(TrainerLoop(trainer), Reporter(TrainerSink(trainer)))
         self._trainer, self._patches = trainer, Patches()
         self._callbacks = set(map(id, internals.callbacks_of(trainer)))
         self._loaders: Loaders | None = None
@@ -65,10 +56,6 @@ class Session:
         """Whether all the callbacks have been set up."""
         return self._loaders is not None
 
-    def is_hosted(self, callback: Callback) -> bool:
-        """Whether the callback came with ``NanWatch``, and was not asked for by name."""
-        return any(callback is each for each in self.hosted)
-
     def leave(self, error: BaseException | None = None) -> None:
         guard, has_trained = self._guard, self._training is not None
         self._guard = self._training = self._evaluation = None
@@ -90,6 +77,8 @@ class Session:
             wrap(patches, loop, f"loop._on_{kind}_start", self._before(self._start_evaluation))
             wrap(patches, loop, f"loop._on_{kind}_end", self._before(self._end_evaluation))
             wrap(patches, loop, f"loop._{kind}_step", self._evaluation_step)
+        joined = functools.partial(on_the_users_row, self.reporter)
+        wrap(patches, trainer, "trainer._logger_connector.update_train_step_metrics", joined)
         for name in ("on_exception", "teardown"):
             wrap(patches, trainer, f"trainer.strategy.{name}", self._leaving)
 
@@ -137,9 +126,7 @@ class Session:
             trainer = self._trainer
             self.loop.start()
             folder = self.policy and self.policy.dirpath or incident_folder(trainer)
-            self._guard = Guard(self.loop, self.reporter, self.ledger, self.policy, folder)
-            for join in self.joiners:
-                join(self._guard)
+            self._guard = self.make_guard(folder)
             self._evaluation = Evaluation(self.loop, self._guard, self._loaders, self._patches, self._is_active)
             internals.send_to_parent(trainer, self.ledger.for_parent)
         return self._guard, self._loaders
@@ -168,6 +155,7 @@ class Session:
     def _end_evaluation(self) -> None:
         if self._evaluation is not None:
             self._evaluation.loop_ended()
+            self.reporter.flush()
 
     def _catch_up(self, *, thorough: bool) -> None:
         if self._guard is not None and self._training is not None:

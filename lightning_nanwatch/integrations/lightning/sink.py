@@ -1,19 +1,21 @@
 """A Trainer's loggers."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.integrations.lightning import internals
-from lightning_nanwatch.integrations.lightning.flavours import is_a
-from lightning_nanwatch.reporting import board
-from lightning_nanwatch.reporting.sink import Log, Sink
+from lightning_nanwatch.integrations.lightning.patch_table import wrap
+from lightning_nanwatch.integrations.loggers import Loggers
+from lightning_nanwatch.reporting.reporter import Reporter
 
 
-class TrainerSink(Sink):
+class TrainerSink(Loggers):
     def __init__(self, trainer: Trainer) -> None:
+        super().__init__(lambda: trainer.loggers)
         self._trainer = trainer
 
     @property
@@ -28,16 +30,25 @@ class TrainerSink(Sink):
     def is_main(self) -> bool:
         return self._trainer.is_global_zero
 
-    def loggers(self) -> list[tuple[str, Log]]:
-        return [(type(logger).__name__, functools.partial(_log, logger)) for logger in self._trainer.loggers]
 
-    def boards(self) -> list[Any]:
-        loggers: list[Any] = self._trainer.loggers
-        return [logger.experiment for logger in loggers if is_a(logger, "TensorBoardLogger")]
+def on_the_users_row(reporter: Reporter, log_step: Callable[[], None]) -> None:
+    """While Lightning logs a training step, what is waiting for each logger goes into the same call."""
 
+    def joined(logger: Any, log: Callable[..., None], metrics: Mapping[str, float], step: int | None = None) -> None:
+        ours = reporter.rows.take(logger, step)
+        if ours:
+            try:
+                log(metrics={**metrics, **ours}, step=step)
+                return
+            except Exception as error:  # it may be one of our tags that it refuses
+                reporter.failed(f"logging to {type(logger).__name__}", error)
+        log(metrics=metrics, step=step)
 
-def _log(logger: Any, values: Mapping[str, float], step: int) -> None:
-    if internals.is_plain_tensorboard(logger) and type(logger.experiment).__module__.startswith("torch."):
-        board.add_scalars(logger.experiment, values, step)
-    else:
-        logger.log_metrics(dict(values), step)
+    if not reporter.rows.waiting:
+        log_step()
+        return
+    with Patches() as patches:
+        for logger in reporter.rows.waiting:
+            wrap(patches, logger, "logger.log_metrics", functools.partial(joined, logger))
+        log_step()
+    reporter.flush()

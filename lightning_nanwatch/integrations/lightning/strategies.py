@@ -1,18 +1,16 @@
 """What each of Lightning's strategies can do, and what has to be done about its wrapper."""
 
 import dataclasses
-import math
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from lightning.pytorch import Trainer
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_nanwatch.integrations import ddp
 from lightning_nanwatch.integrations.deepspeed import strategy as engine
 from lightning_nanwatch.integrations.lightning import internals
-from lightning_nanwatch.integrations.lightning.flavours import Callback, is_a, package_of
+from lightning_nanwatch.integrations.lightning.flavours import Callback, is_a
 from lightning_nanwatch.replay.loop import Traits
 
 _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
@@ -55,12 +53,7 @@ def needs_its_wrapper(trainer: Trainer) -> bool:
 
 
 def broadcast_buffers(trainer: Trainer) -> None:
-    """As DDP did when the step began, after the record had been taken."""
-    wrapper = _ddp(trainer)
-    if wrapper is not None and wrapper.broadcast_buffers:
-        for name, buffer in wrapper.module.named_buffers():
-            if name not in wrapper.parameters_to_ignore and buffer.is_contiguous():
-                dist.broadcast(buffer.data, 0)
+    ddp.broadcast_buffers(_ddp(trainer))
 
 
 def rebuild_wrapper(trainer: Trainer) -> None:
@@ -91,29 +84,13 @@ def can_go_on_after(trainer: Trainer, where: str) -> bool:
     traits = traits_of(trainer)
     if traits.shards_the_model or traits.keeps_update:
         return False
-    if _ddp(trainer) is None:
+    if (wrapper := _ddp(trainer)) is None:
         return trainer.world_size == 1
-    is_plain = not traits.is_manual and not traits.watches_gradients and not _sparse_weights(trainer.lightning_module)
-    return where == "forward" and is_plain
+    return where == "forward" and not traits.is_manual and ddp.takes_a_stand_in(wrapper)
 
 
 def stand_in_loss(trainer: Trainer) -> Tensor:
-    """For a forward pass that has raised: NaN, with a zero gradient for each weight, which the other ranks wait for."""
-    module = trainer.lightning_module
-    left_out = _sparse_weights(module)
-    weights = [each for each in module.parameters() if each.requires_grad and id(each) not in left_out]
-    device = trainer.strategy.root_device
-    with torch.enable_grad():
-        parts = [each.flatten()[:0].sum().real.to(device) for each in weights if not nn.parameter.is_lazy(each)]
-        loss = sum(parts, torch.full((), math.nan, device=device, requires_grad=True))
-        if (wrapper := _ddp(trainer)) is not None:
-            package_of(trainer).overrides.distributed.prepare_for_backward(wrapper, loss)
-    return loss
-
-
-def _sparse_weights(module: nn.Module) -> set[int]:
-    embeddings = [each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
-    return {id(each.weight) for each in embeddings if each.sparse}
+    return ddp.stand_in_loss(trainer.lightning_module, _ddp(trainer), trainer.strategy.root_device)
 
 
 def _ddp(trainer: Trainer) -> DistributedDataParallel | None:

@@ -1,0 +1,113 @@
+"""The precision of a loop without a Trainer: an autocast dtype and a scaler, or Fabric's plugin."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from lightning.fabric import plugins
+from torch import Tensor, nn
+from torch.amp import GradScaler
+
+from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.numerics.spans import HALVES
+from lightning_nanwatch.replay import widening
+from lightning_nanwatch.replay.loop import Precision
+from lightning_nanwatch.replay.widening import Setting
+
+_BY_PREFIX = {"16": torch.float16, "bf16": torch.bfloat16}
+
+
+class PlainPrecision(Precision):
+    def __init__(
+        self, module: nn.Module, ranks: Ranks, fabric: Any, autocast: torch.dtype | None, scaler: GradScaler | None
+    ) -> None:
+        self._module, self._device, self._fabric = module, ranks.device, fabric
+        self._autocast, self._scaler, self._layers = autocast, scaler, tuple[str, ...]()
+        self._layer_patches, self._weights = Patches(), next(module.parameters()).dtype
+        if fabric is not None:
+            name = str(fabric.strategy.precision.precision)
+            self._autocast = _BY_PREFIX[name.partition("-")[0]] if name.endswith("mixed") else None
+            self._scaler = getattr(fabric.strategy.precision, "scaler", None)
+        self.has_native_bfloat16 = all(ranks.gather(widening.has_native_bfloat16(self._device)))
+
+    @property
+    def name(self) -> str:
+        return self.setting.precision.replace("mixed", "true") if self.has_half_weights else self.setting.precision
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(self._weights if self.has_half_weights else self._autocast or torch.float32, self._layers)
+
+    @property
+    def has_half_weights(self) -> bool:
+        return self._weights in HALVES and self._autocast is None
+
+    @property
+    def can_widen(self) -> bool:
+        return True
+
+    @property
+    def why_fixed(self) -> str | None:
+        if self.has_half_weights:
+            return "this loop's weights are 16-bit, and stay so. Keep them in float32, with mixed precision"
+        return None
+
+    @property
+    def scaler(self) -> GradScaler | None:
+        return self._scaler if self._scaler is not None and self._scaler.is_enabled() else None
+
+    def switch(self, setting: Setting) -> None:
+        self.close()
+        if setting.dtype != self._autocast:
+            self._scaler = None
+            if self._fabric is not None:
+                self._fabric.strategy.precision = self._plugin_for(setting)
+        self._autocast, self._layers = None if setting.dtype == torch.float32 else setting.dtype, setting.layers
+        if setting.layers:
+            torch.compiler.reset()  # compiled code would not notice a module's new forward
+        widening.widen_layers(self._layer_patches, self._module, setting.layers, self._device)
+
+    def close(self) -> None:
+        self._layer_patches.close()
+
+    def forward_context(self) -> contextlib.AbstractContextManager[Any]:
+        """Fabric's module enters its own."""
+        if self._fabric is not None or self._autocast is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self._device.type, self._autocast)
+
+    def backward(self, loss: Tensor) -> None:
+        if self._fabric is not None:
+            self._fabric.backward(loss)
+        else:
+            (loss if self.scaler is None else self.scaler.scale(loss)).backward()
+
+    @contextlib.contextmanager
+    def replaying(self, setting: Setting | None) -> Iterator[None]:
+        """In this setting or the present one, and without a scaler."""
+        with Patches() as patches:
+            patches.set(self, "_scaler", None)
+            if self._fabric is not None:
+                patches.callback(setattr, self._fabric.strategy, "precision", self._fabric.strategy.precision)
+                self._fabric.strategy.precision = self._plugin_for(setting)
+            if setting is not None:
+                widening.widen_layers(patches, self._module, setting.layers, self._device)
+                if self.has_half_weights:
+                    patches.enter_context(widening.wide_buffers(self._module))
+                patches.set(self, "_autocast", None if setting.dtype == torch.float32 else setting.dtype)
+            yield
+
+    def _plugin_for(self, setting: Setting | None) -> Any:
+        if setting is not None and setting.dtype == torch.float32:
+            return plugins.Precision()
+        if setting is None:
+            plugin = copy.copy(self._fabric.strategy.precision)
+        else:
+            unused = GradScaler(self._device.type, enabled=False) if setting.dtype == torch.float16 else None
+            plugin = plugins.MixedPrecision(setting.precision, self._device.type, unused)  # type: ignore[arg-type]
+        if hasattr(plugin, "scaler"):
+            plugin.scaler = None
+        return plugin
