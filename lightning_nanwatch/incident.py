@@ -133,7 +133,7 @@ class Incident:
         """A few words that name the culprit."""
         if self.kind == "outlier" and self.tensor is None:
             return "the batch"
-        module = "the LightningModule" if self.module == "" else self.module
+        module = "the model" if self.module == "" else self.module
         return ", ".join(filter(None, [self.tensor or module, self.op])) or "unknown"
 
     @property

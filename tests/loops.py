@@ -30,7 +30,7 @@ class Net(nn.Module):
         if self.trouble == "blank records":
             x = x / x.amax(1, keepdim=True)
         if self.trouble == "overflow" and self.steps > 5:
-            x = self.layers[0](x * 6e4).mean() * 0 + x
+            x = self.layers[0](x.to(torch.get_autocast_dtype("cpu")) * 6e4).mean() * 0 + x
         scores = self.layers(x)
         if self.trouble == "raising":
             return -torch.distributions.Categorical(logits=scores).log_prob(y).mean()
@@ -59,7 +59,7 @@ def optimizer_for(trouble, model):
 
 
 def loader_for(trouble):
-    return DataLoader(records_for(trouble), 32, shuffle=True, generator=torch.Generator().manual_seed(2))
+    return DataLoader(records_for(trouble), 32, generator=torch.Generator())  # a Trainer draws from it once more
 
 
 def with_a_trainer(trouble, epochs=2):

@@ -102,7 +102,7 @@ class RootCause:
             incident = dataclasses.replace(found.incident, notes=(*found.incident.notes, *footnote))
             began = found.incident.onset or 0
             norm = next(point.norm for point in points if point.step == began)
-            return dataclasses.replace(found, incident=incident, onset=Onset(began, began, {}, norm))
+            return dataclasses.replace(found, incident=incident, onset=Onset(began, began, {}, outlier_norm=norm))
         incident = _divergence(failure.incident, self._loop, points[at:], rise, growth, onset)
         return dataclasses.replace(failure, incident=dataclasses.replace(incident, notes=footnote), onset=onset)
 
@@ -112,8 +112,8 @@ class RootCause:
         rates = safe_rates(self._loop.optimizers, points[: calm_at + 1], highest, self._usual_norm, growth)
         calm = points[calm_at]
         if self._unhealed is not None and calm.loss > self._unhealed[1]:  # that one has gone on ever since
-            return Onset(points[at].step, min(self._unhealed[0], calm.step), rates)
-        return Onset(points[at].step, calm.step, rates)
+            return Onset(points[at].step, min(self._unhealed[0], calm.step), rates, highest.rate)
+        return Onset(points[at].step, calm.step, rates, highest.rate)
 
     def _earlier_weights(self, step: int, growth: Growth) -> Weights | None:
         if self._loop.traits.shards_the_model:

@@ -120,6 +120,8 @@ class Onset:
     """The last at which the loss was at its best. A rollback goes at least this far."""
     ceilings: dict[tuple[int, int], float]
     """The rates that are advised, by optimizer and group."""
+    rate: float = 0.0
+    """The highest at the onset."""
     outlier_norm: float | None = None
 
 

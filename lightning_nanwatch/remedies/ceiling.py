@@ -19,6 +19,8 @@ class Ceiling:
     """Since it last changed."""
     before_raise: Rates | None = None
     """What it was, if its last change was a raise."""
+    diverged_at: float = 0.0
+    """The highest rate at the last onset."""
     is_final: bool = False
     """Whether a raise has led to a relapse, so that there is no other."""
 
@@ -33,7 +35,7 @@ class Ceiling:
     @classmethod
     def from_primitives(cls, stored: dict[str, Any]) -> "Ceiling":
         before = stored["before_raise"] and _rates(stored["before_raise"])
-        return cls(_rates(stored["rates"]), stored["calm_steps"], before, stored["is_final"])
+        return cls(_rates(stored["rates"]), stored["calm_steps"], before, stored["diverged_at"], stored["is_final"])
 
 
 def _rows(rates: Rates) -> list[list[float]]:

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from lightning_nanwatch.guard.flight import Rates
 from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Failure, Onset
 from lightning_nanwatch.remedies.ceiling import Ceiling, UnderCeiling
@@ -14,8 +15,10 @@ from lightning_nanwatch.state.record import Record
 
 PROBATION = 500
 """For so many steps after a change, a relapse is acted on even if it stays finite."""
-CALM = 1000
+CALM = 250
 """After so many steps without one, a ceiling that holds the rate down is doubled."""
+CAUTION = 4
+"""It takes so many times as long to pass half the rate at which the run diverged."""
 
 
 class Recover(Remedy):
@@ -66,7 +69,8 @@ class Recover(Remedy):
         if not ceiling.rates or not passed:
             return
         ceiling.calm_steps += 1
-        if ceiling.calm_steps % CALM == 0:
+        is_bold = 4 * ceiling.highest > ceiling.diverged_at
+        if ceiling.calm_steps % (CAUTION * CALM if is_bold else CALM) == 0:
             is_binding, self._applier.is_binding = self._applier.is_binding, False
             if is_binding and not ceiling.is_final:
                 self._raise()
@@ -80,16 +84,17 @@ class Recover(Remedy):
             action += f"; training goes on with the learning rate held to {max(rates.values()):g}"
         elif onset.outlier_norm is not None:
             action += "; the learning rate stays, and such a record is caught before its update from now on"
-        adopt = functools.partial(self._adopt, restore, step, rates if self._lowers_rate else None, is_our_doing)
+        adopt = functools.partial(self._adopt, restore, step, rates if self._lowers_rate else None, onset, is_our_doing)
         return Plan("rolled_back", action, adopt=adopt, mends=True)
 
     def _adopt(
-        self, restore: Callable[[], str | None], step: int, rates: dict | None, is_our_doing: bool
+        self, restore: Callable[[], str | None], step: int, rates: Rates | None, onset: Onset, is_our_doing: bool
     ) -> str | None:
         ceiling, remark = self._ceiling, restore()
         self._went_back_to = step
         self._rollbacks.count += not is_our_doing
         if rates:
+            ceiling.diverged_at = onset.rate
             ceiling.rates = {key: min(rate, ceiling.rates.get(key, rate)) for key, rate in rates.items()}
             ceiling.calm_steps, ceiling.before_raise, ceiling.is_final = 0, None, ceiling.is_final or is_our_doing
         return remark
@@ -97,6 +102,6 @@ class Recover(Remedy):
     def _raise(self) -> None:
         ceiling = self._ceiling
         ceiling.before_raise, ceiling.rates = ceiling.rates, {key: 2 * rate for key, rate in ceiling.rates.items()}
-        ceiling.calm_steps, self._went_back_to = 0, math.inf
+        calm, ceiling.calm_steps, self._went_back_to = ceiling.calm_steps, 0, math.inf
         self._shelf.take_soon()
-        self._reporter.action(f"after {CALM} calm steps, the learning rate's ceiling rises to {ceiling.highest:g}.")
+        self._reporter.action(f"after {calm} calm steps, the learning rate's ceiling rises to {ceiling.highest:g}.")

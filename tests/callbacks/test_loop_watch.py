@@ -117,11 +117,11 @@ def test_a_resumed_loop_goes_on_as_if_it_had_never_stopped(trouble):
 
     def epoch(parts, loader):
         torch.manual_seed(1)
-        loader.generator.manual_seed(1)
         for batch in loader:
             parts["watch"].step(lambda batch: parts["model"](*batch), batch)
 
     epoch(*(whole := begin()))
+    epoch(*whole)
     torch.save({name: each.state_dict() for name, each in whole[0].items()}, file := io.BytesIO())
     resumed = begin()
     for name, state in torch.load(io.BytesIO(file.getvalue()), weights_only=True).items():

@@ -69,7 +69,7 @@ def test_a_logged_step_is_one_call_and_one_row_with_the_users_values():
             super().log_metrics(metrics, step)
 
     watched = run(logger := Counting("."))
-    rows = list(csv.DictReader(Path(logger.log_dir, "metrics.csv").open()))
+    rows = list(csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines()))
     assert calls == dict.fromkeys([1, 3, 5, 7], 1)
     assert all(row["loss"] and row["nanwatch/grad_norm"] and row["nanwatch.activation_max/body.0"] for row in rows)
     assert_same(watched, bare := fit(Logging(), batches(), logger=CSVLogger("."), log_every_n_steps=2))
@@ -84,14 +84,14 @@ def test_a_logger_that_refuses_our_tags_still_gets_the_users(caplog):
             super().log_metrics(metrics, step)
 
     run(logger := Strict("."))
-    assert len(list(csv.DictReader(Path(logger.log_dir, "metrics.csv").open()))) == 4
+    assert len(list(csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines()))) == 4
     assert caplog.text.count("logging to Strict failed") == 1
 
 
 def test_per_layer_series_can_be_kept_to_tensorboard():
     loggers = table, board = CSVLogger(".", "table"), TensorBoardLogger(".", "board")
     run(list(loggers), NanWatch(per_layer="tensorboard"))
-    columns = next(csv.reader(Path(table.log_dir, "metrics.csv").open()))
+    columns = next(csv.reader(Path(table.log_dir, "metrics.csv").read_text().splitlines()))
     assert "nanwatch/grad_norm" in columns and not [each for each in columns if "body" in each]
     assert "nanwatch.activation_max/body.0" in events(board.log_dir).Tags()["scalars"]
 

@@ -8,7 +8,7 @@ import fsspec
 import torch
 import torch.distributed as dist
 from lightning.fabric.utilities import move_data_to_device
-from torch import nn
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -97,7 +97,7 @@ class PlainLoop(Loop):
             ddp.broadcast_buffers(self.wrapper)
 
     def play(self, record: Record, batch: Any, take: Take, *, last: bool) -> None:
-        take.backward_begins(loss := self.loss_of(batch, *record.rest) / self.accumulation)
+        take.backward_begins(loss := self.share_of(self.loss_of(batch, *record.rest)))
         self._precision.backward(loss)
         if last:
             take.update_begins(self.optimizers[0])
@@ -105,6 +105,9 @@ class PlainLoop(Loop):
     def loss_of(self, batch: Any, loss_fn: Callable[[Any], Any]) -> Any:
         with self._precision.forward_context():
             return loss_fn(batch)
+
+    def share_of(self, loss: Tensor) -> Tensor:
+        return loss / self.accumulation if self.accumulation > 1 else loss
 
     def save(self, path: str, poison_in: Callable[[Mapping[str, Any]], list[str]]) -> bool:
         stored = {

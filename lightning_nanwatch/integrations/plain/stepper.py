@@ -53,7 +53,7 @@ class Stepper:
             portion = guard.begin_batch(place, given, (loss_fn,), patches)
             with loop.wrapper.no_sync() if loop.wrapper and not last else contextlib.nullcontext():
                 loss = self._forward(portion.batch, loss_fn, patches)
-                share = loss / loop.accumulation if loop.accumulation > 1 else loss
+                share = loop.share_of(loss)
                 is_whole = self._backward(share * 0 if portion.weightless else share, patches)
             if last:
                 self._update(is_whole)
