@@ -81,7 +81,7 @@ class Rollback(StatefulPart):
             guard.crew.add(remedy)
         guard.root_cause.weights_before = shelf.weights_before
         guard.loss_watch.is_on = self.on_divergence != "ignore"
-        guard.loss_watch.is_on_probation = lambda: recover.is_on_probation
+        guard.loss_watch.is_on_probation = recover.is_on_probation
         guard.reporter.counters.append(self._counters)
         guard.account.settings.append(self._described)
         if ceiling.rates and stage == "fit":

@@ -41,7 +41,6 @@ class Recover(Remedy):
         self._lowers_rate, self._acts_on_finite = lowers_rate, acts_on_finite
         self._went_back_to = math.inf
 
-    @property
     def is_on_probation(self) -> bool:
         return bool(self._ceiling.rates) and self._ceiling.calm_steps < PROBATION
 
@@ -49,13 +48,13 @@ class Recover(Remedy):
         if (onset := failure.onset) is None:
             return
         is_finite = failure.fault is None and not failure.is_damaged
-        if is_finite and not (self._acts_on_finite or self.is_on_probation):
+        if is_finite and not (self._acts_on_finite or self.is_on_probation()):
             yield Plan("reported", "nothing was changed; Rollback(on_divergence='rollback') would go back and recover")
             return
         # What was taken on probation may hold the damage already.
-        limit = min(onset.calm_step, self._went_back_to) if self.is_on_probation else onset.calm_step
+        limit = min(onset.calm_step, self._went_back_to) if self.is_on_probation() else onset.calm_step
         way = self._go_back.to_before(int(limit)) or self._go_back.to_before(onset.step)
-        is_our_doing = self.is_on_probation and self._ceiling.before_raise is not None and bool(onset.ceilings)
+        is_our_doing = self.is_on_probation() and self._ceiling.before_raise is not None and bool(onset.ceilings)
         if way is not None and (is_our_doing or not self._go_back.is_used_up):
             yield self._recovery(onset, *way, is_our_doing=is_our_doing)
         elif is_finite:

@@ -164,4 +164,8 @@ def test_a_bad_argument_names_the_accepted_values(callback, argument, value, acc
 
 
 def test_the_exports_are_the_documented_interface():
-    assert set(lightning_nanwatch.__all__) == {each.__name__ for each in CALLBACKS} | {"Incident", "NonFiniteError"}
+    assert set(lightning_nanwatch.__all__) == {each.__name__ for each in CALLBACKS} | {
+        "Incident",
+        "LoopWatch",
+        "NonFiniteError",
+    }
