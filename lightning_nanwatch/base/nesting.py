@@ -23,6 +23,8 @@ _SEQUENCES = (list, tuple, deque)
 _MOST_DEPTH = 12
 _MOST_OBJECTS = 2_000
 
+Clone = Callable[[Tensor, Tensor], Tensor]
+
 
 def tensors_in(value: Any, path: str = "", *, most: int | None = _MOST_OBJECTS) -> Iterator[tuple[str, Tensor]]:
     """Each tensor and float array under ``value``, with the expression that leads to it.
@@ -57,13 +59,17 @@ def leaves_in(
 
 
 def copy_nested(
-    value: Any, convert: Callable[[Tensor], Tensor] | None = None, shares: Callable[[Any], bool] | None = None
+    value: Any,
+    convert: Callable[[Tensor], Tensor] | None = None,
+    shares: Callable[[Any], bool] | None = None,
+    clone: Clone | None = None,
 ) -> Any:
     """A copy of ``value`` that a step can change freely, with ``convert`` applied to each copied tensor.
 
-    A tensor, array or container for which ``shares`` is true is taken as it is.
+    A tensor, array or container for which ``shares`` is true is taken as it is. ``clone`` makes the copy of a tensor,
+    given that tensor and the values that it stores.
     """
-    return _Copier(convert, shares).copy(value, 0)
+    return _Copier(convert, shares, clone).copy(value, 0)
 
 
 def stored_bytes(value: Tensor | np.ndarray) -> int:
@@ -80,10 +86,11 @@ def _reach(tensor: Tensor) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def _copied(tensor: Tensor, convert: Callable[[Tensor], Tensor] | None) -> Tensor:
+def _copied(tensor: Tensor, convert: Callable[[Tensor], Tensor] | None, clone: Clone | None) -> Tensor:
     reach = _reach(tensor)
     overlaps = reach < tensor.numel()
-    copied = (tensor.detach().as_strided((reach,), (1,)) if overlaps else tensor.detach()).clone()
+    stored = tensor.detach().as_strided((reach,), (1,)) if overlaps else tensor.detach()
+    copied = stored.clone() if clone is None else clone(tensor, stored)
     if convert is not None:
         copied = convert(copied)
     if overlaps:
@@ -99,8 +106,10 @@ def _copied_array(array: np.ndarray) -> np.ndarray:
 
 
 class _Copier:
-    def __init__(self, convert: Callable[[Tensor], Tensor] | None, shares: Callable[[Any], bool] | None) -> None:
-        self._convert, self._shares = convert, shares
+    def __init__(
+        self, convert: Callable[[Tensor], Tensor] | None, shares: Callable[[Any], bool] | None, clone: Clone | None
+    ) -> None:
+        self._convert, self._shares, self._clone = convert, shares, clone
         self._copies: dict[int, Any] = {}
         self._objects = 0
 
@@ -116,7 +125,7 @@ class _Copier:
         if self._shares is not None and self._shares(value):
             return value
         if isinstance(value, Tensor):
-            return _copied(value, self._convert)
+            return _copied(value, self._convert, self._clone)
         if isinstance(value, np.ndarray):
             return _copied_array(value)
         if depth > _MOST_DEPTH:

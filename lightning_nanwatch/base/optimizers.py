@@ -14,7 +14,7 @@ def parameters_in(optimizer: Optimizer) -> list[Tensor]:
 
 
 def gradients_in(optimizer: Optimizer) -> list[Tensor]:
-    return [gradient for parameter in parameters_in(optimizer) if (gradient := parameter.grad) is not None]
+    return [grad for group in optimizer.param_groups for each in group["params"] if (grad := each.grad) is not None]
 
 
 def named_gradients(parameters: Iterable[tuple[str, Tensor]], optimizer: Optimizer) -> dict[str, Tensor]:

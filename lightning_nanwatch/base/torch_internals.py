@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 """The attributes that every module has, which are torch's and not the user's."""
+_VERSION = operator.attrgetter("_version")
 
 
 def flatten(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
@@ -128,6 +130,21 @@ def _table(table: Any) -> dict[str, Any]:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, and any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it has no memory of its own, and stands for the tensors inside it, as a quantised weight does."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not tensor.is_nested
+
+
+def parts_of(tensor: Tensor) -> list[Tensor]:
+    """The tensors in whose memory this rank keeps ``tensor``: itself, its shard, or its codes and scales."""
+    tensor = local(tensor)
+    if not is_wrapper(tensor):
+        return [tensor]
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else vars(tensor)
+    inner = [getattr(tensor, name) for name in names]
+    return [part for each in inner if isinstance(each, Tensor) for part in parts_of(each)]
 
 
 def shard_count(tensor: Tensor) -> int:
@@ -266,9 +283,9 @@ def dispatch_flags_kept() -> Iterator[None]:
             module.set_is_in_mode_without_ignore_compile_internals(False)
 
 
-def versions(tensors: list[Tensor]) -> list[int]:
+def versions(tensors: Iterable[Tensor]) -> list[int]:
     """``version``, for many tensors of which none was made in inference mode."""
-    return [tensor._version for tensor in tensors]
+    return list(map(_VERSION, tensors))
 
 
 def is_norm_layer(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """The state of the random generators at one moment."""
 
 import contextlib
+import ctypes
 import random
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,27 +9,30 @@ from typing import Any
 import numpy as np
 import torch
 
+_TWISTER_BYTES = 625 * 4  # its key, and the position in it
+
 
 class TorchRandomness:
     """torch's default generators on the CPU and on ``devices``, and any others."""
 
     def __init__(self, devices: Iterable[torch.device], generators: Iterable[torch.Generator] = ()) -> None:
-        self._generators = {generator: generator.get_state() for generator in (torch.default_generator, *generators)}
-        self._devices = {
-            device: torch.get_device_module(device).get_rng_state(device)
-            for device in devices
-            if device.type not in ("cpu", "meta")
-        }
+        self._generators = {torch.default_generator: torch.default_generator.get_state()}
+        self._devices: dict[torch.device, torch.Tensor] = {}
+        for generator in generators:
+            self._generators[generator] = generator.get_state()
+        for device in devices:
+            if device.type not in ("cpu", "meta"):
+                self._devices[device] = _state_on(device)
 
     def restore(self) -> None:
         for generator, state in self._generators.items():
             generator.set_state(state)
         for device, state in self._devices.items():
-            torch.get_device_module(device).set_rng_state(state, device)
+            _set_state_on(device, state)
 
     def states(self) -> dict[str, torch.Tensor]:
-        """The default generators', by the type of their device."""
-        others = {device.type: state for device, state in self._devices.items()}
+        """The default generators', by the type of their device. Of several devices, the first's."""
+        others = {device.type: state for device, state in reversed(self._devices.items())}
         return {"cpu": self._generators[torch.default_generator], **others}
 
     @contextlib.contextmanager
@@ -45,9 +49,9 @@ class TorchRandomness:
 class Randomness:
     """The global generators of torch, NumPy and Python."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._torch = TorchRandomness([device])
-        self._numpy = np.random.get_state(legacy=False)
+    def __init__(self, *devices: torch.device, numpy: "NumpyStates | None" = None) -> None:
+        self._torch = TorchRandomness(devices)
+        self._numpy = np.random.get_state(legacy=False) if numpy is None else numpy.now()
         self._python = random.getstate()
 
     def restore(self) -> None:
@@ -63,6 +67,44 @@ class Randomness:
         """Set the generators from another process's ``states()``."""
         torch.set_rng_state(states["torch"]["cpu"])
         if device.type != "cpu" and device.type in states["torch"]:
-            torch.get_device_module(device).set_rng_state(states["torch"][device.type], device)
+            _set_state_on(device, states["torch"][device.type])
         np.random.set_state(states["numpy"])
         random.setstate(states["python"])
+
+
+class NumpyStates:
+    """NumPy copies its state word by word, in a twentieth of a small model's step. Most steps leave it as it was."""
+
+    def __init__(self) -> None:
+        self._generator: Any = None
+        self._memory: Any = None
+        self._bytes = b""
+        self._state: Any = None
+
+    def now(self) -> Any:
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if generator is not self._generator:
+            self._generator, self._memory, self._state = generator, None, None
+            if type(generator) is np.random.MT19937:
+                self._memory = (ctypes.c_char * _TWISTER_BYTES).from_address(generator.ctypes.state_address)
+        now = None if self._memory is None else self._memory.raw
+        # The second of a pair of normal numbers is handed out without a word of the state changing.
+        if now is None or now != self._bytes or self._state is None or self._state["has_gauss"]:
+            self._bytes, self._state = now or b"", np.random.get_state(legacy=False)
+        return self._state
+
+
+def _state_on(device: torch.device) -> torch.Tensor:
+    if device.type == "cuda" and device.index is not None and torch.cuda.is_initialized():
+        return torch.cuda.default_generators[device.index].get_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_state_on(device: torch.device, state: torch.Tensor) -> None:
+    if device.type != "cuda":
+        torch.get_device_module(device).set_rng_state(state, device)
+        return
+    torch.cuda.init()
+    generator = torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+    # Set directly, it would have cuDNN seed its RNNs' dropout anew. This is another handle on the same state.
+    generator.graphsafe_get_state().set_state(state)

@@ -15,11 +15,12 @@ from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.optimizers import gradients_in, named_gradients
 from lightning_nanwatch.diagnosis.protocols import Symptom, spoiled_name
 from lightning_nanwatch.diagnosis.symptoms import spoiled_buffers, symptoms
+from lightning_nanwatch.guard import dead_device
 from lightning_nanwatch.guard.listener import Update
 from lightning_nanwatch.guard.open_step import OpenStep
 from lightning_nanwatch.guard.verdicts import Fault
 from lightning_nanwatch.numerics import sums
-from lightning_nanwatch.numerics.norms import SumOfSquares, exact_norm, plain_sum
+from lightning_nanwatch.numerics.norms import SumOfSquares, exact_norm, plain_sum, total_of
 from lightning_nanwatch.numerics.spans import worst_of
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
@@ -49,6 +50,7 @@ class Check:
         self._loop, self._ranks, self._survey, self._early = loop, loop.ranks, survey, early
         self._reporter, self._is_meant = reporter, is_meant
         self._summers: defaultdict[str, SumOfSquares] = defaultdict(lambda: SumOfSquares(loop.ranks.device))
+        self._zero = plain_sum([], loop.ranks.device)
 
     def __call__(
         self,
@@ -108,8 +110,7 @@ class Check:
             plain_sum([scale], device) if isinstance(scale, Tensor) else None,
             plain_sum(flags, device) if flags else None,
         )
-        zero = plain_sum([], device)
-        return {name: zero if each is None else each for name, each in zip(_SUMS, found, strict=True)}
+        return {name: self._zero if each is None else each for name, each in zip(_SUMS, found, strict=True)}
 
     def _exact(self, optimizer: Optimizer) -> float:
         return exact_norm(gradients_in(optimizer), self._ranks.mean) * math.sqrt(self._ranks.flat_shards)
@@ -120,6 +121,8 @@ class Check:
         try:
             return self._ranks.together(self._fault, step, optimizer, scaler, given)
         except Exception as error:
+            if dead_device.is_assert(error):
+                raise
             symptom = Symptom("unchecked", type(error).__name__)
             blank = step.records[-1].place.blank_incident(self._ranks, symptom, self._loop.step)
             cause = f"looking for non-finite values raised {type(error).__name__}: {error}"
@@ -157,7 +160,7 @@ class Check:
             spoiled,
             bad_gradients,
             is_harmless,
-            tuple(loss.double().sum().item() for _, loss in reversed(step.losses)) if step.updated else None,
+            tuple(total_of(loss) for _, loss in reversed(step.losses)) if step.updated else None,
             scaler_state=scaler.state_dict() if scaler is not None and symptom.kind == "gradient" else None,
             bad_losses=bad_losses,
         )

@@ -48,7 +48,7 @@ class Crew:
 
     def tell(self, event: str, *args: Any, **kwargs: Any) -> None:
         """``event`` is a method of ``Listener``."""
-        for listener in self._overriding(event, Listener):
+        for listener in self._hearers.get(event) or self._overriding(event, Listener):
             try:
                 getattr(listener, event)(*args, **kwargs)
             except Exception as error:
@@ -69,7 +69,7 @@ class Crew:
         return portion
 
     def objection(self, update: Update, loop: Loop) -> Fault | None:
-        for remedy in self.remedies:
+        for remedy in self._overriding("objects_to", Remedy):
             if objection := self._reporter.attempt(type(remedy).__name__, remedy.objects_to, update):
                 symptom = Symptom("spike", objection.what)
                 blank = update.place.blank_incident(loop.ranks, symptom, loop.step)

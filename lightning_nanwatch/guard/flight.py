@@ -87,7 +87,9 @@ class FlightRecorder:
         updates, self._updates = self._updates, []
         if not updates or not passed:
             return None
-        loss, norm = sum(update.loss or 0.0 for update, _ in updates), max(update.norm for update, _ in updates)
+        loss = norm = 0.0
+        for update, _ in updates:
+            loss, norm = loss + (update.loss or 0.0), max(update.norm, norm)
         if not math.isfinite(loss + norm):
             return None
         rates = updates[0][1] if len(updates) == 1 else {key: each for _, own in updates for key, each in own.items()}
@@ -118,6 +120,9 @@ class FlightRecorder:
 
     def _keep_if_a_spike(self, point: Point, records: Sequence[Record]) -> None:
         """The first step has nothing before it, so it is kept until the next has shown whether it was one."""
+        if not self.spikes and self.points and point.norm <= JUMP * self.points[-1].norm:
+            self._weighs_next = False
+            return
         before = [self.points[-back].norm for back in range(1, min(_BEFORE_A_JUMP, len(self.points)) + 1)]
         if self.spikes and self.spikes[-1].jump == math.inf and len(before) == 1:
             is_usual = before[0] / JUMP < point.norm < before[0] * JUMP
@@ -130,6 +135,8 @@ class FlightRecorder:
         # Of a rise over several steps, the first is the one that tells.
         follows = sum(point.step - spike.step <= SMOOTHING for spike in self.spikes) >= 2
         spike = Spike(point.step, point.norm, point.norm / max(before) if before else math.inf, list(records))
+        if _bytes_of(spike) <= MOST_SPIKE_BYTES // MOST_SPIKES and self._loop.ranks.device.type != "cpu":
+            spike = Spike(spike.step, spike.norm, spike.jump, [record.on_the_host() for record in records])
         kept = sorted(self.spikes if follows else [*self.spikes, spike], key=lambda each: -each.jump)[:MOST_SPIKES]
         if _bytes_of(spike) > MOST_SPIKE_BYTES // MOST_SPIKES:  # it keeps its place, as it does on the other ranks
             kept = [Spike(each.step, each.norm, each.jump, ()) if each is spike else each for each in kept]

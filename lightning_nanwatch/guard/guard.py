@@ -13,7 +13,7 @@ from torch.optim import LBFGS, Optimizer
 from lightning_nanwatch.base.nesting import copy_nested
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.diagnosis.protocols import Symptom
-from lightning_nanwatch.guard import undo
+from lightning_nanwatch.guard import dead_device, undo
 from lightning_nanwatch.guard.account import Account
 from lightning_nanwatch.guard.announce import Announcer
 from lightning_nanwatch.guard.audit import WeightAudit
@@ -53,6 +53,7 @@ class Guard:
         """Make it once the model and its optimizers are set up. ``policy`` is ``None`` without a detector."""
         self.loop, self.reporter, self.ledger, self.folder = loop, reporter, ledger, folder
         self.policy = policy or Policy()
+        self._attempt: Callable[..., Any] = reporter.attempt
         self.crew = Crew(reporter, policy)
         sharded = loop.traits.shards_the_model
         self.inventory = Inventory(loop.module, lambda: loop.optimizers, loop.keepers, sharded=sharded)
@@ -172,6 +173,13 @@ class Guard:
         """After the update if there was one, before schedulers and hooks. ``loss`` is what a manual step returned."""
         step = self._step
         assert step is not None
+        try:
+            return self._end_batch(step, more_follow, loss)
+        except Exception as error:
+            self._is_fatal(error, step.records)
+            raise
+
+    def _end_batch(self, step: OpenStep, more_follow: bool, loss: Tensor | None) -> GoOn | Retry | Stop:
         go_on = self._undo_stand_in(step)
         if more_follow:
             return go_on
@@ -294,7 +302,9 @@ class Guard:
     def raised(self, error: Exception, *, can_go_on: bool, can_restart: bool) -> GoOn | Retry | None:
         """``None``: let the exception go on. ``Retry``: start the batch again. ``GoOn``: as if its loss were NaN."""
         step = self._step
-        if step is None or not step.records or not self.crew.detects or error is step.let_go:
+        if step is None or not step.records or self._is_fatal(error, step.records):
+            return None
+        if not self.crew.detects or error is step.let_go:
             return None
         if can_restart and not self.loop.traits.is_manual and (retry := self._mend(step.records[-1], error)):
             return retry
@@ -306,6 +316,15 @@ class Guard:
         step.let_go = error
         self._let_go(incident, step.records, error)
         return None
+
+    def _is_fatal(self, error: Exception, records: Sequence[Record]) -> bool:
+        """Whether the device is lost. The exception then gets a note of what the host knows."""
+        if not dead_device.is_assert(error):
+            return False
+        note = self._attempt("explaining an exception", dead_device.add_note, error, records, self.flight.points)
+        if note:  # Lightning's teardown raises the same error again, which buries this one
+            self.reporter.say(note)
+        return True
 
     def abandon(self) -> None:
         """The step will not be finished."""
@@ -365,7 +384,7 @@ class Guard:
 
     def evaluation_raised(self, record: Record, error: Exception, leeway: Leeway) -> Retry | None:
         """``None``: let the exception go on."""
-        if not self.crew.detects:
+        if self._is_fatal(error, [record]) or not self.crew.detects:
             return None
         if leeway.retries < MOST_RETRIES and (retry := self._mend(record, error)):
             return retry
@@ -401,6 +420,3 @@ class Guard:
             self.announcer.evaluation(Failure(incident), None)
         self.announcer.evaluation_ended()
         self.crew.tell("evaluation_ended", stage)
-
-    def _attempt(self, what: str, work: Callable[..., Any], *args: Any) -> Any:
-        return self.reporter.attempt(what, work, *args)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, Optimizer
 
-from lightning_nanwatch.diagnosis.randomness import Randomness
+from lightning_nanwatch.diagnosis.randomness import NumpyStates, Randomness
 from lightning_nanwatch.guard.open_step import OpenStep
 from lightning_nanwatch.guard.policy import is_sampled
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state.batch_copies import MOST_BYTES, BatchCopier, BatchCopy
+from lightning_nanwatch.state.batch_copies import MOST_BYTES, ON_DEVICE, BatchCopier, BatchCopy
 from lightning_nanwatch.state.early_writes import EarlyWrites
 from lightning_nanwatch.state.record import Place, Portion, Record
 from lightning_nanwatch.state.survey import Survey
@@ -29,6 +29,7 @@ class Recorder:
         self._loop, self._survey, self._attempt = loop, survey, reporter.attempt
         self._sees_weights = not loop.traits.keeps_weights and not loop.traits.shards_the_model
         self._copier = BatchCopier()
+        self._numpy, self._devices = NumpyStates(), [loop.ranks.device]
         self._steps = 0
 
     def open(self, retries: int = 0) -> OpenStep:
@@ -47,16 +48,24 @@ class Recorder:
 
     def survey(self) -> None:
         self._attempt("recording a step", self._survey.renew)
+        devices = dict.fromkeys([self._loop.ranks.device, *self._survey.devices])
+        self._devices = [each for each in devices if each.type != "cpu"]
         if self._sees_weights:
             self._attempt("recording a step", self.early_writes.renew, self._survey.parameters)
 
     def add(self, step: OpenStep, place: Place, portion: Portion, rest: tuple[Any, ...]) -> Record:
-        room = MOST_BYTES - sum(record.copy.copied_bytes for record in step.records)
+        room = MOST_BYTES - sum(record.copy.copied_bytes for record in step.records) if step.records else MOST_BYTES
         if step.records and step.records[-1].copy.is_over_limit:  # else it would outlive its turn
             step.records[-1] = dataclasses.replace(step.records[-1], copy=BatchCopy(None), obstacle=_TOO_LARGE)
-        if any(record.obstacle for record in step.records):
+        if step.records and any(record.obstacle for record in step.records):
             room = 0
         record = self.take(place, portion, rest, room, tensors=step.restart is None or portion.weightless)
+        if (
+            self._devices
+            and step.records
+            and sum(each.copy.device_bytes for each in (*step.records, record)) > ON_DEVICE
+        ):
+            record = self._attempt("recording a step", record.on_the_host) or record
         step.records.append(record)
         step.restart, step.had_backward = step.restart or record.state, False
         return record
@@ -75,13 +84,14 @@ class Recorder:
             place,
             copy or BatchCopy(None),
             rest,
-            Randomness(self._loop.ranks.device),
+            Randomness(*self._devices, numpy=self._numpy),
             state or UndoPoint([], None),
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
             portion.contents,
             portion.weightless,
             obstacle,
+            id(portion.batch),
         )
 
     def learn_weights(self, step: OpenStep, optimizer: Optimizer | None) -> None:
@@ -90,7 +100,7 @@ class Recorder:
             self._attempt("recording a step", self.early_writes.learn_from, step.weights, step.updated)
 
     def learn_state(self, record: Record, *, by_content: bool) -> None:
-        self._attempt("recording a step", lambda: self._survey.learn(record.state, by_content=by_content))
+        self._attempt("recording a step", self._survey.learn, record.state, by_content)
 
     def _undo_point(self, tensors: bool) -> UndoPoint:
         return self._survey.undo_point(self._loop.logged_tables(), tensors=tensors)

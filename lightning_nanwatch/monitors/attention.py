@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,10 +16,11 @@ from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.diagnosis.sites import Locator
 from lightning_nanwatch.monitors.interception import intercepting
 from lightning_nanwatch.monitors.pooling import Attempt
-from lightning_nanwatch.numerics.statistics import Reading, take_reading
+from lightning_nanwatch.numerics.reading import Reading, take_reading
 
 _MOST_LOGITS = 2**22
 """Where logits have to be computed again, only as many samples and queries are taken as give about this many."""
+_MOST_PIECES, _LEAST_PIECE = 8, 2**16
 _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
 _FUSABLE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
@@ -66,11 +67,11 @@ class AttentionLogits(TorchFunctionMode):
             elif func is F.multi_head_attention_forward:
                 logits = _multi_head(**inspect.signature(func).bind(*args, **kwargs).arguments)
             elif first.dim() > 1 and _is_attention(f"{name} {type(self._root.get_submodule(name)).__name__}"):
-                # Masks of -1e4 or -1e9 are common here, and only the positive side can overflow a softmax.
-                logits = first.detach().clamp_min(0)
+                logits = iter([first.detach()])
             else:
                 return
-            self.readings.append((name, take_reading(logits)))
+            # Masks of -1e4 or -1e9 are common here, and only the positive side can overflow a softmax.
+            self.readings += [(name, take_reading(each, is_signed=False)) for each in logits]
 
 
 def _is_attention(names: str) -> bool:
@@ -83,17 +84,21 @@ def _is_attention(names: str) -> bool:
     return bool(re.search(r"attenti|attend|attn|(?<![a-z])att(en)?(?![a-z])", words))
 
 
-def _products(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
+def _products(query: Tensor, key: Tensor, scale: float | None) -> Iterator[Tensor]:
+    """In pieces, since fused attention never has all its logits in memory."""
+    count = query.numel() // query.shape[-1] * key.shape[-2]
+    query = query[..., :: max(math.ceil(count / _MOST_LOGITS), 1), :]
     if query.dim() > 3 and key.shape[-3] not in (1, query.shape[-3]):  # grouped queries share their keys
-        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
-    stride = math.ceil(query.numel() // query.shape[-1] * key.shape[-2] / _MOST_LOGITS)
-    products = query[..., :: max(stride, 1), :].float() @ key.float().mT
-    return products.mul_(query.shape[-1] ** -0.5 if scale is None else scale).clamp_min_(0)
+        query = query.unflatten(-3, (key.shape[-3], -1)).flatten(-3, -2)
+    pieces = 1 if query.is_cpu else min(math.ceil(count / _LEAST_PIECE), _MOST_PIECES)
+    keys, factor = key.float().mT, query.shape[-1] ** -0.5 if scale is None else scale
+    for part in query.chunk(max(pieces, 1), -2):
+        yield (part.float() @ keys).mul_(factor)
 
 
 def _multi_head(
     query: Tensor, key: Tensor, num_heads: int, in_proj_weight: Tensor | None, in_proj_bias: Tensor | None, **rest: Any
-) -> Tensor:
+) -> Iterator[Tensor]:
     weights = [rest["q_proj_weight"], rest["k_proj_weight"]] if in_proj_weight is None else in_proj_weight.chunk(3)
     biases = [None, None] if in_proj_bias is None else in_proj_bias.float().chunk(3)
     rows = max(_MOST_LOGITS // (len(query) * len(key) * num_heads), 1)

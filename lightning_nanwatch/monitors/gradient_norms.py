@@ -15,7 +15,8 @@ from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.optimizers import gradients_in, parameters_in
 from lightning_nanwatch.guard.listener import Update
 from lightning_nanwatch.monitors.pooling import UNKNOWN, Attempt, contribution
-from lightning_nanwatch.numerics.norms import combined, partial_norms, sum_of_squares, widest_float
+from lightning_nanwatch.numerics.norms import combined, partial_norms, sum_of_squares
+from lightning_nanwatch.numerics.transfer import HOST, to_host
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.state.survey import Survey
 
@@ -58,10 +59,11 @@ class GradientNorms:
         """``names`` are the parameters that get a norm of their own, and are the same on every rank."""
         self._loop, self._survey, self._ranks, self._device = loop, survey, loop.ranks, loop.ranks.device
         self._order, self._names, self._attempt = order, names, attempt
+        self._meeting_place = self._device if self._ranks.size > 1 else HOST
         clipping = loop.clipping
         # Gradients that may be clipped before the step's check sees them are measured after the backward pass.
-        self._early = clipping.may_be_early and not loop.traits.keeps_update and loop.ranks.flat_shards == 1
-        self._limit, self._opaque_clipping = clipping.limit, clipping.is_opaque
+        self.measures_early = clipping.may_be_early and not loop.traits.keeps_update and loop.ranks.flat_shards == 1
+        self._limit, self.measures_after = clipping.limit, clipping.is_opaque
         self._after_backward: _Parts | None = None
         self._missed_backward = False
         self._step: list[_Measurement] = []
@@ -71,17 +73,17 @@ class GradientNorms:
         self._largest, self._clipped, self._counted = -math.inf, 0.0, 0
 
     def after_backward(self) -> None:
-        if self._early and not self._loop.is_accumulating:
+        if self.measures_early and not self._loop.is_accumulating:
             self._missed_backward = True
             self._after_backward = self._measure(
                 each for each in self._loop.module.parameters() if each.grad is not None
             )
             self._missed_backward = False
 
-    def before_update(self, update: Update, *, by_parameter: bool) -> None:
+    def before_update(self, update: Update, by_parameter: bool) -> None:
         if not update.finite:
             return
-        needs_own = update.has_gradients and (self._early or self._order != 2 or by_parameter)
+        needs_own = update.has_gradients and (self.measures_early or self._order != 2 or by_parameter)
         self._step.append(measurement := _Measurement(update.norm, needs_own))
         self._given = dict(update.parameter_norms)
         measured = self._attempt(self._partial_norms, update) if needs_own else None
@@ -91,7 +93,7 @@ class GradientNorms:
             measurement.own = combined(measured.norms, self._order)
 
     def after_update(self, update: Update) -> None:
-        if self._opaque_clipping and update.finite and update.still_scaled_by == 1 and update.has_gradients:
+        if self.measures_after and update.finite and update.still_scaled_by == 1 and update.has_gradients:
             self._step[-1].needs_after = True
             self._step[-1].after = sum_of_squares(gradients_in(update.optimizer), self._device)
 
@@ -99,18 +101,21 @@ class GradientNorms:
         self._steps.append(self._step)
         self._step, self._after_backward, self._missed_backward = [], None, False
         if len(self._steps) > _MOST_WAITING:
+            self._attempt(self._fetched, [])
             self._settle()
 
     def take(self) -> Norms:
         """The step that has just ended, and what has happened since the last call."""
-        parts, given, self._parts, self._given = self._parts, self._given, [], {}
+        parts: list[_Parts | None] | None = self._parts
+        given, self._parts, self._given = self._given, [], {}
         count = len(self._names)
-        table = contribution(self._attempt, lambda: self._by_name(parts), 2 * count, self._device)
+        parts = self._attempt(self._fetched, parts)
+        table = contribution(self._attempt, lambda: self._by_name(parts), 2 * count, self._meeting_place)
         pooled = self._ranks.whole_norms(table, self._order) if count else []
         total = self._settle()
         rows = zip(self._names, pooled[:count], pooled[count:], strict=True)
         by_parameter = given | {name: norm for name, norm, seen in rows if seen and math.isfinite(norm)}
-        clips = bool(self._limit) or self._opaque_clipping or self._clipped
+        clips = bool(self._limit) or self.measures_after or self._clipped
         rate = self._clipped / self._counted if clips and self._counted else None
         taken = Norms(total, by_parameter, self._largest if self._counted else None, rate)
         self._largest, self._clipped, self._counted = -math.inf, 0.0, 0
@@ -133,27 +138,42 @@ class GradientNorms:
         if early := self._after_backward:
             positions = {key: index for index, key in enumerate(early.ids)}
             ids = [id(each) for each in owned if id(each) in positions]
-            return _Parts(ids, early.norms[[positions[key] for key in ids]] / self._power(update.loss_scale or 1.0))
+            norms = early.norms
+            if ids != early.ids:  # indexing with a list would upload it, and wait
+                each = norms.unbind()
+                norms = torch.stack([each[positions[key]] for key in ids]) if ids else norms[:0]
+            return _Parts(ids, norms / self._power(update.loss_scale or 1.0))
         if self._ranks.flat_shards > 1:  # a rank has no gradient for a parameter that is outside its shard
             owned = [each for each in parameters if each.requires_grad]
         scaled = self._measure(owned)
         return _Parts(scaled.ids, scaled.norms / self._power(update.still_scaled_by))
 
-    def _by_name(self, parts: list[_Parts | None]) -> Tensor:
+    def _fetched(self, parts: list[_Parts | None]) -> list[_Parts | None]:
+        """These on the host. The norms of the waiting steps come along, in the same transfer."""
+        waiting = [each for step in self._steps for each in step]
+        tensors = [each.norms for each in parts if each]
+        tensors += [tensor for each in waiting for tensor in (each.own, each.after) if tensor is not None]
+        arrived = iter(to_host(tensors))
+        parts = [each and _Parts(each.ids, next(arrived)) for each in parts]
+        for each in waiting:
+            each.own, each.after = (None if tensor is None else next(arrived) for tensor in (each.own, each.after))
+        return parts
+
+    def _by_name(self, parts: list[_Parts | None] | None) -> Tensor:
         """Two rows: each name's partial norm, and whether this rank has a gradient for it."""
         named = self._survey.parameters
         columns = {id(named[name]): index for index, name in enumerate(self._names) if name in named}
-        table = torch.zeros(2, len(self._names), dtype=widest_float(self._device), device=self._device)
-        for each in parts:
+        table = torch.zeros(2, len(self._names), dtype=torch.float64, device=HOST)
+        for each in [None] if parts is None else parts:
             if each is None:
                 return table.fill_(UNKNOWN)
             chosen = [position for position, key in enumerate(each.ids) if key in columns]
             into = [columns[each.ids[position]] for position in chosen]
-            table[0, into], table[1, into] = each.norms[chosen], 1.0
+            table[0, into], table[1, into] = each.norms[chosen].double(), 1.0
         return table
 
     def _settle(self) -> float | None:
-        """Read the waiting steps from the device, and return the last one's total."""
+        """Count the waiting steps, which have been fetched, and return the last one's total."""
         steps, self._steps, total = self._steps, [], None
         waiting = [each for step in steps for each in step]
         owns = iter(self._whole([each.own for each in waiting if each.needs_own], self._order))
@@ -169,20 +189,20 @@ class GradientNorms:
 
     def _whole(self, parts: list[Tensor | None], order: float) -> list[float]:
         def stacked() -> Tensor:
-            unknown = torch.full((), UNKNOWN, device=self._device)
-            return torch.stack([unknown if each is None else each for each in parts])
+            numbers = [UNKNOWN if each is None else each.item() for each in parts]
+            return torch.tensor(numbers, dtype=torch.float64, device=HOST)
 
         if not parts:
             return []
-        return self._ranks.whole_norms(contribution(self._attempt, stacked, len(parts), self._device), order)
+        return self._ranks.whole_norms(contribution(self._attempt, stacked, len(parts), self._meeting_place), order)
 
     def _was_clipped(self, measurement: _Measurement, before: float, after: float) -> float:
         """1, 0 or ``UNKNOWN``."""
         limit, checked = self._limit, measurement.checked
-        shows_hooks = self._early and self._order == 2 and self._ranks.size == 1
+        shows_hooks = self.measures_early and self._order == 2 and self._ranks.size == 1
         if not math.isfinite(after) or shows_hooks and not math.isfinite(before):
             return UNKNOWN
-        by_lightning = bool(limit and not self._opaque_clipping and checked > limit)
+        by_lightning = bool(limit and not self.measures_after and checked > limit)
         return float(by_lightning or shows_hooks and before > checked * 1.001 or after < checked * 0.9999)
 
     def _power(self, value: float) -> float:

@@ -6,16 +6,18 @@ The ranks meet only when a logged step or a validation loop ends, and then whate
 import functools
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from lightning_nanwatch.base.optimizers import parameters_in
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.listener import Listener, Update
 from lightning_nanwatch.incident import listed
 from lightning_nanwatch.monitors import attention, probes
-from lightning_nanwatch.monitors.pooling import Attempt
 from lightning_nanwatch.monitors.readings import Readings
 from lightning_nanwatch.monitors.weight_statistics import WeightReading, WeightTable
 from lightning_nanwatch.numerics import eps as eps_rules
-from lightning_nanwatch.numerics.statistics import LayerStatistics, Reading, Statistics
+from lightning_nanwatch.numerics.reading import Reading
+from lightning_nanwatch.numerics.statistics import LayerStatistics, Statistics
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replayer
 from lightning_nanwatch.reporting.early_warning import EarlyWarning
@@ -57,9 +59,9 @@ class LayerLogging(Listener):
             "attention": len(self._attending),
             "weights": 1,
         }
-        self._statistics = {kind: Statistics(size, self._ranks.device) for kind, size in sizes.items()}
-        self._statistics["validation"] = Statistics(len(modules), self._ranks.device)
-        self._updates = WeightTable(parameters, self._ranks.device)
+        self._statistics = {kind: Statistics(size) for kind, size in sizes.items()}
+        self._statistics["validation"] = Statistics(len(modules))
+        self._updates = WeightTable(parameters)
         tables = {kind: self._statistics[kind] for kind in (sizes if logs else ["activations"])}
         self._training = Readings({**tables, "updates": self._updates}, self._ranks, self._attempt)
         self._validation = Readings({"activations": self._statistics["validation"]}, self._ranks, self._attempt)
@@ -70,12 +72,19 @@ class LayerLogging(Listener):
         self._order: dict[int, None] = {}
         self._weights: WeightReading | None = None
         self._gradient_scale, self._in_side_pass = 1.0, False
+        self._is_scouted = self._ranks.device.type == "cpu"
+        self._is_logged = self._is_thorough = False
         self._reporter.dashboard()
 
     def before_batch(self, record: Record, patches: Patches) -> None:
         training = record.place.stage == "train"
-        interval = self._every_n_steps or _VALIDATION_INTERVAL
-        if not (self._reporter.is_logged(self._every_n_steps) if training else record.place.batch_idx % interval == 0):
+        if training:
+            self._is_logged = self._reporter.is_logged(self._every_n_steps)
+            if not self._is_scouted:
+                self._attempt(self._scout, patches)
+            if not self._is_logged:
+                return
+        elif record.place.batch_idx % (self._every_n_steps or _VALIDATION_INTERVAL):
             return
         if not training and (record.place.stage != "validate" or not self._logs):
             return
@@ -95,7 +104,7 @@ class LayerLogging(Listener):
     def before_update(self, update: Update) -> None:
         self._gradient_scale = 1.0 if self._in_side_pass else update.loss_scale or 1.0
         self._weights = None
-        if self._reporter.is_logged(self._every_n_steps) and update.finite and self._logs and update.has_gradients:
+        if self._is_logged and update.finite and self._logs and update.has_gradients:
             self._weights = self._training.attempt("weights", "updates")(self._read_weights, update)
 
     def after_update(self, update: Update) -> None:
@@ -106,7 +115,7 @@ class LayerLogging(Listener):
 
     def after_step(self, record: Record, *, passed: bool) -> None:
         self._weights = None
-        if self._reporter.is_logged(self._every_n_steps):
+        if self._is_logged:
             self._training.pool(self._log_step)
 
     def evaluation_ended(self, stage: str) -> None:
@@ -117,15 +126,33 @@ class LayerLogging(Listener):
         self._weights = None
         self._attempt(lambda: self._curves.draw(last=True))
 
+    def _scout(self, patches: Patches) -> None:
+        """Learn from the first batch which layers' outputs hold masks. An accelerator cannot tell that for free."""
+        self._is_scouted = True
+        unlogged = Statistics(len(self._modules))
+        unlogged.unusual = self._statistics["activations"].unusual
+        if self._is_logged:  # then there is nothing to go by, and all are read thoroughly
+            self._is_thorough = True
+            patches.callback(setattr, self, "_is_thorough", False)
+        readings = Readings({}, self._ranks.alone(), self._attempt)
+        readers = probes.Probes(self._survey.modules, self._modules, readings.attempt, lambda kind, layer: False)
+        patches.callback(self._attempt, readings.courier.deliver)
+        self._collect_later(patches, readings, "activations", unlogged, readers.activations)
+        readers.attach(patches, self._compiled, ())
+
+    def _is_unusual(self, kind: str, layer: int) -> bool:
+        in_validation = kind == "activations" and layer in self._statistics["validation"].unusual
+        return self._is_thorough or in_validation or layer in self._statistics[kind].unusual
+
     def _attach(self, patches: Patches, readings: Readings, skipped: set[int]) -> None:
-        readers = probes.Probes(self._survey.modules, self._modules, readings.attempt)
+        readers = probes.Probes(self._survey.modules, self._modules, readings.attempt, self._is_unusual)
         if readings is self._validation:
-            self._collect_later(patches, readings.attempt("activations"), "validation", readers.activations)
+            self._collect_later(patches, readings, "activations", self._statistics["validation"], readers.activations)
             readers.attach(patches, skipped, ())
             return
         self._order = readers.order
-        self._collect_later(patches, readings.attempt("activations"), "activations", readers.activations)
-        self._collect_later(patches, readings.attempt("gradients"), "gradients", readers.gradients)
+        self._collect_later(patches, readings, "activations", self._statistics["activations"], readers.activations)
+        self._collect_later(patches, readings, "gradients", self._statistics["gradients"], readers.gradients)
         readers.attach(patches, skipped, self._curves.with_gradients if self._logs else ())
         # Looking slows every operator, so a model that has shown no attention is looked at only now and then.
         looks = self._logs and not skipped and self._samples_without_attention % _ATTENTION_RETRY == 0
@@ -134,14 +161,16 @@ class LayerLogging(Listener):
             patches.callback(readings.attempt("attention"), self._collect_logits, logits)
             logits.attach(patches)
 
-    def _collect_later(self, patches: Patches, attempt: Attempt, kind: str, found: list[tuple[int, Reading]]) -> None:
-        patches.callback(attempt, self._statistics[kind].update, found)
+    def _collect_later(
+        self, patches: Patches, readings: Readings, kind: str, into: Statistics, found: list[tuple[int, Reading]]
+    ) -> None:
+        patches.callback(readings.attempt(), readings.courier.send_readings, found, readings.attempt(kind), into.update)
 
     def _collect_logits(self, logits: attention.AttentionLogits) -> None:
         positions = {name: index for index, name in enumerate(self._attending)}
-        self._statistics["attention"].update(
-            [(positions[name], each) for name, each in logits.readings if name in positions]
-        )
+        found = [(positions[name], each) for name, each in logits.readings if name in positions]
+        attempt, update = self._training.attempt("attention"), self._statistics["attention"].update
+        self._training.attempt()(self._training.courier.send_readings, found, attempt, update)
 
     def _read_weights(self, update: Update) -> WeightReading:
         owned, named = set(map(id, parameters_in(update.optimizer))), self._survey.parameters
@@ -149,17 +178,24 @@ class LayerLogging(Listener):
         return WeightReading(chosen, self._ranks.device)
 
     def _finish_weights(self, weights: WeightReading) -> None:
-        for _, rows in weights.before:
-            self._statistics["weights"].add_exponents(rows)
-        self._updates.add(weights)
+        def receive(tensors: list[Tensor]) -> None:
+            for rows in weights.old_rows(tensors):
+                self._statistics["weights"].add_exponents(rows)
+            self._updates.add(weights.names, weights.measured(tensors))
+
+        attempt = self._training.attempt("weights", "updates")
+        self._training.attempt()(self._training.courier.send, weights.finish(), attempt, receive)
 
     def _log_eps(self, update: Update) -> None:
-        index, ratios = update.index, {}
+        def receive(tag: str, denominator: eps_rules.Denominator | None, eps: float, samples: list[Tensor]) -> None:
+            if typical := eps_rules.typical_of(denominator, samples):
+                self._reporter.scalars({tag: typical / eps})
+
         for position, group in enumerate(update.optimizer.param_groups):
-            typical = eps_rules.typical_denominator(update.optimizer, group)
-            if typical is not None and group["eps"]:
-                ratios[f"nanwatch.sqrt_v_over_eps/optimizer{index}.group{position}"] = typical / group["eps"]
-        self._reporter.scalars(ratios)
+            if (samples := eps_rules.moment_samples(update.optimizer, group)) and group["eps"]:
+                tag = f"nanwatch.sqrt_v_over_eps/optimizer{update.index}.group{position}"
+                log = functools.partial(receive, tag, eps_rules.denominator_of(update.optimizer, group), group["eps"])
+                self._training.attempt()(self._training.courier.send, samples, self._attempt, log)
 
     def _log_step(self) -> None:
         activations, histogram = self._read("activations", self._modules)

@@ -34,19 +34,19 @@ class NormLogging(Listener):
         self._reporter.dashboard()
 
     def after_backward(self) -> None:
-        self._attempt(self._norms.after_backward)
+        if self._norms.measures_early:
+            self._attempt(self._norms.after_backward)
 
     def wants_norms(self) -> bool:
         return self._reporter.is_logged(self._every_n_steps)
 
     def before_update(self, update: Update) -> None:
         self._loss_scale = update.loss_scale
-        self._attempt(
-            lambda: self._norms.before_update(update, by_parameter=self._reporter.is_logged(self._every_n_steps))
-        )
+        self._attempt(self._norms.before_update, update, self._reporter.is_logged(self._every_n_steps))
 
     def after_update(self, update: Update) -> None:
-        self._attempt(self._norms.after_update, update)
+        if self._norms.measures_after:
+            self._attempt(self._norms.after_update, update)
 
     def after_step(self, record: Record, *, passed: bool) -> None:
         self._norms.end_step()

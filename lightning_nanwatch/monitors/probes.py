@@ -15,8 +15,8 @@ from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.monitors.interception import intercepting
 from lightning_nanwatch.monitors.pooling import Attempt
+from lightning_nanwatch.numerics.reading import Reading, take_reading
 from lightning_nanwatch.numerics.spans import real_values
-from lightning_nanwatch.numerics.statistics import Reading, take_reading
 
 _NOT_ACTIVATIONS = ('["past_key_values"]',)
 
@@ -35,14 +35,18 @@ def compiled_modules(root: nn.Module, *, whole: bool) -> set[int]:
 
 class Probes:
     def __init__(
-        self, modules: Mapping[str, nn.Module], names: Sequence[str], attempt: Callable[[str], Attempt]
+        self,
+        modules: Mapping[str, nn.Module],
+        names: Sequence[str],
+        attempt: Callable[[str], Attempt],
+        is_unusual: Callable[[str, int], bool],
     ) -> None:
-        """``attempt`` is given the kind of reading: ``"activations"`` or ``"gradients"``."""
+        """Both functions are given the kind of reading, ``"activations"`` or ``"gradients"``, and one a layer."""
         self.activations: list[tuple[int, Reading]] = []
         self.gradients: list[tuple[int, Reading]] = []
         self.order: dict[int, None] = {}
         """The layers' indices, in the order in which they first finished."""
-        self._modules, self._names = modules, names
+        self._modules, self._names, self._is_unusual = modules, names, is_unusual
         self._attempt_output, self._attempt_gradient = attempt("activations"), attempt("gradients")
         self._indices: dict[int, int] = {}
         self._handles: list[RemovableHandle] = []
@@ -77,7 +81,7 @@ class Probes:
                 reading = last[2]  # a container returns what its last layer did
                 layers = last[3]
             elif (values := _readable(tensor)) is not None:
-                reading, layers = take_reading(values), []
+                reading, layers = take_reading(values, thorough=self._is_unusual("activations", index)), []
                 self._last = weakref.ref(tensor), version, reading, layers
             else:
                 continue
@@ -98,7 +102,7 @@ class Probes:
 
     def _read_gradient(self, layers: list[int], gradient: Tensor | None) -> None:
         if gradient is not None and (values := _readable(gradient)) is not None:
-            reading = take_reading(values)
+            reading = take_reading(values, thorough=self._is_unusual("gradients", layers[0]))
             self.gradients += [(index, reading) for index in layers]
 
     def _remove_hooks(self) -> None:

@@ -3,25 +3,30 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.monitors.courier import Courier
 from lightning_nanwatch.monitors.pooling import Attempt, contribution
+from lightning_nanwatch.numerics.transfer import to_host
 
 
 class Table(Protocol):
     """Its shapes are the same on every rank, and it is all zeros when empty."""
 
-    maxima: Tensor
-    totals: Tensor
+    maxima: np.ndarray
+    totals: np.ndarray
 
 
 class Readings:
     def __init__(self, tables: Mapping[str, Table], ranks: Ranks, attempt: Attempt) -> None:
         self._tables, self._ranks, self._attempt = tables, ranks, attempt
         self._lost: set[str] = set()
+        self.courier = Courier()
+        """For readings that are still on a device."""
 
     def attempt(self, *kinds: str) -> Attempt:
         """For work that fills these tables, or all if none is named. If it fails, they are incomplete."""
@@ -40,6 +45,7 @@ class Readings:
 
         A table that is incomplete on any rank is empty by then, since its numbers would be false.
         """
+        self.attempt()(self.courier.deliver)
         pooled = self._reduce() if self._ranks.size > 1 else None
         self._attempt(self._use, pooled, use)
         self._lost.clear()
@@ -53,17 +59,18 @@ class Readings:
         dist.all_reduce(totals)
         return maxima, totals
 
-    def _joined(self, parts: list[Tensor]) -> Tensor:
+    def _joined(self, parts: list[np.ndarray]) -> Tensor:
         def join() -> Tensor:
-            flags = parts[0].new_tensor([kind in self._lost for kind in self._tables])
-            return torch.cat([flags, *(each.flatten() for each in parts)])
+            flags = [float(kind in self._lost) for kind in self._tables]
+            return torch.from_numpy(np.concatenate([flags, *(each.ravel() for each in parts)]))
 
-        length = len(parts) + sum(each.numel() for each in parts)
+        length = len(parts) + sum(each.size for each in parts)
         return contribution(self._attempt, join, length, self._ranks.device)
 
     def _use(self, pooled: tuple[Tensor, Tensor] | None, use: Callable[[], None]) -> None:
         if pooled is not None:
-            (maxima, totals), tables, count = pooled, self._tables.values(), len(self._tables)
+            maxima, totals = (each.numpy() for each in to_host(pooled))
+            tables, count = self._tables.values(), len(self._tables)
             flags = (maxima[:count] + totals[:count]).tolist()
             self._lost = {kind for kind, flag in zip(self._tables, flags, strict=True) if flag}
             _spread(maxima[count:], [each.maxima for each in tables])
@@ -73,10 +80,10 @@ class Readings:
 
     def _empty(self, kinds: set[str]) -> None:
         for kind in kinds & self._tables.keys():
-            self._tables[kind].maxima.zero_()
-            self._tables[kind].totals.zero_()
+            self._tables[kind].maxima.fill(0)
+            self._tables[kind].totals.fill(0)
 
 
-def _spread(joined: Tensor, parts: list[Tensor]) -> None:
-    for part, values in zip(parts, joined.split([each.numel() for each in parts]), strict=True):
-        part.copy_(values.view_as(part))
+def _spread(joined: np.ndarray, parts: list[np.ndarray]) -> None:
+    for part in parts:
+        part[...], joined = joined[: part.size].reshape(part.shape), joined[part.size :]

@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_nanwatch.numerics.norms import partial_norms, widest_float
+from lightning_nanwatch.numerics.norms import partial_norms
 from lightning_nanwatch.numerics.packing import Packing
 from lightning_nanwatch.numerics.sampling import SAMPLE, as_rows, sample
 from lightning_nanwatch.numerics.spans import real_values
@@ -24,23 +25,22 @@ class WeightStatistics(NamedTuple):
 class WeightTable:
     """What a step's updates did on this rank, with a column for each of ``names`` whether it was updated or not."""
 
-    def __init__(self, names: Sequence[str], device: torch.device) -> None:
-        self._names = names
-        self.maxima = torch.zeros(2, len(names), dtype=widest_float(device), device=device)
+    def __init__(self, names: Sequence[str]) -> None:
+        self._columns = {name: index for index, name in enumerate(names)}
+        self.maxima = np.zeros((2, len(names)))
         """Two rows: the peak, and whether the parameter was updated. Of ranks, the largest."""
-        self.totals = self.maxima.new_zeros(3, len(names))
+        self.totals = np.zeros((3, len(names)))
         """Partial squared norms: of the weight, and of a sample's update and its old value. Of ranks, the sum."""
 
-    def add(self, reading: "WeightReading") -> None:
-        columns = {name: index for index, name in enumerate(self._names)}
-        into, measured = [columns[name] for name in reading.names], reading.finish()
+    def add(self, names: Sequence[str], measured: np.ndarray) -> None:
+        into = [self._columns[name] for name in names]
         self.totals[:, into], self.maxima[0, into], self.maxima[1, into] = measured[:3], measured[3], 1.0
 
     def read(self, copies: float) -> WeightStatistics:
         """``copies`` is how many times the sum over the ranks has counted each weight."""
-        rows = torch.cat([(self.totals / copies).sqrt(), self.maxima]).T.tolist()
+        rows = np.concatenate([np.sqrt(self.totals / copies), self.maxima]).T.tolist()
         found = WeightStatistics({}, {}, {})
-        for name, (norm, moved, size, peak, updated) in zip(self._names, rows, strict=True):
+        for name, (norm, moved, size, peak, updated) in zip(self._columns, rows, strict=True):
             if updated:
                 found.norms[name], found.peaks[name] = norm, peak
                 found.update_ratios[name] = moved / size if size else math.nan
@@ -48,34 +48,49 @@ class WeightTable:
 
 
 class WeightReading:
-    """Make it before the update, and ``finish`` it after. It holds the parameters, so it must not outlive the step."""
+    """Make it before the update, and ``finish`` it after. It holds the parameters until then."""
 
     def __init__(self, parameters: Mapping[str, Tensor], device: torch.device) -> None:
-        self.names, self._parameters, self._device = list(parameters), list(parameters.values()), device
+        readable = {name: each for name, each in parameters.items() if _is_readable(each)}
+        self.names, self._parameters, self._device = list(readable), list(readable.values()), device
         self._packing = Packing(self._parameters, SAMPLE)
         self._sampled = self._packing.large + self._packing.unusual
-        self.before = self._rows()
-        """The small weights and samples of the others, as rows with their positions."""
+        self._before = self._rows()
+        self._positions = [positions for positions, _ in self._before]
 
-    @torch.no_grad()
-    def finish(self) -> Tensor:
+    def finish(self) -> list[Tensor]:
+        """What ``measured`` needs on the host."""
+        whole = [self._parameters[index] for index in self._sampled]
+        norms = [partial_norms(whole, order, self._device) for order in (2, math.inf)]
+        tensors = [*norms, *(rows for _, rows in (*self._before, *self._rows()))]
+        self._parameters, self._before = [], []
+        return tensors
+
+    def old_rows(self, tensors: list[Tensor]) -> list[Tensor]:
+        """The small weights and samples of the others, from before the update."""
+        return tensors[2 : 2 + len(self._positions)]
+
+    def measured(self, tensors: list[Tensor]) -> np.ndarray:
         """The three rows of ``WeightTable.totals``, and the peaks."""
-        device = self._device
-        squares, moved, size, peaks = table = torch.zeros(4, len(self.names), dtype=widest_float(device), device=device)
-        for (positions, old), (_, new) in zip(self.before, self._rows(), strict=True):
-            index, old, new = torch.tensor(positions, device=device), old.to(size.dtype), new.to(size.dtype)
-            moved[index], size[index] = (new - old).square().sum(1), old.square().sum(1)
-            squares[index], peaks[index] = new.square().sum(1), new.abs().amax(1)
-        if whole := [self._parameters[index] for index in self._sampled]:
-            squares[self._sampled] = partial_norms(whole, 2, device)
-            peaks[self._sampled] = partial_norms(whole, math.inf, device)
+        squares, moved, size, peaks = table = np.zeros((4, len(self.names)))
+        after = tensors[2 + len(self._positions) :]
+        for index, *rows in zip(self._positions, self.old_rows(tensors), after, strict=True):
+            old, new = (each.double().numpy() for each in rows)
+            with np.errstate(all="ignore"):
+                moved[index], size[index], squares[index] = (np.einsum("ij,ij->i", x, x) for x in (new - old, old, new))
+            peaks[index] = np.abs(new).max(1)
+        squares[self._sampled], peaks[self._sampled] = tensors[0].numpy(), tensors[1].numpy()
         return table
 
     @torch.no_grad()
     def _rows(self) -> list[tuple[list[int], Tensor]]:
-        device = self._device
         values = {index: real_values(self._parameters[index]) for index in self._sampled}
         samples = {index: sample(each) for index, each in values.items() if each is not None}
         indices = list(samples)
-        found = [([indices[each] for each in rows], matrix) for rows, matrix in as_rows(list(samples.values()), device)]
-        return found + [(rows, matrix.to(device)) for rows, matrix in self._packing.matrices(self._parameters)]
+        found = [([indices[each] for each in rows], matrix) for rows, matrix in as_rows(list(samples.values()))]
+        return found + list(self._packing.matrices(self._parameters))
+
+
+def _is_readable(parameter: Tensor) -> bool:
+    """A quantised weight is not."""
+    return type(parameter) is torch.nn.Parameter or real_values(parameter) is not None

@@ -33,7 +33,7 @@ class Baseline:
         if self._added >= LEAST_VALUES and self._added % _REFRESH == 0:
             ordered = sorted(self._values)
             self.median = ordered[len(ordered) // 2]
-            deviation = sorted(abs(each - self.median) for each in ordered)[len(ordered) // 2]
+            deviation = _median_distance(ordered, self.median)
             # Both estimate a normal's sigma. The second also covers the long upper tail of a converged loss.
             tail = (ordered[int(0.95 * (len(ordered) - 1))] - self.median) / 1.645
             self._spread = max(1.4826 * deviation, tail, _LEAST_SPREAD * abs(self.median), 1e-30)
@@ -41,6 +41,23 @@ class Baseline:
     def sigmas(self, value: float) -> float:
         """How far ``value`` is above the median. 0 until there are enough values to tell."""
         return 0.0 if math.isnan(self.median) else (value - self.median) / self._spread
+
+
+def _median_distance(ordered: list[float], centre: float) -> float:
+    """The values that are nearest to the centre lie side by side, so bisection finds where that half begins.
+
+    >>> _median_distance([0.0, 4.0, 5.0, 7.0, 100.0], 5.0)
+    2.0
+    """
+    half = len(ordered) // 2
+    low, high = 0, len(ordered) - half - 1
+    while low < high:
+        middle = (low + high) // 2
+        if centre - ordered[middle] > ordered[middle + half + 1] - centre:
+            low = middle + 1
+        else:
+            high = middle
+    return max(centre - ordered[low], ordered[low + half] - centre)
 
 
 class Outliers:
@@ -62,14 +79,22 @@ class Outliers:
         >>> [outliers.add({"loss": value}) for value in [1.0] * 12 + [9.0] * 4][-4:]
         ['loss', 'loss', None, None]
         """
-        far = next((name for name, value in values.items() if self.is_far(name, value)), None)
-        self._recent.append(values if far else None)
-        accepted = [] if far else [values]
-        if far and len(outliers := [each for each in self._recent if each]) > self._longest:
-            self.usual.clear()
-            self._recent.clear()
-            far, accepted = None, outliers
-        for point in accepted:
-            for name, value in point.items():
-                self.usual[name].add(value)
-        return far
+        for far, value in values.items():
+            if self.usual[far].sigmas(value) > self._sigma:
+                break
+        else:
+            self._recent.append(None)
+            self._accept(values)
+            return None
+        self._recent.append(values)
+        if len(outliers := [each for each in self._recent if each]) <= self._longest:
+            return far
+        self.usual.clear()
+        self._recent.clear()
+        for point in outliers:
+            self._accept(point)
+        return None
+
+    def _accept(self, point: Mapping[str, float]) -> None:
+        for name, value in point.items():
+            self.usual[name].add(value)

@@ -1,13 +1,16 @@
 """What an adaptive optimizer's eps has to be in a dtype, and how it compares with the second moment."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, optim
 
 from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.numerics.transfer import to_host
 
 _MOST_SAMPLED = 10_000
 _MOST_TENSORS = 100
@@ -70,31 +73,49 @@ def bounding_eps(denominator: Denominator, dtype: torch.dtype) -> float:
     return float(f"{lost if denominator.eps_under_root else math.sqrt(lost):.1e}")
 
 
-@torch.no_grad()
 def typical_denominator(optimizer: optim.Optimizer, group: dict[str, Any]) -> float | None:
     """The 90th percentile of what eps is added to, over the weights that have a gradient now.
 
     Dead units and unused embedding rows have none, so their small moments do not count.
     """
+    return typical_of(denominator_of(optimizer, group), to_host(moment_samples(optimizer, group)))
+
+
+@torch.no_grad()
+def moment_samples(optimizer: optim.Optimizer, group: dict[str, Any]) -> list[Tensor]:
+    """The count of updates, and then for each device some second moments and their gradients."""
     denominator = denominator_of(optimizer, group)
     if denominator is None:
-        return None
+        return []
     live = [
         each for each in group["params"] if each.grad is not None and denominator.key in optimizer.state.get(each, {})
     ]
-    if not live:
-        return None
     # Of very many tensors some will do. A prime stride does not keep meeting the biases alone.
     stride = next(prime for prime in (1, 5, 11, 23, 47, len(live)) if len(live) <= prime * _MOST_TENSORS)
-    pairs = [_moment_and_gradient(optimizer.state[each][denominator.key], each.grad) for each in live[::stride]]
-    moments, gradients = (_sampled([pair[side] for pair in pairs]) for side in (0, 1))
-    values = moments.abs().float()
-    values = values[(gradients != 0) & (values > 0)]
+    by_device = defaultdict(list)
+    for each in live[::stride]:
+        moment, gradient = _moment_and_gradient(optimizer.state[each][denominator.key], each.grad)
+        if not torch_internals.is_wrapper(moment) and moment.device == gradient.device:
+            by_device[moment.device].append((moment, gradient))
+    if not by_device:
+        return []
+    most = _MOST_SAMPLED // len(by_device)
+    samples = [_sampled([pair[side] for pair in pairs], most) for pairs in by_device.values() for side in (0, 1)]
+    return [torch.as_tensor(optimizer.state[live[0]].get("step", 1)).clone(), *samples]
+
+
+def typical_of(denominator: Denominator | None, samples: list[Tensor]) -> float | None:
+    """``typical_denominator``, from ``moment_samples`` on the host."""
+    if denominator is None or not samples:
+        return None
+    moments = torch.cat([each.abs().float() for each in samples[1::2]]).numpy()
+    values = moments[torch.cat([each != 0 for each in samples[2::2]]).numpy() & (moments > 0)]
     if not len(values):
         return None
-    typical = values.kthvalue(math.ceil(0.9 * len(values))).values.item()
+    position = math.ceil(0.9 * len(values)) - 1
+    typical = float(np.partition(values, position)[position])
     if denominator.bias_corrected and denominator.decay is not None:
-        typical /= 1 - denominator.decay ** float(optimizer.state[live[0]]["step"])
+        typical /= 1 - denominator.decay ** float(samples[0])
     return math.sqrt(typical) if denominator.squared and not denominator.eps_under_root else typical
 
 
@@ -105,10 +126,10 @@ def _moment_and_gradient(moment: Tensor, gradient: Tensor) -> tuple[Tensor, Tens
     return moment[tuple(gradient.indices())], gradient.values()
 
 
-def _sampled(tensors: list[Tensor]) -> Tensor:
-    """Evenly spaced elements of all. Few elements are joined first, since a call for each tensor costs more."""
+def _sampled(tensors: list[Tensor], most: int) -> Tensor:
+    """Evenly spaced elements of all. A CPU joins few elements first, since a call for each tensor costs it more."""
     count = sum(each.numel() for each in tensors)
-    stride = count // _MOST_SAMPLED | 1
-    if count <= _MOST_JOINED:
-        return torch_internals.concatenated(tensors)[::stride]
+    stride = count // most | 1
+    if count <= _MOST_JOINED and tensors[0].is_cpu:
+        return torch_internals.concatenated(tensors)[::stride].clone()
     return torch.cat([each.flatten()[::stride] for each in tensors])

@@ -1,16 +1,19 @@
 """Norms of many tensors, in few calls and without a host read."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.numerics.packing import Packing
-from lightning_nanwatch.numerics.spans import real_values
+from lightning_nanwatch.numerics.packing import Packing, is_plain
+from lightning_nanwatch.numerics.pieces import pieces_of
+from lightning_nanwatch.numerics.spans import floats_in
 
-_SMALL = 8192  # up to this many elements, a call costs a CPU more than a copy does
+_SMALL = 16_384  # up to this many elements, a call costs a CPU more than a copy does
+_MANY = 8  # so many tensors of one shape are joined sooner than they are flattened
 _SHRINK = 2.0**-80
 
 
@@ -19,7 +22,7 @@ class SumOfSquares:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._packings: dict[int, Packing] = {}
+        self._layouts: dict[int, _Layout] = {}
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
         """The sum of all squared magnitudes, as a float32 scalar.
@@ -27,33 +30,51 @@ class SumOfSquares:
         It is finite only if every element is. It also overflows on elements beyond 1e19, so confirm before blaming.
         A DTensor's shard is weighted so that the mean over the ranks is the whole tensor's sum.
         """
-        if not tensors:
-            return plain_sum([], self._device)
-        if packing := self._packings.get(len(tensors)):
+        if torch.is_grad_enabled() and tensors and tensors[0].requires_grad:
+            with torch.no_grad():
+                return self(tensors)
+        if layout := self._layouts.get(len(tensors)):
             try:
-                return self._total(tensors, packing)
+                return plain_sum(layout.sums(tensors), self._device)
             except (RuntimeError, TypeError):  # as many tensors as last time, but not the same
                 pass
-        if len(self._packings) > 8:
-            self._packings.clear()
-        self._packings[len(tensors)] = packing = _packing(tensors)
-        return self._total(tensors, packing)
+        if len(self._layouts) > 8:
+            self._layouts.clear()
+        self._layouts[len(tensors)] = layout = _Layout(tensors)
+        return plain_sum(layout.sums(tensors), self._device)
 
-    @torch.no_grad()
-    def _total(self, tensors: Sequence[Tensor], packing: Packing) -> Tensor:
-        dense = [tensors[index] for index in packing.large]
-        for indices in packing.groups:
-            members = [tensors[index] for index in indices]
-            join = torch.cat if members[0].dim() else torch.stack
-            dense.append(members[0] if len(members) == 1 else join(members))
-        sums = [_squares(dense, self._device)] if dense else []
-        shards: dict[int, list[Tensor]] = {}
-        for tensor in (tensors[index] for index in packing.unusual):
-            if (values := real_values(tensor.coalesce() if tensor.is_sparse else tensor)) is not None:
-                shards.setdefault(torch_internals.shard_count(tensor), []).append(values)
-        return plain_sum(
-            sums + [_squares(group, self._device) * count for count, group in shards.items()], self._device
-        )
+
+class _Layout:
+    """The positions in a list of tensors, by the way in which each is summed."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        packing = _packing(tensors)
+        self._joined = [group for group in packing.groups if len(group) >= _MANY and tensors[group[0]].dim()]
+        self._loose = [index for group in packing.groups if group not in self._joined for index in group]
+        self._unusual, self._dotted = packing.unusual, []
+        alike = defaultdict(list)
+        for index in packing.large:
+            tensor = tensors[index]
+            if tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous():
+                self._dotted.append(index)
+            else:
+                alike[tensor.device, tensor.dtype].append(index)
+        self._fused = list(alike.values())
+
+    def sums(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        sums = []
+        if self._loose or self._joined:
+            small = [tensors[index] for index in self._loose]
+            for group in self._joined:
+                small.append(torch.cat([tensors[index] for index in group]))
+            sums.append(_dot(torch_internals.concatenated(small)))
+        for index in self._dotted:
+            sums.append(_dot(tensors[index].view(-1)))
+        for group in self._fused:
+            sums.append(_squares([tensors[index] for index in group]))
+        if self._unusual:
+            sums += _unusual_sums([tensors[index] for index in self._unusual])
+        return sums
 
 
 def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
@@ -62,51 +83,74 @@ def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     >>> sum_of_squares([torch.tensor([3.0]), torch.tensor([[300.0]]).half()], torch.device("cpu"))
     tensor(90009.)
     """
-    return SumOfSquares(device)(list(tensors))
+    with torch.no_grad():
+        return SumOfSquares(device)(list(tensors))
 
 
 def plain_sum(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """The sum of all elements, as a float32 scalar on ``device``."""
     if not tensors:
         return torch.zeros((), dtype=torch.float32, device=device)
-    sums = [torch_internals.local(each) for each in tensors]
-    sums = [(each.sum() if each.dim() else each).to(device, torch.float32) for each in sums]
-    return sums[0] if len(sums) == 1 else torch.stack(sums).sum()
+    if len(tensors) > 1:
+        return torch.stack([plain_sum((each,), device) for each in tensors]).sum()
+    total = tensors[0] if type(tensors[0]) is Tensor else torch_internals.local(tensors[0])
+    if total.dim():
+        total = total.sum()
+    return total if total.dtype is torch.float32 and total.device == device else total.to(device, torch.float32)
 
 
 def exact_norm(tensors: Sequence[Tensor], mean_over_ranks: Callable[[Tensor], Tensor]) -> float:
-    """The 2-norm of finite tensors whose sum of squares is past float32."""
-    shrunk = [each.detach().to(torch.promote_types(each.dtype, torch.float32)) * _SHRINK for each in tensors]
-    device = tensors[0].device if tensors else torch.device("cpu")
-    return math.sqrt(mean_over_ranks(sum_of_squares(shrunk, device)).item()) / _SHRINK
+    """The 2-norm of finite tensors whose sum of squares is past float32. It copies one piece at a time."""
+    device, sums = tensors[0].device if tensors else torch.device("cpu"), []
+    for tensor in tensors:
+        for values in floats_in(tensor.coalesce() if tensor.is_sparse else tensor):
+            for piece in pieces_of(values.shape):
+                shrunk = values[piece].to(torch.promote_types(values.dtype, torch.float32)) * _SHRINK
+                sums.append(sum_of_squares([shrunk], device) * torch_internals.shard_count(tensor))
+    return math.sqrt(mean_over_ranks(plain_sum(sums, device)).item()) / _SHRINK
 
 
 def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+    if device.type in ("cpu", "cuda"):
+        return torch.float64
+    if device.type in ("mps", "xpu"):  # some of Intel's cards can hold a float64, and not compute with it
+        return torch.float32
+    try:
+        return torch.empty(1, dtype=torch.float64, device=device).dtype
+    except (TypeError, RuntimeError):
+        return torch.float32
+
+
+def total_of(tensor: Tensor) -> float:
+    """The sum of this rank's elements, taken on the host, since not every device has float64."""
+    return torch_internals.local(tensor).detach().cpu().double().sum().item()
 
 
 @torch.no_grad()
 def partial_norms(tensors: Sequence[Tensor], order: float, device: torch.device) -> Tensor:
-    """For each tensor, this rank's part of its norm to the power of ``order``, or of its largest magnitude."""
+    """For each tensor, this rank's part of its norm to the power of ``order``, or of its largest magnitude.
+
+    On an accelerator it copies no plain tensor, and waits for nothing.
+    """
     wide, packing = widest_float(device), _packing(tensors)
-    norms = torch.zeros(len(tensors), dtype=wide, device=device)
-    for indices, rows in packing.matrices(tensors):
-        norms[indices] = _row_norms(rows, order).to(device)
     values = {index: tensors[index] for index in packing.large}
     for index in packing.unusual:
-        tensor = torch_internals.local(whole := torch_internals.summed_over_ranks(tensors[index]))
-        values[index] = (tensor.coalesce().values() if tensor.is_sparse else tensor).abs()
-        if order != math.inf and (shards := torch_internals.shard_count(whole)) > 1:
-            values[index] = values[index].to(torch.promote_types(values[index].dtype, torch.float32)) * shards ** (
-                1 / order
-            )
-    values = {index: each for index, each in values.items() if each.numel()}
-    if values and all(each.is_cuda for each in values.values()):
-        found = torch_internals.foreach_norm(list(values.values()), order, None if order == math.inf else wide)
-        norms[list(values)] = torch.stack([each.to(device, wide) for each in found])
-    elif values:
-        norms[list(values)] = torch.stack([_large_norm(each, order).to(device) for each in values.values()])
-    return norms if order == math.inf else norms**order
+        values[index] = _stored_magnitudes(torch_internals.summed_over_ranks(tensors[index]), order)
+    found = _norms({index: each for index, each in values.items() if each.numel()}, order)
+    if packing.groups:
+        norms = torch.zeros(len(tensors), dtype=wide, device=device)
+        positions, rows = zip(*((at, _row_norms(each, order)) for at, each in packing.matrices(tensors)), strict=True)
+        joined = [*rows, *(each.to(rows[0]).view(1) for each in found.values())]
+        norms[[index for at in positions for index in at] + list(found)] = torch.cat(joined).to(device, wide)
+    elif tensors:
+        zero = torch.zeros((), dtype=wide, device=device) if len(found) < len(tensors) else None
+        ordered = [found.get(index, zero) for index in range(len(tensors))]
+        is_uniform = len({(each.device, each.dtype) for each in ordered if each is not None}) == 1
+        norms = torch.stack([each if is_uniform else each.to(device, wide) for each in ordered if each is not None])
+    else:
+        norms = torch.zeros(0)
+    norms = norms.to(device, wide)
+    return norms if order in (1, math.inf) else norms**order
 
 
 def combined(parts: Tensor, order: float) -> Tensor:
@@ -116,31 +160,73 @@ def combined(parts: Tensor, order: float) -> Tensor:
 
 def _packing(tensors: Sequence[Tensor]) -> Packing:
     """An accelerator's fused norm is faster than any packing."""
-    return Packing(tensors, _SMALL if tensors and tensors[0].is_cpu else 0)
+    return Packing(tensors, _SMALL, on_host_only=True)
 
 
-def _squares(tensors: list[Tensor], device: torch.device) -> Tensor:
-    dtypes = {each.dtype for each in tensors}
-    if len(dtypes) > 1:
-        return plain_sum([_squares([t for t in tensors if t.dtype == dtype], device) for dtype in dtypes], device)
-    norms = torch_internals.foreach_norm(tensors, 2, torch.float32 if dtypes.pop().itemsize < 4 else None)
-    if len({each.device for each in norms}) > 1:
-        norms = [each.to(device) for each in norms]
-    return torch.stack(norms).square().sum()
+def _dot(vector: Tensor) -> Tensor:
+    if vector.requires_grad:
+        vector = vector.detach()
+    if vector.dtype.itemsize < 4:
+        vector = vector.float()
+    return torch.dot(vector, vector)
+
+
+def _squares(tensors: list[Tensor]) -> Tensor:
+    """Of one dtype, on one device."""
+    with torch.no_grad():
+        norms = torch_internals.foreach_norm(tensors, 2, torch.float32 if tensors[0].dtype.itemsize < 4 else None)
+    return _dot(torch.stack(norms))
+
+
+def _unusual_sums(tensors: list[Tensor]) -> list[Tensor]:
+    alike = defaultdict(list)
+    for tensor in tensors:
+        for values in floats_in(tensor.coalesce() if tensor.is_sparse else tensor):
+            alike[torch_internals.shard_count(tensor), values.device, values.dtype].append(values)
+    return [_squares(group) * shards for (shards, _, _), group in alike.items()]
+
+
+def _stored_magnitudes(whole: Tensor, order: float) -> Tensor:
+    """Of a tensor that is not plain, weighted so that the mean over the ranks counts each shard once."""
+    tensor = torch_internals.local(whole)
+    if tensor.is_sparse or tensor.is_complex():
+        tensor = (tensor.coalesce().values() if tensor.is_sparse else tensor).abs()
+    floats = [each if is_plain(each) else each.as_subclass(Tensor) for each in floats_in(tensor)]
+    if len(floats) != 1:
+        return torch.cat([each.flatten().float() for each in floats]) if floats else torch.zeros(0)
+    if order != math.inf and (shards := torch_internals.shard_count(whole)) > 1 and floats[0].numel():
+        return _norms({0: floats[0]}, order)[0] * shards ** (1 / order)
+    return floats[0]
+
+
+def _norms(tensors: dict[int, Tensor], order: float) -> dict[int, Tensor]:
+    found, alike = {}, defaultdict(list)
+    for index, tensor in tensors.items():
+        if tensor.is_cpu:
+            found[index] = _large_norm(tensor, order)
+        else:
+            alike[tensor.device, tensor.dtype].append(index)
+    for (device, dtype), indices in alike.items():
+        # Only the fused kernel widens as it reads. The others widen 16 bits to 32, and would copy for anything more.
+        wide = widest_float(device) if order in (1, 2) else torch.promote_types(dtype, torch.float32)
+        norms = torch_internals.foreach_norm(
+            [tensors[at] for at in indices], order, None if order == math.inf else wide
+        )
+        found.update(zip(indices, norms, strict=True))
+    return found
 
 
 def _row_norms(rows: Tensor, order: float) -> Tensor:
-    wide = widest_float(rows.device)
-    return rows.abs().amax(1).to(wide) if order == math.inf else torch.linalg.vector_norm(rows.to(wide), order, 1)
+    return rows.abs().amax(1).double() if order == math.inf else torch.linalg.vector_norm(rows.double(), order, 1)
 
 
 def _large_norm(tensor: Tensor, order: float) -> Tensor:
     """A CPU's float32 norm loses digits over many elements, and its float64 norm is slow. So rows are summed first."""
     if order == math.inf:
-        return torch.stack(tensor.aminmax()).abs().max().to(widest_float(tensor.device))
+        return torch.stack(tensor.aminmax()).abs().max().double()
     rows = tensor.reshape(len(tensor) if tensor.dim() > 1 else 1, -1)
     if tensor.dtype == torch.float32 and rows.shape[1] <= _SMALL:
         parts = torch.linalg.vector_norm(rows, order, 1)
-        if tensor.is_cpu and 1e-15 < parts.max().item() < math.inf:
+        if 1e-15 < parts.max().item() < math.inf:
             return _row_norms(parts[None], order)[0]
     return _row_norms(rows.reshape(1, -1), order)[0]

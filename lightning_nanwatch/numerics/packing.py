@@ -18,7 +18,7 @@ def is_plain(tensor: Tensor) -> bool:
 class Packing:
     """Made from one list of tensors, and good for any list of the same shapes."""
 
-    def __init__(self, tensors: Sequence[Tensor], largest: int) -> None:
+    def __init__(self, tensors: Sequence[Tensor], largest: int, *, on_host_only: bool = False) -> None:
         groups: defaultdict[tuple[object, ...], list[int]] = defaultdict(list)
         for index, tensor in enumerate(tensors):
             groups[tensor.shape, tensor.dtype, tensor.device, tensor.layout, type(tensor)].append(index)
@@ -31,7 +31,7 @@ class Packing:
             first = tensors[indices[0]]
             if not is_plain(first):
                 self.unusual += indices
-            elif 0 < first.numel() <= largest:
+            elif 0 < first.numel() <= largest and (first.is_cpu or not on_host_only):
                 self.groups.append(indices)
             else:
                 self.large += indices

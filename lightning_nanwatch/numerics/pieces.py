@@ -8,13 +8,13 @@ MOST_ELEMENTS = 2**21
 Piece = tuple[slice, ...]
 
 
-def pieces_of(shape: Sequence[int]) -> list[Piece]:
+def pieces_of(shape: Sequence[int], most: int = MOST_ELEMENTS) -> list[Piece]:
     """Indices that together cover a tensor of this shape. They cut the outermost dimension that is long enough.
 
     >>> pieces_of([1, 4, 2**20]) == [(slice(None), slice(0, 2)), (slice(None), slice(2, 4))], pieces_of([3, 5])
     (True, [()])
     """
-    count = math.ceil(math.prod(shape) / MOST_ELEMENTS)
+    count = math.ceil(math.prod(shape) / most)
     if count <= 1:
         return [()]
     dim = next(dim for dim, length in enumerate(shape) if length >= min(count, max(shape)))

@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from lightning_nanwatch.numerics.packing import Packing
 
 SAMPLE = 2048
 """A tensor with more elements is represented by this many, evenly spaced."""
+_THINNING = 7
 
 
 def sample(values: Tensor) -> Tensor:
@@ -17,15 +17,31 @@ def sample(values: Tensor) -> Tensor:
     count = values.numel()
     if count <= SAMPLE:
         return values
+    if (flat := as_vector(values)) is None:
+        return sample(_thinned(values).contiguous())
     stride = count // SAMPLE
     # A stride that shares a factor with the width would keep meeting the same few channels.
     while stride > 1 and (stride % 2 == 0 or stride % 3 == 0 or stride % 5 == 0):
         stride -= 1
+    return flat.as_strided((SAMPLE,), (stride,))
+
+
+def as_vector(values: Tensor) -> Tensor | None:
+    """A view of all elements in the order of memory, if they lie there without gaps or repeats."""
     if values.is_contiguous():
-        return values.as_strided((SAMPLE,), (stride,))
-    return values.take(torch.arange(0, SAMPLE * stride, stride, device=values.device))
+        return values.view(-1)
+    ordered = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True))
+    return ordered.view(-1) if ordered.is_contiguous() else None
 
 
-def as_rows(samples: Sequence[Tensor], device: torch.device) -> Iterator[tuple[list[int], Tensor]]:
+def as_rows(samples: Sequence[Tensor]) -> Iterator[tuple[list[int], Tensor]]:
     """Samples of one shape and dtype as the rows of one new matrix, with their positions in ``samples``."""
-    return ((indices, rows.to(device)) for indices, rows in Packing(samples, sys.maxsize).matrices(samples))
+    return Packing(samples, sys.maxsize).matrices(samples)
+
+
+def _thinned(values: Tensor) -> Tensor:
+    """A view that is small enough to copy."""
+    while values.numel() > _THINNING * SAMPLE:
+        longest = max(range(values.dim()), key=values.size)
+        values = values[(*[slice(None)] * longest, slice(None, None, _THINNING))]
+    return values

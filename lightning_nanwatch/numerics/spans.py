@@ -11,6 +11,7 @@ from lightning_nanwatch.numerics.pieces import pieces_of
 
 HALVES = (torch.float16, torch.bfloat16)
 _READABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_BY_GRAVITY = ("nan", "inf", "-inf")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,13 @@ def real_values(tensor: Tensor) -> Tensor | None:
             return tensor.detach()
     if torch.nn.parameter.is_lazy(tensor) or not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta:
         return None
-    tensor = torch_internals.local(tensor).detach()
+    if getattr(tensor, "quant_state", None) is not None:  # bitsandbytes packs 4-bit codes into any dtype
+        return None
+    tensor = torch_internals.local(tensor)
+    if torch_internals.is_wrapper(tensor):
+        parts = torch_internals.parts_of(tensor)
+        return real_values(parts[0]) if len(parts) == 1 and parts[0].shape == tensor.shape else None
+    tensor = tensor.detach()
     if tensor.is_nested or tensor.layout != torch.strided:
         if tensor.is_mkldnn:
             return None
@@ -55,10 +62,18 @@ def real_values(tensor: Tensor) -> Tensor | None:
     return tensor if tensor.dtype in _READABLE else None
 
 
+def floats_in(tensor: Tensor) -> list[Tensor]:
+    """``real_values``, or a quantised tensor's scales, which are not finite if what they stand for is not."""
+    if (values := real_values(tensor)) is not None:
+        return [values]
+    parts = torch_internals.parts_of(tensor) if torch_internals.is_wrapper(tensor) else []
+    return [values for part in parts if (values := real_values(part)) is not None]
+
+
 def worst_of(tensor: Tensor) -> str | None:
     """``"nan"``, else ``"inf"``, else ``"-inf"``, if the tensor holds one."""
-    values = real_values(tensor)
-    return None if values is None or not values.numel() else _worst(*_extremes(values))
+    found = [_worst(*_extremes(values)) for values in floats_in(tensor) if values.numel()]
+    return next((each for each in _BY_GRAVITY if each in found), None)
 
 
 def span_of(tensor: Tensor) -> Span:
@@ -86,7 +101,7 @@ def span_where(mask: Tensor, values: Tensor) -> Span:
     0 to 2, and inf
     """
     spans = [span_of(values[piece].where(mask[piece], 0.0)) for piece in pieces_of(values.shape)]
-    worst = next((each for each in ("nan", "inf", "-inf") if any(span.worst == each for span in spans)), None)
+    worst = next((each for each in _BY_GRAVITY if any(span.worst == each for span in spans)), None)
     return Span(min(0.0, *(span.low for span in spans)), max(0.0, *(span.high for span in spans)), worst)
 
 
@@ -101,8 +116,9 @@ def non_finite(values: Tensor) -> Tensor:
 
 
 def count_non_finite(tensor: Tensor) -> int:
-    values = real_values(tensor)
-    return 0 if values is None or not worst_of(values) else int(non_finite(values).count_nonzero())
+    # On CUDA, counting takes 8 temporary bytes an element.
+    spoiled = filter(worst_of, floats_in(tensor))
+    return sum(int((~each[piece].isfinite()).count_nonzero()) for each in spoiled for piece in pieces_of(each.shape))
 
 
 def bad_rows(tensor: Tensor) -> tuple[int, ...]:
@@ -110,6 +126,8 @@ def bad_rows(tensor: Tensor) -> tuple[int, ...]:
     tensor = torch_internals.local(tensor)
     if tensor.dim() == 0 or tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
         return ()
+    if torch_internals.is_wrapper(tensor):
+        return () if (values := real_values(tensor)) is None else bad_rows(values)
     return tuple(non_finite(tensor.detach()).reshape(len(tensor), -1).any(1).nonzero().flatten().tolist())
 
 

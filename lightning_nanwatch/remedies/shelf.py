@@ -122,8 +122,10 @@ class Shelf(Listener):
         self._kept.clear()  # an exception's traceback would keep them alive
 
     def _take(self) -> None:
-        size = snapshot.size_of(self._inventory)
-        room = min(MOST_SNAPSHOTS, *self._ranks.gather(int(self._budget // max(size, 1))))
+        size, frozen = snapshot.size_of(self._inventory), snapshot.shared_size_of(self._inventory)
+        shared = self._kept[-1].snapshot.shared() if self._kept else {}
+        once = sum(part.nbytes for each in shared.values() for part in each.parts) if self._kept else frozen
+        room = min(MOST_SNAPSHOTS, *self._ranks.gather(max(int((self._budget - once) // max(size - once, 1)), 0)))
         if not room:
             self._kept.clear()
             self._reporter.say_once(
@@ -143,7 +145,7 @@ class Shelf(Listener):
         while len(self._kept) >= room:
             self._kept.remove(self._least_useful(step, doubt))
         counters = [*self._loop.schedulers, *filter(None, [self._loop.scaler])]
-        taken = Snapshot(step, self._inventory, counters, self._survey.undo_point([], tensors=False))
+        taken = Snapshot(step, self._inventory, counters, self._survey.undo_point([], tensors=False), shared)
         self._ranks.meet()  # all ranks keep it, or none
         self._kept.append(Kept(taken, norm, doubt))
 

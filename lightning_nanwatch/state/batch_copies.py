@@ -1,18 +1,22 @@
 """Copy each batch before its step can change it, within a limit, and without what all batches share."""
 
+import dataclasses
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.base.nesting import copy_nested, stored_bytes
+from lightning_nanwatch.base.nesting import copy_nested, leaves_in, stored_bytes
 
 MOST_BYTES = 256 * 2**20
 """For the copies of one step's batches together."""
+ON_DEVICE = 2**20
+"""A step's first batch is kept on its accelerator, and so are later ones up to this much in all."""
 _WORTH_SHARING = 2**16
 _LONG = 1024
 _SAMPLED = 64
@@ -20,12 +24,27 @@ _SAMPLED = 64
 
 @dataclass(frozen=True)
 class BatchCopy:
-    batch: Any
+    kept: Any
+    """The copy, of which a part may still be on its way to the host."""
     copied_bytes: int = 0
     borrowed: tuple[tuple[Any, object], ...] = ()
     """The parts that are the batch's own, each with a mark of its content."""
     is_over_limit: bool = False
     """Whether some of those are borrowed for lack of room, so that keeping this would keep the batch alive."""
+    homes: Mapping[int, torch.device] | None = None
+    """By id, the devices of the tensors that have been moved to the host."""
+
+    @property
+    def batch(self) -> Any:
+        """To look at. Its tensors may be on the host."""
+        for device in set((self.homes or {}).values()):
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+        return self.kept
+
+    @property
+    def device_bytes(self) -> int:
+        return self.copied_bytes if self.homes is None else 0
 
     def is_intact(self) -> bool:
         return all(_mark(part) == mark for part, mark in self.borrowed)
@@ -33,7 +52,38 @@ class BatchCopy:
     def fresh(self, convert: Callable[[Tensor], Tensor] | None = None, *, whole: bool = False) -> Any:
         """Another copy, for a step to change. Only a ``whole`` one may be edited beforehand."""
         borrowed = {id(part) for part, _ in self.borrowed if not (isinstance(part, Tensor) and (whole or convert))}
-        return copy_nested(self.batch, convert, (lambda value: id(value) in borrowed) if borrowed else None)
+        shares, homes = (lambda value: id(value) in borrowed) if borrowed else None, self.homes or {}
+        return copy_nested(self.batch, convert, shares, lambda original, values: _at(homes.get(id(original)), values))
+
+    def on_the_host(self) -> "BatchCopy":
+        """It does not wait for a GPU, whose stream puts the transfer before any later write."""
+        if self.homes is not None:
+            return self
+        borrowed, moved = {id(part) for part, _ in self.borrowed}, {}
+
+        def stays(value: Any) -> bool:
+            if isinstance(value, Tensor) and (value.is_cpu or not _is_movable(value)):
+                return True
+            return id(value) in borrowed or isinstance(value, np.ndarray)
+
+        def move(original: Tensor, values: Tensor) -> Tensor:
+            on_host = values.to("cpu", non_blocking=values.is_cuda)
+            moved[on_host.untyped_storage().data_ptr()] = original.device
+            return on_host
+
+        kept = copy_nested(self.kept, None, stays, move)
+        there = [each for _, each in leaves_in(kept, most=None) if isinstance(each, Tensor) and _is_movable(each)]
+        homes = {id(each): home for each in there if (home := moved.get(each.untyped_storage().data_ptr()))}
+        return dataclasses.replace(self, kept=kept, homes=homes)
+
+
+def _is_movable(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta
+    return is_dense and not torch_internals.is_wrapper(tensor) and tensor.numel() > 0
+
+
+def _at(device: torch.device | None, values: Tensor) -> Tensor:
+    return values.clone() if device is None else values.to(device)
 
 
 class BatchCopier:
@@ -42,6 +92,9 @@ class BatchCopier:
         """The large parts of the batch before, by id, with their marks."""
 
     def copy(self, batch: Any, room: int) -> BatchCopy:
+        if type(batch) in (tuple, list) and (size := _bytes_if_simple(batch)) is not None:
+            self._last = {}
+            return BatchCopy(type(batch)([each.clone() for each in batch]), size)
         seen, borrowed, copied, over = {}, [], 0, False
 
         def shares(value: Any) -> bool:
@@ -63,6 +116,18 @@ class BatchCopier:
         made = copy_nested(batch, shares=shares)
         self._last = seen
         return BatchCopy(made, copied, tuple(borrowed), over)
+
+
+def _bytes_if_simple(batch: Sequence[Any]) -> int | None:
+    """For the usual batch of a small model, whose step a search would slow: a few small, distinct, dense tensors."""
+    size = 0
+    for each in batch:
+        if type(each) is not Tensor or each.requires_grad or each.layout is not torch.strided or each.is_nested:
+            return None
+        if not each.is_contiguous() or each.nbytes >= _WORTH_SHARING:
+            return None
+        size += each.nbytes
+    return size if len(set(map(id, batch))) == len(batch) <= _LONG else None
 
 
 def _mark(part: Any) -> object:

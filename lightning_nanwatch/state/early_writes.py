@@ -20,6 +20,7 @@ MOST_BYTES = 256 * 2**20
 FIRST_STEP_BYTES = 64 * 2**20
 """Before anything is known, this much is copied to the host."""
 _SAMPLED = 64
+_NOTHING = UndoPoint([], None)
 
 
 class EarlyWrites:
@@ -36,10 +37,14 @@ class EarlyWrites:
     @property
     def moves_weights(self) -> bool:
         """Whether a step moves trainable weights by other means than a checked update."""
+        if not self._written:
+            return False
         return any(self._parameters[name].requires_grad for name in self._written & self._parameters.keys())
 
     def guarded(self) -> dict[str, Tensor]:
         """The frozen parameters that serve as buffers."""
+        if not self._written:
+            return {}
         return {name: each for name, each in self._copied.items() if name in self._written and not each.requires_grad}
 
     def renew(self, parameters: Mapping[str, Tensor]) -> None:
@@ -85,14 +90,19 @@ class WeightsBefore:
     ) -> None:
         """``written`` are the parameters that steps are known to write, also through ``.data``."""
         self.trial, self._parameters, self._written = trial, parameters, written
-        self._versions = torch_internals.versions(list(parameters.values()))
-        self._on_host = {name: each.detach().to("cpu", copy=True) for name, each in to_host.items()}
-        self._aliases = {name: each.detach() for name, each in copied.items()}
-        self._point = UndoPoint([], lambda name, tensor: True)
-        for name, alias in self._aliases.items():
-            self._point.add(name, alias)
-        self._point.seal()
-        self._states = [(each, _state_point(each, state_keys)) for each in optimizers]
+        self._versions = torch_internals.versions(parameters.values())
+        self._on_host: dict[str, Tensor] = {}
+        self._aliases: dict[str, Tensor] = {}
+        self._states: list[tuple[Optimizer, UndoPoint]] = []
+        self._point = _NOTHING
+        if to_host or copied or optimizers:
+            self._on_host = {name: each.detach().to("cpu", copy=True) for name, each in to_host.items()}
+            self._aliases = {name: each.detach() for name, each in copied.items()}
+            self._point = UndoPoint([], lambda name, tensor: True)
+            for name, alias in self._aliases.items():
+                self._point.add(name, alias)
+            self._point.seal()
+            self._states = [(each, _state_point(each, state_keys)) for each in optimizers]
 
     def copies(self) -> dict[str, Tensor]:
         return self._on_host | self._point.copies()

@@ -1,5 +1,6 @@
 """What is kept of a batch, so that it can be undone and run again."""
 
+import dataclasses
 import socket
 from dataclasses import dataclass
 from typing import Any
@@ -66,6 +67,15 @@ class Record:
     weightless: bool = False
     obstacle: str | None = None
     """Why it cannot be run again."""
+    batch_id: int | None = None
+    """The ``id`` of the batch itself, to which ``state`` may refer."""
+
+    def on_the_host(self) -> "Record":
+        """The same, with its batch off the accelerator until it is run again."""
+        copy = self.copy.on_the_host()
+        if copy.homes and self.batch_id is not None:
+            self.state.let_go(self.batch_id, copy.kept)
+        return dataclasses.replace(self, copy=copy, batch_id=None)
 
     def rewind(self) -> None:
         self.state.restore()

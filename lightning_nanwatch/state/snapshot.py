@@ -2,7 +2,7 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.optimizers import parameters_in
-from lightning_nanwatch.diagnosis.journal import overwrite
 from lightning_nanwatch.numerics.spans import HALVES, worst_of
+from lightning_nanwatch.state import host_copies
+from lightning_nanwatch.state.host_copies import HostCopy
 from lightning_nanwatch.state.inventory import Inventory
 from lightning_nanwatch.state.undo_point import UndoPoint
 
@@ -25,9 +26,16 @@ _ABSENT = object()
 class _Stored:
     """A tensor of an optimizer's state."""
 
-    values: Tensor
+    values: HostCopy
     device: torch.device
     is_sharded: bool
+    wrapper: Tensor | None
+    """A quantised one is kept, since only its optimizer knows how to make another."""
+
+
+def shared_size_of(inventory: Inventory) -> int:
+    """The part of ``size_of`` that is frozen weights, of which all snapshots share one copy."""
+    return sum(map(host_copies.bytes_of, filter(host_copies.is_frozen, inventory.model_tensors().values())))
 
 
 def size_of(inventory: Inventory) -> int:
@@ -36,15 +44,26 @@ def size_of(inventory: Inventory) -> int:
     moments = [moment for *_, moment in inventory.moments()]
     if not moments:
         owned = {id(each): each for optimizer in inventory.optimizers() for each in parameters_in(optimizer)}
-        moments = 2 * [each for each in owned.values() if not nn.parameter.is_lazy(each)]
-    return sum(each.numel() * each.element_size() for each in map(torch_internals.local, tensors + moments))
+        moments = 2 * [each for each in owned.values() if each.requires_grad and not nn.parameter.is_lazy(each)]
+    return sum(map(host_copies.bytes_of, tensors + moments))
 
 
 class Snapshot:
-    def __init__(self, step: int, inventory: Inventory, counters: Sequence[Any], attributes: UndoPoint) -> None:
-        """``counters`` are schedulers and scalers. ``attributes`` is for whatever else a bad state may poison."""
+    def __init__(
+        self,
+        step: int,
+        inventory: Inventory,
+        counters: Sequence[Any],
+        attributes: UndoPoint,
+        earlier: Mapping[str, HostCopy] | None = None,
+    ) -> None:
+        """``counters`` are schedulers and scalers. ``attributes`` is for whatever else a bad state may poison.
+
+        ``earlier`` is what another snapshot has ``shared``.
+        """
         self.step, self._inventory, self._attributes = step, inventory, attributes
-        self._model, self._averages = _to_host(inventory.model_tensors()), _to_host(inventory.averages())
+        self._model = host_copies.copies_of(inventory.model_tensors(), earlier or {})
+        self._averages = host_copies.copies_of(inventory.averages(), {})
         self._optimizers = [
             (each, {key: _stored(state) for key, state in each.state.items()}, _settings(each))
             for each in inventory.optimizers()
@@ -57,13 +76,19 @@ class Snapshot:
         }
         self._attribute_names = {prefix: set(table) for prefix, table in holders.items()}
 
+    def shared(self) -> dict[str, HostCopy]:
+        """Its copies of the frozen weights that have not changed since."""
+        frozen = {name: each for name, each in self._model.items() if each.mark is not None}
+        changed = host_copies.changed_since(self._inventory.model_tensors(), frozen)
+        return {name: each for name, each in frozen.items() if name not in changed}
+
     def weights(self) -> dict[Tensor, Tensor]:
-        """This snapshot's values for the model's parameters and buffers, on their devices."""
-        saved = ((each, self._model.get(name)) for name, each in self._inventory.model_tensors().items())
+        """This snapshot's values for the model's parameters and buffers, but for frozen weights that still have them."""
+        changed = host_copies.changed_since(self._inventory.model_tensors(), self._model)
         return {
-            each: old.to(each.device, each.dtype, copy=True)
-            for each, old in saved
-            if old is not None and old.shape == each.shape
+            each: self._model[name].parts[0].to(each.device, each.dtype, copy=True)
+            for name, each in changed.items()
+            if not torch_internals.is_wrapper(each) and self._model[name].fits(each)
         }
 
     def restore(self) -> list[str]:
@@ -113,22 +138,13 @@ def _is_under(name: str, path: str) -> bool:
     return name == path or name.startswith((f"{path}.", f"{path}["))
 
 
-def _host_copy(tensor: Tensor) -> Tensor:
-    return torch_internals.local(tensor).detach().to("cpu", copy=True)
-
-
-def _to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: _host_copy(each) for name, each in tensors.items() if each.layout == torch.strided}
-
-
-def _overwrite(tensors: dict[str, Tensor], saved: dict[str, Tensor]) -> list[str]:
+def _overwrite(tensors: dict[str, Tensor], saved: dict[str, HostCopy]) -> list[str]:
     """Returns the names of those that no longer fit."""
     left = []
-    for name in filter(saved.__contains__, tensors):
-        live = torch_internals.local(tensors[name])
-        if live.shape == saved[name].shape and (live.is_contiguous() or 0 not in live.stride()):
-            overwrite(live, saved[name])
-        elif live.shape != saved[name].shape:
+    for name, tensor in host_copies.changed_since(tensors, saved).items():
+        if saved[name].fits(tensor):
+            saved[name].write_to(tensor)
+        else:
             left.append(f"{name}, whose shape has changed")
     return left
 
@@ -140,7 +156,9 @@ def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 def _stored(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return _Stored(_host_copy(value), value.device, torch_internals.local(value) is not value)
+        local = torch_internals.local(value)
+        wrapper = value if torch_internals.is_wrapper(local) else None
+        return _Stored(HostCopy.of(value), value.device, local is not value, wrapper)
     if isinstance(value, dict):
         return {key: _stored(each) for key, each in value.items()}
     if type(value) in (list, tuple):
@@ -167,13 +185,14 @@ def _revived(stored: Any, live: Any, parameter: Tensor | None) -> Any:
         return type(stored)(_revived(each, None, parameter) for each in stored)
     if not isinstance(stored, _Stored):
         return copy.deepcopy(stored)
-    fits = (
-        isinstance(live, Tensor) and live is not parameter and torch_internals.local(live).shape == stored.values.shape
-    )
+    fits = isinstance(live, Tensor) and live is not parameter and stored.values.fits(live)
+    if not fits and stored.wrapper is not None:
+        live, fits = stored.wrapper, True
     if not fits and stored.is_sharded and parameter is not None:
         live, fits = torch.zeros_like(parameter, requires_grad=False), True
     if fits and live.layout == torch.strided:
-        overwrite(torch_internals.local(live), stored.values)
+        stored.values.write_to(live)
         return live
-    widened = stored.values.dtype in HALVES and parameter is not None and parameter.dtype == torch.float32
-    return stored.values.to(stored.device, torch.float32 if widened else None, copy=True)  # a fallback came in between
+    (values,) = stored.values.parts
+    widened = values.dtype in HALVES and parameter is not None and parameter.dtype == torch.float32
+    return values.to(stored.device, torch.float32 if widened else None, copy=True)  # a fallback came in between

@@ -1,7 +1,9 @@
 """Where a model keeps state, and which of its large tensors a step changes. Learnt now and then, used on every step."""
 
+from itertools import filterfalse
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
@@ -20,6 +22,8 @@ class Survey:
         self.modules: dict[str, nn.Module] = {}
         self.parameters: dict[str, Tensor] = {}
         """As of the last survey. Walking a large model takes longer than most of what is done with the result."""
+        self.devices: tuple[torch.device, ...] = ()
+        """The accelerators that hold a part of the model."""
         self._inventory, self._root = inventory, inventory.module
         self._unguarded: set[str] = set()
         self._rebound: set[int] = set()
@@ -36,6 +40,8 @@ class Survey:
         self._tables, self._slots, self._buffers, self._trial_bytes = [], [], [], TRIAL_BYTES
         self.modules, self.parameters = dict(self._root.named_modules()), self._inventory.parameters()
         self._idle_tables, self._on_trial = [], True
+        held = (*self.parameters.values(), *self._root.buffers())
+        self.devices = tuple(dict.fromkeys(each.device for each in held if not each.is_cpu and not each.is_meta))
         for path, module in self.modules.items():
             if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
                 continue  # its first call changes its class, which cannot be undone
@@ -58,7 +64,7 @@ class Survey:
     def undo_point(self, more: list[dict[Any, Any]], *, tensors: bool = True, whole: bool = False) -> UndoPoint:
         """The model's state and the tables in ``more``. ``whole`` also copies long containers."""
         idle = self._idle_tables if whole or self._on_trial else []
-        point = UndoPoint(self._tables + idle + more, self._copies_large if tensors else None)
+        point = UndoPoint(self._tables + idle + more, self._copies_large if tensors else None, len(more))
         for name, table, key, always_whole in self._slots:
             point.add(name, table.get(key), whole=whole or always_whole)
         own = vars(self._root)  # people add attributes to it at any time
@@ -78,9 +84,10 @@ class Survey:
         point.seal()
         return point
 
-    def learn(self, before: UndoPoint, *, by_content: bool) -> None:
+    def learn(self, before: UndoPoint, by_content: bool) -> None:
         """Copy from now on what has changed since ``before``. Comparing by content reads from the device."""
-        self._changing |= before.changed_large(by_content=by_content)
+        if before.has_large:
+            self._changing |= before.changed_large(by_content=by_content)
         if self._on_trial:
             rebound, self._on_trial = before.rebound(), False
             self._rebound |= rebound
@@ -113,8 +120,8 @@ class Survey:
 def _mutable_attributes(own: dict[str, Any]) -> list[str]:
     return [
         key
-        for key, value in own.items()
-        if key not in torch_internals.MODULE_BOOKKEEPING and type(value) not in _ATOMS and is_mutable(value)
+        for key in filterfalse(torch_internals.MODULE_BOOKKEEPING.__contains__, own)
+        if type(own[key]) not in _ATOMS and is_mutable(own[key])
     ]
 
 

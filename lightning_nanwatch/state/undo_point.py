@@ -1,6 +1,7 @@
 """A copy of what a step may change in the modules, and the way back to it."""
 
 import dataclasses
+import functools
 import math
 import types
 from collections import defaultdict, deque
@@ -23,23 +24,34 @@ LONG = 1024
 """Of a longer container only the end is remembered, so that appends can be undone."""
 _WALKED = 32  # the items of a longer container are not looked into
 _DEPTH = 3
-_MUTABLE = (Tensor, list, dict, deque, set, tuple, torch.Generator, np.ndarray, types.SimpleNamespace)
+_CONTAINERS = (list, dict, deque, set, tuple)
+_MUTABLE = (Tensor, *_CONTAINERS, torch.Generator, np.ndarray, types.SimpleNamespace)
 
 
 def is_mutable(value: object) -> bool:
     """Whether ``UndoPoint.add`` has anything to keep for it."""
     if isinstance(value, tuple):
         return any(map(is_mutable, value[:_WALKED]))
-    return isinstance(value, _MUTABLE) or dataclasses.is_dataclass(value) and not isinstance(value, type | nn.Module)
+    return _is_mutable_type(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _is_mutable_type(cls: type) -> bool:
+    return issubclass(cls, _MUTABLE) or dataclasses.is_dataclass(cls) and not issubclass(cls, nn.Module)
 
 
 class UndoPoint:
-    def __init__(self, tables: list[dict[Any, Any]], copies_large: Callable[[str, Tensor], bool] | None) -> None:
-        """Keep the bindings in ``tables``. With ``copies_large=None``, no tensor is copied at all."""
+    def __init__(
+        self, tables: list[dict[Any, Any]], copies_large: Callable[[str, Tensor], bool] | None, foreign: int = 0
+    ) -> None:
+        """Keep the bindings in ``tables``, of which the last ``foreign`` ones are the loop's and not the model's.
+
+        With ``copies_large=None``, no tensor is copied at all.
+        """
         self.tensors: dict[str, Tensor] = {}
         """Every tensor that was added, by name."""
         self._tables, self._bindings = list(tables), list(map(dict, tables))
-        self._copies_large = copies_large
+        self._copies_large, self._foreign = copies_large, slice(len(tables) - foreign, len(tables))
         self._containers: list[tuple[Any, Any]] = []
         self._ends: list[tuple[Any, int, Any]] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
@@ -53,14 +65,14 @@ class UndoPoint:
         """Keep what is inside ``value``. ``whole`` copies a container however long it is."""
         if isinstance(value, Tensor):
             self._add_tensor(name, value)
-        elif isinstance(value, list | dict | deque | set | tuple):
+        elif isinstance(value, _CONTAINERS):
             if len(value) > LONG and not whole and not isinstance(value, tuple | set):
                 self._ends.append((value, len(value), next(reversed(value))))
             elif isinstance(value, dict):
                 self._add_table(value)
             elif not isinstance(value, tuple) and (whole or len(value) <= LONG):
                 self._containers.append((value, list(value)))
-            if len(value) <= _WALKED and depth < _DEPTH and not isinstance(value, set):
+            if 0 < len(value) <= _WALKED and depth < _DEPTH and not isinstance(value, set):
                 items = value.items() if isinstance(value, dict) else enumerate(value)
                 for key, item in items:
                     if isinstance(item, _MUTABLE) and isinstance(key, str | int):
@@ -77,10 +89,14 @@ class UndoPoint:
 
     def seal(self) -> None:
         """Copy the small tensors. Nothing is added afterwards."""
-        with torch.no_grad():
-            for group in self._small.values():
-                packed = torch_internals.concatenated([tensor for _, tensor, _ in group])
-                self._packed.append(packed.clone() if len(group) == 1 else packed)
+        for group in self._small.values():
+            tensors = [tensor.detach() if tensor.requires_grad else tensor for _, tensor, _ in group]
+            self._packed.append(tensors[0].clone() if len(group) == 1 else torch_internals.concatenated(tensors))
+
+    def let_go(self, identity: int, stand_in: Any) -> None:
+        """The loop refers to each batch, for its size. That must not keep the batch on its device."""
+        for bindings in self._bindings[self._foreign]:
+            bindings.update({key: stand_in for key, value in bindings.items() if id(value) == identity})
 
     def of_the_same_things(self) -> "UndoPoint":
         """An undo point, taken now, of everything that restoring this one would overwrite."""
@@ -99,9 +115,13 @@ class UndoPoint:
         """The earlier values of the tensors that were copied."""
         found = dict(self._large)
         for group, packed in zip(self._small.values(), self._packed, strict=True):
-            pieces = packed.split([shape.numel() for _, _, shape in group])
+            pieces = packed.reshape(-1).split([shape.numel() for _, _, shape in group])
             found |= {name: piece.view(shape) for (name, _, shape), piece in zip(group, pieces, strict=True)}
         return found
+
+    @property
+    def has_large(self) -> bool:
+        return bool(self._versions)
 
     def changed_large(self, *, by_content: bool = False) -> set[str]:
         """The large tensors that have been written since."""
