@@ -64,9 +64,10 @@ CONTENDERS = {
 class Contender(threading.Thread):
     """It is also its Trainer's data loader, and waits there for its turn."""
 
-    def __init__(self, name, workload, steps, folder):
+    def __init__(self, name, workload, steps, folder, precision):
         super().__init__(daemon=True)
         self.label, self.steps, self.folder, self.seconds, self.error = name, steps, folder, [], None
+        self.precision = precision
         self.module, self.batch = workloads.make(workload)
         self.turn, self.finished = threading.Semaphore(0), threading.Semaphore(0)
 
@@ -86,7 +87,7 @@ class Contender(threading.Thread):
     def run(self):
         try:
             callbacks = [] if self.label == "bare" else [CONTENDERS[self.label]()]
-            workloads.trainer(callbacks, self.folder).fit(self.module, self)
+            workloads.trainer(callbacks, self.folder, precision=self.precision).fit(self.module, self)
         except BaseException as error:
             self.error = error
         self.finished.release()
@@ -97,11 +98,11 @@ class Contender(threading.Thread):
             raise self.error
 
 
-def measure(workload, steps, names):
+def measure(workload, steps, names, precision):
     with tempfile.TemporaryDirectory() as root:
         everyone = []
         for index, name in enumerate(["bare", *names]):
-            everyone.append(Contender(name, workload, WARM_UP + steps, f"{root}/{index}"))
+            everyone.append(Contender(name, workload, WARM_UP + steps, f"{root}/{index}", precision))
             everyone[-1].start()
             everyone[-1].wait()
         gc.collect()
@@ -123,6 +124,7 @@ if __name__ == "__main__":
     parser.add_argument("workload", choices=workloads.WORKLOADS)
     parser.add_argument("steps", type=int)
     parser.add_argument("contenders", nargs="*", help=f"default: all of {', '.join(CONTENDERS)}")
+    parser.add_argument("--precision", default="32-true")
     options = parser.parse_args()
     workloads.settle()
-    measure(options.workload, options.steps, options.contenders or list(CONTENDERS))
+    measure(options.workload, options.steps, options.contenders or list(CONTENDERS), options.precision)

@@ -45,6 +45,19 @@ def convnet():
     return net, torch.randn(32, 3, 16, 16), torch.randint(10, (32,))
 
 
+def small():
+    """A tabular model, whose step is so short that any fixed cost shows."""
+    hidden = nn.Linear(64, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()
+    return nn.Sequential(*hidden, nn.Linear(128, 10)), torch.randn(128, 64), torch.randint(10, (128,))
+
+
+def gpt():
+    """For a GPU: 12 layers of width 768, and 8,192 tokens a batch."""
+    block = nn.TransformerEncoderLayer(768, 12, 4 * 768, dropout=0, batch_first=True, norm_first=True)
+    layers = nn.Embedding(8192, 768), nn.TransformerEncoder(block, 12, enable_nested_tensor=False), nn.Linear(768, 8192)
+    return nn.Sequential(*layers), *torch.randint(8192, (2, 16, 512))
+
+
 def tiny(modules):
     """Python and kernel launches are the whole cost, as on a fast GPU."""
     kinds = [lambda: nn.Linear(32, 32), lambda: nn.LayerNorm(32), nn.GELU]
@@ -64,6 +77,8 @@ def distilgpt2():
 WORKLOADS = {
     "transformer": transformer,
     "convnet": convnet,
+    "small": small,
+    "gpt": gpt,
     "tiny300": lambda: tiny(300),
     "tiny3000": lambda: tiny(3000),
     "distilgpt2": distilgpt2,

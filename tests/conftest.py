@@ -1,5 +1,6 @@
 import logging
 
+import hardware
 import pytest
 import torch
 
@@ -19,3 +20,15 @@ def _our_own_work_never_fails(request, caplog):
     if not request.node.get_closest_marker("own_failure"):
         messages = [record.getMessage() for record in caplog.get_records("call")]
         assert not [text for text in messages if "failed, and the run goes on" in text or "diagnosis itself" in text]
+
+
+def pytest_generate_tests(metafunc):
+    if hardware.IS_SIMULATED:
+        kinds = ["cuda"] if metafunc.definition.get_closest_marker("as_cuda_only") else ["cuda", "mps"]
+        metafunc.parametrize("_on_a_new_card", kinds, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _on_a_new_card(request):
+    if hardware.IS_SIMULATED:
+        hardware.simulator.card.as_new(getattr(request, "param", "cuda"))

@@ -3,6 +3,7 @@
 import inspect
 import random
 
+import hardware
 import lightning.pytorch as pl
 import numpy as np
 import torch
@@ -73,12 +74,16 @@ def loader(data):
 
 def fp16(scale=128.0, **scaler):
     """Trainer options for real float16 autocast. On a CPU, precision="16-mixed" would mean bfloat16."""
-    return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale, **scaler))]}
+    made = torch.amp.GradScaler(hardware.TYPE, init_scale=scale, **scaler)
+    return {"plugins": [MixedPrecision("16-mixed", hardware.TYPE, made)]}
 
 
 def trainer(*callbacks, **options):
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
-    defaults = {"max_epochs": 1, "accelerator": "cpu", "logger": False, "num_sanity_val_steps": 0} | quiet
+    defaults = {"max_epochs": 1, "logger": False, "num_sanity_val_steps": 0} | quiet
+    defaults |= {"accelerator": "cpu"} if {"accelerator", "strategy"} & options.keys() else hardware.trainer_options()
+    if hardware.IS_SIMULATED and options.get("precision") == "bf16-mixed":  # Lightning would autocast on the CPU
+        options["plugins"] = [MixedPrecision(options.pop("precision"), hardware.TYPE)]
     return pl.Trainer(callbacks=list(callbacks), **defaults | options)
 
 

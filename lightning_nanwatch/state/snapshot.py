@@ -83,7 +83,7 @@ class Snapshot:
         return {name: each for name, each in frozen.items() if name not in changed}
 
     def weights(self) -> dict[Tensor, Tensor]:
-        """This snapshot's values for the model's parameters and buffers, but for frozen weights that still have them."""
+        """This snapshot's values for the model's tensors, but for frozen weights that still have them."""
         changed = host_copies.changed_since(self._inventory.model_tensors(), self._model)
         return {
             each: self._model[name].parts[0].to(each.device, each.dtype, copy=True)
