@@ -66,6 +66,8 @@ class Recorder:
             and sum(each.copy.device_bytes for each in (*step.records, record)) > ON_DEVICE
         ):
             record = self._attempt("recording a step", record.on_the_host) or record
+        if self._devices and step.records:
+            step.records[-1].let_go_of_the_batch()
         step.records.append(record)
         step.restart, step.had_backward = step.restart or record.state, False
         return record

@@ -148,7 +148,7 @@ def partial_norms(tensors: Sequence[Tensor], order: float, device: torch.device)
         is_uniform = len({(each.device, each.dtype) for each in ordered if each is not None}) == 1
         norms = torch.stack([each if is_uniform else each.to(device, wide) for each in ordered if each is not None])
     else:
-        norms = torch.zeros(0)
+        norms = torch.zeros(0, device=device)
     norms = norms.to(device, wide)
     return norms if order in (1, math.inf) else norms**order
 

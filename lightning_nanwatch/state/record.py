@@ -72,10 +72,15 @@ class Record:
 
     def on_the_host(self) -> "Record":
         """The same, with its batch off the accelerator until it is run again."""
-        copy = self.copy.on_the_host()
-        if copy.homes and self.batch_id is not None:
-            self.state.let_go(self.batch_id, copy.kept)
-        return dataclasses.replace(self, copy=copy, batch_id=None)
+        moved = dataclasses.replace(self, copy=self.copy.on_the_host())
+        moved.let_go_of_the_batch()
+        moved.state.let_go(id(self.copy.kept), moved.copy.kept)
+        return moved
+
+    def let_go_of_the_batch(self) -> None:
+        """Once it has run, its copy does as well."""
+        if self.batch_id is not None and self.copy.kept is not None:
+            self.state.let_go(self.batch_id, self.copy.kept)
 
     def rewind(self) -> None:
         self.state.restore()
