@@ -39,7 +39,9 @@ def summary(values, layout="contiguous", **options):
 def test_the_peak_and_the_rms_are_those_of_all_values(layout, dtype):
     exact = LAYOUTS[layout](activations(dtype)).double()
     found = summary(activations(dtype), layout)
-    assert found.peak == 77 and found == pytest.approx((77, exact.square().mean().sqrt().item(), exact.numel(), 0), rel=1e-4)
+    assert found.peak == 77 and found == pytest.approx(
+        (77, exact.square().mean().sqrt().item(), exact.numel(), 0), rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("value", [math.nan, -math.inf, torch.finfo(torch.float32).min])

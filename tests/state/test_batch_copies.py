@@ -95,7 +95,7 @@ def test_no_record_and_no_copy_outlives_its_step(spoil):
 
     class Counting(pl.Callback):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
-            if batch_idx in (2, 6):
+            if batch_idx in (4, 6):  # the first step is kept until the second has shown that it was no spike
                 self.on_validation_end()
 
         def on_validation_end(self, *args):
