@@ -6,6 +6,8 @@ The contenders take turns as in ``step_time.py``, and the repair is made within 
 """
 
 import argparse
+import time
+import types
 
 import step_time
 import torch
@@ -27,7 +29,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", type=int)
     parser.add_argument("--workload", choices=workloads.WORKLOADS, default="transformer")
+    parser.add_argument("--cpu-time", action="store_true", help="count each thread's own time, on a busy machine")
     options = parser.parse_args()
+    if options.cpu_time:
+        step_time.time = types.SimpleNamespace(perf_counter=time.thread_time)
     workloads.settle()
     workloads.Classifier = Confident
     step_time.measure(options.workload, options.steps, ["bare", "StepSkipper", *REPAIRING])

@@ -203,6 +203,19 @@ def swish_by_hand(model, x, y):
     return (h / (1 + torch.exp(-h)) - 1).square().mean()
 
 
+@needs("masked_product")
+def mask_that_is_multiplied_in(model, x, y):
+    terms = torch.log(model.body(x).abs().add(1) * y)
+    return -(terms * (y > 0)).mean()
+
+
+@needs("logsumexp")
+def likelihood_of_a_mixture(model, x, y):
+    shares = model.body(x).softmax(1)
+    densities = torch.exp(-(model.body(x) - 15 * (y == 0)).square())
+    return -(shares * densities).sum(1).log().mean()
+
+
 @needs("eps_in_float32")
 def cost_in_half(model, x, y):
     p = (model.body(x) + far(y, 15)).half().sigmoid()

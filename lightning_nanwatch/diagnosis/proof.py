@@ -88,7 +88,8 @@ def _written(seen: dict[Repair, set[Replaced]], culprit: Line) -> str | None:
     try:
         for repair, calls in seen.items():
             for call in _narrowest(calls):
-                source = sources.get(call.spot.file) or sources.setdefault(call.spot.file, Source(call.spot.file))
+                file = call.spot.file
+                source = sources.get(file) or sources.setdefault(file, Source(file, call.spot.package))
                 written = source.find(call)
                 source.edit(written.node, functools.partial(FORMS[repair.form].write, source, written, call, repair))
         return "\n".join(each.patch(culprit[1], is_culprits_file=file == culprit[0]) for file, each in sources.items())

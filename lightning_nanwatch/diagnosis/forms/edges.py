@@ -76,6 +76,16 @@ def discarded(call: Invocation, repair: Repair) -> Tensor | None:
     return _apart(call, dead, 1.5 if call.op == "acosh" else 0.5)
 
 
+def masked_product(call: Invocation, repair: Repair) -> Tensor | None:
+    """What a mask of 0 and 1 multiplies by 0 is 0, whatever it was. The call that made it passes no gradient there."""
+    if call.op != "mul":
+        return discarded(call, repair)
+    if len(call.args) != 2 or len(call.tensors) != 2:
+        return None
+    one, other = call.args
+    return call(_emptied(one, other), _emptied(other, one))
+
+
 def masked_row(call: Invocation, repair: Repair) -> Tensor | None:
     """A row of nothing but -inf has the weights 0, as it has in torch's fused attention."""
     dim = call.argument(1, "dim", "axis")
@@ -85,6 +95,15 @@ def masked_row(call: Invocation, repair: Repair) -> Tensor | None:
     result = call(call.x.masked_fill(empty, 0))
     empty = empty.reshape(result.shape) if call.op == "logsumexp" else empty
     return result.masked_fill(empty, 0 if call.op == "softmax" else -math.inf)
+
+
+def _emptied(values: Tensor, mask: Tensor) -> Tensor:
+    if not is_real(values) or mask.requires_grad or mask.is_complex() or mask.layout != torch.strided:
+        return values
+    is_mask = ((mask == 0) | (mask == 1)).all()
+    if mask.is_floating_point():  # nothing but zeros is as likely to be blank data
+        is_mask = is_mask & (mask == 1).any()
+    return torch.where(is_mask & (mask == 0) & ~values.isfinite(), 0, values) if values.dim() else values
 
 
 def _has_singular_slope(call: Invocation) -> bool:

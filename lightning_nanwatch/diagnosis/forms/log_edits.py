@@ -37,6 +37,8 @@ def _log(source: Source, node: ast.expr, *, complement: bool = False) -> str:
         return _of_tanh_squared(source, call)
     if call.op == "sum":
         return f"{_log(source, first)}.logsumexp({rest})" if rest else f"{_log(source, first)}.flatten().logsumexp(0)"
+    if call.op == "prod":
+        return f"{_log(source, first)}.sum({rest})"
     if call.op == "mean" and len(call.operands) + len(call.keywords) <= 2:
         name = source.fresh_name("logs")
         logs = f"({name} := {_bare(_log(source, first))}{'' if rest else '.flatten()'})"

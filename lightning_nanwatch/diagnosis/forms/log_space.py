@@ -28,7 +28,7 @@ MOVES = frozenset(
     | {"expand_as", "repeat", "contiguous", "clone", "detach"}
 )
 """They choose or arrange the elements of their first argument."""
-FOLLOWED = MOVES | CASTS | {"add", "sub", "mul", "div", "sum", "mean", "pow", "square"}
+FOLLOWED = MOVES | CASTS | {"add", "sub", "mul", "div", "sum", "mean", "prod", "pow", "square"}
 
 Lazy = Callable[[], Tensor | None]
 
@@ -139,7 +139,7 @@ def _derived(call: Invocation, twins: list[Twin | None]) -> Twin | None:
         func, rest, kwargs = call.func, call.args[1:], call.kwargs  # not the call, which would keep its tensor alive
         log, complement = (_lazy(lambda it: func(it, *rest, **kwargs), each) for each in (first.log, first.complement))
         return Twin(log, complement)
-    if call.op in ("sum", "mean"):
+    if call.op in ("sum", "mean", "prod"):
         return _of_sum(call, first)
     exponent = 2 if call.op == "square" else call.argument(1, "exponent")
     if call.is_reflected or not isinstance(exponent, int | float):
@@ -150,6 +150,9 @@ def _derived(call: Invocation, twins: list[Twin | None]) -> Twin | None:
 def _of_sum(call: Invocation, twin: Twin) -> Twin:
     dim, keepdim = call.argument(1, "dim", "axis"), bool(call.argument(2, "keepdim", "keepdims"))
     dims, is_mean = tuple(range(call.x.dim())) if dim is None else dim, call.op == "mean"
+
+    if call.op == "prod":
+        return Twin(_lazy(lambda logs: logs.sum(dims, keepdim), twin.log))
 
     def total(logs: Tensor) -> Tensor:
         summed = logs.logsumexp(dims, keepdim)
@@ -176,10 +179,10 @@ def _log_of_total(one: Tensor, other: Tensor) -> Tensor:
 
 
 def _log_of_constant(value: Any) -> Lazy | None:
-    """Of a positive number, or of a mask or weights that need no gradient."""
+    """Of a positive number, or of weights. Only those that need no gradient may be 0, as a mask is."""
     if isinstance(value, int | float):
         return (lambda: torch.tensor(math.log(value), dtype=torch.float64)) if value > 0 else None
-    if not isinstance(value, Tensor) or value.requires_grad or value.is_complex():
+    if not isinstance(value, Tensor) or value.is_complex():
         return None
-    weights = _unchanged(value)
-    return lambda: None if (it := weights()) is None or bool((it < 0).any()) else it.log()
+    weights, is_unfit = _unchanged(value), torch.le if value.requires_grad else torch.lt
+    return lambda: None if (it := weights()) is None or bool(is_unfit(it, 0).any()) else it.log()

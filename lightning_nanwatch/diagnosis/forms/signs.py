@@ -9,7 +9,7 @@ from lightning_nanwatch.diagnosis.graph import Value
 from lightning_nanwatch.numerics.spans import HALVES
 
 _NEVER = frozenset({"bad_data", "bad_state", "outside_torch", "constant", "empty_reduction", "ctc_lengths"})
-_TO_A_LOG = causes.MOVES | {"add", "sub", "rsub", "mul", "div", "reciprocal", "pow", "sum", "mean"}
+_TO_A_LOG = causes.MOVES | {"add", "sub", "rsub", "mul", "div", "reciprocal", "pow", "sum", "mean", "prod"}
 _SQUARES = frozenset({"pow", "mul", "linalg_vector_norm", "var", "std", "mse_loss"})
 _BACK_IN_RANGE = frozenset({"rsqrt", "sqrt", "div", "reciprocal", "log"})
 _PRODUCTS = frozenset({"mul", "div", "pow"})
@@ -64,10 +64,11 @@ def log_of(source: str, *through: str) -> Callable[[Scene], list[Match]]:
         if log is None or rounding.is_far_outside(scene.clues.origin):
             return []
         way = list(log.ancestors(_TO_A_LOG))
-        sources = [each for each in way if each.kernel == source]
+        every = [each for each in way if each.kernel in log_space.SOURCES]
+        sources = [each for each in list(filter(_is_saturated, every)) or every if each.kernel == source]
         between = [each for each in way if not set(each.ancestors(_TO_A_LOG)).isdisjoint(sources)]
         is_by_way = not through or any(each.kernel in through for each in between)
-        return [Match((log, *sources))] if sources and is_by_way else []
+        return [Match((log, *every))] if sources and is_by_way else []
 
     return sign
 
@@ -103,6 +104,16 @@ def discarded(scene: Scene) -> list[Match]:
     return [Match((scene.forward,)), *([Match((scene.forward, *products))] if products else [])]
 
 
+def masked_product(scene: Scene) -> list[Match]:
+    """The loss is NaN because a mask of 0 and 1 is multiplied in, where it was meant to select."""
+    forward = scene.forward
+    if scene.kind == "masked_value_used" and not scene.is_slope and _may_be_masked(forward):
+        return [Match((forward,))]
+    product = next(filter(_may_be_masked, scene.clues.origin.carried_by), None)
+    is_elementwise = forward.site is not None and forward.site.op in _ELEMENTWISE - {"mul"}
+    return [Match((forward, product))] if product and is_elementwise and not scene.is_hidden else []
+
+
 def lost_eps(scene: Scene) -> list[Match]:
     found = causes.lost_eps(scene.clues) if scene.kind == "eps_underflow" else None
     return _widened(found[0], scene.forward) if found else []
@@ -134,6 +145,17 @@ def _is_negligible_quotient(value: Value, hider: Value) -> bool:
     if not value.kernel.startswith("exp") or hider.kernel not in ("div", "reciprocal"):
         return False
     return hider.kernel == "reciprocal" or hider.operands[0].span.peak < (64 if value.dtype.itemsize < 4 else 1e20)
+
+
+def _is_saturated(value: Value) -> bool:
+    return value.span.worst is not None or value.span.low == 0 or value.span.peak == 1
+
+
+def _may_be_masked(product: Value) -> bool:
+    """A mask of booleans or integers is not among an operator's operands."""
+    if product.kernel != "mul" or product.phase != "forward" or product.span.worst != "nan" or product.scalars:
+        return False
+    return len(product.operands) == 1 or any((each.span.low, each.span.high) == (0, 1) for each in product.operands)
 
 
 def _is_square(value: Value) -> bool:

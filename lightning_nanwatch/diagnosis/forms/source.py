@@ -4,7 +4,9 @@ import ast
 import linecache
 import os
 import re
+import sys
 import textwrap
+import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -53,11 +55,11 @@ class Written:
 class Source:
     """One file, with the edits that have been asked for."""
 
-    def __init__(self, file: str) -> None:
+    def __init__(self, file: str, package: str | None) -> None:
         self._file, self._lines = file, linecache.getlines(file)
         self._tree, self._bytes = ast.parse("".join(self._lines)), "".join(self._lines).encode()
         self._edits: dict[ast.AST, Callable[[], str]] = {}
-        self._imports = dict(_imports_in(self._tree))
+        self._imports = dict(_modules_in(package, self._tree)) | dict(_imports_in(self._tree))
         self._needs_torch = False
 
     def find(self, replaced: Replaced) -> Written:
@@ -70,7 +72,7 @@ class Source:
             found = [each for each in found if each.op in ops] or [each for each in found if _is_call(each)]
         else:
             found = [each for each in found if each.op in ops and each.node.lineno <= line <= _last_line(each.node)]
-        if len(found) != 1:
+        if len(found) != 1 or self._has_an_unknown_receiver(found[0]):
             raise Unwritable
         return found[0]
 
@@ -158,6 +160,15 @@ class Source:
         notes = [] if is_culprits_file and first == last == line else notes
         return "\n".join([*notes, *(["import torch"] if self._needs_torch else []), textwrap.dedent(edited).rstrip()])
 
+    def _has_an_unknown_receiver(self, call: Written) -> bool:
+        """A name that this file never binds may be a module, and no tensor."""
+        receiver = call.operands[0] if isinstance(call.node, ast.Call) and not call.is_function else None
+        if not isinstance(receiver, ast.Name):
+            return False
+        nodes = list(ast.walk(self._tree))
+        bound = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+        return receiver.id not in bound | {each.arg for each in nodes if isinstance(each, ast.arg)}
+
     def _between(self, start: int, end: int, nodes: Iterable[ast.AST], instead: dict[ast.AST, str]) -> str:
         pending, found = list(nodes), []
         while pending:
@@ -186,6 +197,14 @@ class Source:
 
     def _offset(self, line: int, column: int) -> int:
         return sum(len(each.encode()) for each in self._lines[: line - 1]) + column
+
+
+def _modules_in(package: str | None, tree: ast.AST) -> Iterable[tuple[str, str]]:
+    """Those that came with a star, or from a notebook's other cells."""
+    if any(isinstance(node, ast.Name) and node.id == "torch" for node in ast.walk(tree)):
+        yield "torch", "torch"
+    names = getattr(sys.modules.get(package or ""), "__dict__", {})
+    yield from ((name, each.__name__) for name, each in names.items() if isinstance(each, types.ModuleType))
 
 
 def _imports_in(tree: ast.AST) -> Iterable[tuple[str, str]]:

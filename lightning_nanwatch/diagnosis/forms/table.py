@@ -91,5 +91,11 @@ FORMS = {
         edges.discarded,
         edits.discarded,
     ),
+    "masked_product": Form(
+        "select with the mask instead of multiplying by it, since 0 x inf is NaN",
+        signs.masked_product,
+        edges.masked_product,
+        edits.discarded,
+    ),
 }
 """They are tried in this order."""

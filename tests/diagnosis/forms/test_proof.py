@@ -210,8 +210,25 @@ def test_code_without_source_has_its_form_in_words():
     assert incident.patch is None and incident.advice.startswith("tried in a replay")
 
 
+def test_a_module_that_came_with_a_star_is_not_taken_for_a_tensor(tmp_path):
+    text = "from kit import *\ndef f(model, x, y):\n    return {}.mean()\n"
+    for name, call, patch in [
+        ("known", "torch.sqrt(model.body(x).abs() * y)", "torch.sqrt((model.body(x).abs() * y).clamp_min(1e-12))"),
+        ("unknown", "F.softmax(model.body(x).masked_fill(y == 0, -INF), 1)[:, 0]", None),
+    ]:
+        incident = diagnose(Toy(imported(tmp_path / f"{name}.py", text.format(call)).f), batches(zero_row))
+        assert incident.patch is None if name == "unknown" else incident.patch == f"return {patch}.mean()"
+
+
 def test_a_patch_imports_what_its_file_lacks(tmp_path):
     text = "def objective(model, x, y):\n    return -(model.body(x) - 200 * (y == 0)).sigmoid().log().mean()\n"
     incident = diagnose(Toy(imported(tmp_path / "bare.py", text).objective), batches(zero_row))
     mended = losses_of(imported(tmp_path / "copy.py", patched(incident)).objective, "32-true")
     assert mended[-1] < mended[0]
+
+
+@pytest.mark.parametrize(("name", "is_clear"), [("cost_in_half", True), ("power_beside_other_powers", False)])
+def test_where_python_gives_no_columns_a_patch_is_written_only_for_a_line_without_doubt(name, is_clear, monkeypatch):
+    monkeypatch.setattr("lightning_nanwatch.diagnosis.forms.trial._end_of_the_call", lambda frame: None)
+    incident = diagnose(toy(getattr(failing_formulas, name)), batches(zero_row, bad=[0], count=1))
+    assert incident.advice.startswith("tried in a replay") and (incident.patch is not None) == is_clear

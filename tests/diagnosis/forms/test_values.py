@@ -212,6 +212,14 @@ FORMULAS = {
         lambda: zero_rows() * 9,
         lambda x: torch.sinc(x / math.pi),
     ),
+    "a mask that is multiplied in": Formula(
+        "masked_product",
+        "mul",
+        lambda x: x.masked_fill(KEPT == 0, -math.inf) * KEPT,
+        normal,
+        lambda x: x * KEPT,
+    ),
+    "log of a product": Formula("logsigmoid", "log", lambda x: x.sigmoid().prod(1).log(), lambda: -large(30, 60)),
     "an eps in float16": Formula(
         "eps_in_float32", "add", lambda x: x / (x.abs().sum(1, True) + 1e-8) * x, zero_rows, dtype=torch.float16
     ),
