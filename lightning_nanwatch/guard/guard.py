@@ -20,7 +20,7 @@ from lightning_nanwatch.guard.audit import WeightAudit
 from lightning_nanwatch.guard.check import Check, Reading
 from lightning_nanwatch.guard.crew import Crew
 from lightning_nanwatch.guard.decide import Decider
-from lightning_nanwatch.guard.evaluation_check import EvaluationCheck, Values
+from lightning_nanwatch.guard.evaluation_check import BirthOf, EvaluationCheck, Values
 from lightning_nanwatch.guard.examine import Examiner
 from lightning_nanwatch.guard.flight import FlightRecorder
 from lightning_nanwatch.guard.investigate import Investigator
@@ -66,7 +66,7 @@ class Guard:
         self._recorder = Recorder(loop, self.survey, reporter)
         early = self._recorder.early_writes
         self._check = Check(loop, self.survey, early, reporter, lambda step: self.together.is_meant(step.records))
-        self._updates = UpdateWatch(loop, self.inventory, self.audit)
+        self._updates = UpdateWatch(loop, self.inventory, self.audit, self.alone.replayer)
         self.flight = FlightRecorder(loop, self.survey)
         self._examiner = Examiner(loop, self.together, self._updates, early, self.flight, reporter)
         self.search, self.root_cause = self._examiner.search, self._examiner.root_cause
@@ -408,11 +408,13 @@ class Guard:
         """For a batch of which nothing is left. Returns what is to be called after its hooks."""
         return self._attempt("undoing a step", undo.undo_of_hooks, self.loop, self.survey)
 
-    def evaluation_ended(self, stage: str, values: Callable[[], Sequence[tuple[str, Tensor]]]) -> None:
+    def evaluation_ended(
+        self, stage: str, values: Callable[[], Sequence[tuple[str, Tensor]]], birth_of: BirthOf | None = None
+    ) -> None:
         """On all ranks. ``values`` gives the epoch's."""
         check, self._evaluation = self._evaluation, EvaluationCheck(self.alone.ranks)
         found = (
-            self._attempt("checking an epoch's values", lambda: check.of_the_epoch(values()))
+            self._attempt("checking an epoch's values", lambda: check.of_the_epoch(values(), birth_of))
             if self.crew.detects
             else []
         )

@@ -13,6 +13,7 @@ from lightning_nanwatch.guard.verdicts import MOST_RETRIES, GoOn, Leeway, Retry
 from lightning_nanwatch.integrations.lightning import end_hooks, internals
 from lightning_nanwatch.integrations.lightning.loaders import Loaders
 from lightning_nanwatch.integrations.lightning.loop import TrainerLoop
+from lightning_nanwatch.integrations.lightning.metric_computes import MetricComputes
 from lightning_nanwatch.integrations.lightning.patch_table import wrap
 from lightning_nanwatch.integrations.lightning.watched import WatchedValues, is_watched, monitored_names
 from lightning_nanwatch.replay import widening
@@ -29,6 +30,7 @@ class Evaluation:
         self._loop, self._trainer, self._guard = loop, loop.trainer, guard
         self._loaders, self._is_active = loaders, is_active
         self._hook_patches = patches.enter_context(Patches())
+        self._computes = MetricComputes(loop, patches)
         self._after_hooks: Callable[[], None] | None = None
         self._with_values: set[int] = set()
         """The dataloaders of which a batch has counted in this loop."""
@@ -38,7 +40,8 @@ class Evaluation:
 
     def loop_ended(self) -> None:
         self._with_values.clear()
-        self._guard.evaluation_ended(self._stage(), self._values_of_the_epoch)
+        self._guard.evaluation_ended(self._stage(), self._values_of_the_epoch, self._computes.birth_of)
+        self._computes.forget()
 
     def _stage(self) -> str:
         return str(self._trainer.state.stage and self._trainer.state.stage.value)

@@ -65,7 +65,11 @@ class TrainerLoop(Loop):
         overrides, limit = functools.partial(internals.overrides, self.module), self.trainer.gradient_clip_val
         by_value = bool(limit) and self.trainer.gradient_clip_algorithm == "value"
         is_early = self._traits.is_manual or overrides("on_after_backward") or overrides("on_before_optimizer_step")
-        return Clipping(limit, by_value or overrides("configure_gradient_clipping"), is_early)
+        is_custom = overrides("configure_gradient_clipping")
+        return Clipping(limit, by_value or is_custom, is_early, is_custom)
+
+    def clip(self, optimizer: Optimizer) -> None:
+        internals.clip_gradients(self.trainer, optimizer)
 
     @property
     def accumulation(self) -> int:

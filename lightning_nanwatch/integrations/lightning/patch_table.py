@@ -54,6 +54,8 @@ PATCHES = {
     "trainer.strategy.test_step": "likewise",
     "trainer.strategy.predict_step": "likewise",
     "results.update_metrics": "see the values of self.log",
+    "trainer._logger_connector.epoch_end_reached": "keep the states from which metrics are computed",
+    "trainer._logger_connector.on_batch_start": "stop that, if another dataloader follows",
     # Checkpoints
     "checkpoint._save_topk_checkpoint": "rescue first, and keep the older file if the new one is refused",
     "checkpoint._save_last_checkpoint": "likewise",
