@@ -23,6 +23,11 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/counts.py tiny300
 	$(BIN)/python benchmarks/memory_and_diagnosis.py distilgpt2
 	$(BIN)/python benchmarks/long_run.py
+	$(BIN)/python benchmarks/outcomes.py
+	$(BIN)/python benchmarks/bad_records.py time
+	$(BIN)/python benchmarks/bad_records.py memory
+	$(BIN)/python benchmarks/divergence.py sgd
+	$(BIN)/python benchmarks/divergence.py adamw
 
 screenshot: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet playwright

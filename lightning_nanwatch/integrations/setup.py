@@ -6,6 +6,7 @@ from typing import Any
 from lightning_nanwatch.data.record_id import RecordId
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.policy import Policy
+from lightning_nanwatch.monitors.lookouts import post_lookouts
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.reporter import Reporter
@@ -31,4 +32,5 @@ class Setup:
         guard = Guard(self.loop, self.reporter, self.ledger, self.policy, folder)
         for join in self.joiners:
             join(guard)
+        post_lookouts(guard)
         return guard

@@ -1,0 +1,13 @@
+# For a long run that nobody watches: also go back from a divergence that stays finite, and spare W&B or MLflow.
+trainer:
+  callbacks+:
+    - class_path: lightning_nanwatch.NanWatch
+      init_args:
+        per_layer: tensorboard
+    - class_path: lightning_nanwatch.Rollback
+      init_args:
+        on_divergence: rollback
+        max_rollbacks: 5
+    - class_path: lightning_nanwatch.SampleFilter
+      init_args:
+        max_share: 0.1
