@@ -4,6 +4,7 @@ python benchmarks/bad_records.py time [batches]
 python benchmarks/bad_records.py memory [guilty records]
 """
 
+import statistics
 import sys
 import tempfile
 import time
@@ -18,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_nanwatch import NanWatch, SampleFilter
 
-BATCH, TOKENS = 64, 16
+BATCH, TOKENS = 64, 8
 
 
 class Weighted(workloads.Classifier):
@@ -30,34 +31,44 @@ class Weighted(workloads.Classifier):
         return ((losses * weights).sum(1) / weights.sum(1)).mean()
 
 
-class Clock(pl.Callback):
+class BesideABareRun(pl.Callback):
+    """After every fourth batch, it times a bare step of a twin on a clean one. So both meet the same machine."""
+
     def __init__(self):
-        self.epochs = []
+        self.twin = Weighted(workloads.transformer()[0]).to(workloads.DEVICE)
+        self.optimizer, self.ratios = self.twin.configure_optimizers(), []
+        self.batch = [each.to(workloads.DEVICE) for each in records(BATCH).tensors]
 
     def on_train_epoch_start(self, trainer, module):
-        self.began = time.process_time()
+        self.began, self.bare = time.process_time(), []
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if batch_idx % 4 == 0:
+            began = time.process_time()
+            self.optimizer.zero_grad()
+            (loss := self.twin.training_step(self.batch, 0)).backward()
+            self.optimizer.step()
+            loss.item()
+            self.bare.append(time.process_time() - began)
 
     def on_train_epoch_end(self, trainer, module):
-        self.epochs.append(time.process_time() - self.began)
+        watched = time.process_time() - self.began - sum(self.bare)
+        self.ratios.append(watched / trainer.num_training_batches / statistics.mean(self.bare))
 
 
-def epochs(batches, spoiled_with, callbacks):
-    torch.manual_seed(0)
-    count, net = batches * BATCH, workloads.transformer()[0]
-    weights = torch.ones(count, TOKENS)
-    if spoiled_with is not None:
-        weights[::50] = spoiled_with
-    data = DataLoader(TensorDataset(*torch.randint(256, (2, count, TOKENS)), weights), BATCH, shuffle=True)
-    with tempfile.TemporaryDirectory() as folder:
-        workloads.trainer([*callbacks, clock := Clock()], folder, max_epochs=2).fit(Weighted(net), data)
-    return clock.epochs
+def records(count):
+    return TensorDataset(*torch.randint(256, (2, count, TOKENS)), torch.ones(count, TOKENS))
 
 
-def times(batches=100):
-    clean = epochs(batches, None, [])
+def times(batches=300):
     for name, value in {"non-finite inputs": float("nan"), "finite inputs": 0.0}.items():
-        first, second = (ours / bare for ours, bare in zip(epochs(batches, value, [NanWatch()]), clean, strict=True))
-        print(f"{name}: {first:.2f} in the first epoch, {second:.2f} in the second")
+        torch.manual_seed(0)
+        data, clock = records(batches * BATCH), BesideABareRun()
+        data.tensors[2][::50] = value
+        with tempfile.TemporaryDirectory() as folder:
+            trainer = workloads.trainer([NanWatch(), clock], folder, max_epochs=2)
+            trainer.fit(Weighted(workloads.transformer()[0]), DataLoader(data, BATCH, shuffle=True))
+        print(f"{name}: {clock.ratios[0]:.2f} in the first epoch, {clock.ratios[1]:.2f} in the second", flush=True)
 
 
 def memory(guilty=100_000):

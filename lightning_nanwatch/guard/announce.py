@@ -62,7 +62,7 @@ class Announcer:
     def screened(self, entries: Sequence[Entry]) -> None:
         """Records that were left out for a NaN in a field that is a known culprit. No step has failed on them."""
         culprits = {
-            each.tensor: each for each in self._ledger.incidents if (each.stage, each.phase) == ("train", "input")
+            each.tensor: each for each in self._ledger.incidents if (each.stage, each.kind) == ("train", "bad_data")
         }
         for field, culprit in culprits.items():
             own = [dataclasses.replace(each, culprit=culprit.culprit) for each in entries if each.field == field]

@@ -79,9 +79,9 @@ class FlightRecorder:
         """One that is about to be applied, at the rates that it will have."""
         groups = enumerate(update.optimizer.param_groups)
         rates = {(update.index, at): float(group["lr"]) for at, group in groups if group.get("lr") is not None}
-        if not self._updates and (self._weighs_next or self._count % WEIGHING_INTERVAL == 0):
-            self.weighings.extend(filter(None, [self.weigh()]))
         self._updates.append((update, rates))
+        if len(self._updates) == 1 and (self._weighs_next or self._count % WEIGHING_INTERVAL == 0):
+            self.weighings.extend(filter(None, [self.weigh()]))
 
     def step_ended(self, records: Sequence[Record], *, passed: bool) -> Point | None:
         updates, self._updates = self._updates, []

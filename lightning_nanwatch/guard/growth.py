@@ -30,10 +30,15 @@ class Growth:
     @classmethod
     def measured(cls, loop: Loop, flight: FlightRecorder, step: int) -> "Growth | None":
         """From the last weighing before ``step``. It holds collectives."""
-        earlier = [each for each in flight.weighings if each.step <= step]
+        # A rank may have missed one, for lack of memory.
+        shared = set.intersection(*loop.ranks.gather({each.step for each in flight.weighings}))
+        weighings = {each.step: each for each in flight.weighings if each.step in shared}.values()
+        earlier, later = (
+            [each for each in weighings if each.step <= step],
+            [each for each in weighings if each.step > step],
+        )
         if not earlier or (last := flight.weigh()) is None:
             return None
-        later = [each for each in flight.weighings if each.step > step]
         before, *others = (_norms(loop, each) for each in (earlier[-1], *later, last))
         grown = next(filter(None, (_grown(before, each) for each in others)), [])
         size = sum(each.numel() for each in loop.module.parameters() if each.requires_grad)
@@ -43,8 +48,11 @@ class Growth:
     def factor(self) -> float:
         """Of the whole, or of the median parameter if that is more: an embedding may be most of the whole."""
         each = [self.now[name] / norm for name, norm in self.before.items() if norm > 0 and name in self.now]
-        whole = math.hypot(*self.now.values()) / (self.norm or math.inf)
-        return max(whole, statistics.median(each) if each else 0.0)
+        return max(self.of_the_whole, statistics.median(each) if each else 0.0)
+
+    @property
+    def of_the_whole(self) -> float:
+        return math.hypot(*self.now.values()) / self.norm if self.norm else 0.0
 
     @property
     def norm(self) -> float:

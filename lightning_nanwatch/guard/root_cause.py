@@ -14,7 +14,7 @@ from lightning_nanwatch.guard.growth import GROWN, Growth
 from lightning_nanwatch.guard.safe_rates import safe_rates
 from lightning_nanwatch.guard.verdicts import Failure, Onset
 from lightning_nanwatch.incident import Incident, listed
-from lightning_nanwatch.numerics.onset import Rise, rise_in
+from lightning_nanwatch.numerics.onset import SMOOTHING, Rise, rise_in
 from lightning_nanwatch.numerics.spans import number
 from lightning_nanwatch.replay.changes import Change
 from lightning_nanwatch.replay.loop import Loop
@@ -22,7 +22,7 @@ from lightning_nanwatch.replay.replayer import Replayer
 
 _WRECKED = 4
 """Growth that is evidence by itself, for a blow-up too sudden to show in the loss."""
-_LEAP = 2
+_NUDGED, _LEAP = 1.25, 2
 _SHRUNK = 1000
 """A spike that is this much smaller with earlier weights was the weights' doing."""
 _UNMISTAKABLE = 100
@@ -49,7 +49,7 @@ class RootCause:
         if points[-1].step == self._cleared:  # no update since the last look
             return failure
         rise = rise_in([point.loss for point in points], self._flight.first)
-        found = self._explained(failure, points, rise, needs_growth=_WRECKED if rise is None else 0)
+        found = self._explained(failure, points, rise, _growth_before_a_failure(points, rise))
         self._cleared = None if found else points[-1].step
         return found or failure
 
@@ -87,7 +87,7 @@ class RootCause:
         at = _onset_among(points, rise)
         calm_at = min(at, rise.calm_at) if rise else at
         growth = Growth.measured(self._loop, self._flight, points[at].step)
-        if growth is None or growth.factor < needs_growth:
+        if growth is None or (growth.factor if rise else growth.of_the_whole) < needs_growth:
             return None
         if math.isinf(growth.factor) and not _is_unmistakable(points, rise):  # anything may have written a NaN
             return None
@@ -157,6 +157,13 @@ class RootCause:
             incident = dataclasses.replace(incident, step=failure.incident.step)
             return dataclasses.replace(failure, incident=incident, guilt=guilt)
         return None
+
+
+def _growth_before_a_failure(points: Sequence[Point], rise: Rise | None) -> float:
+    """How much is needed. One high loss may be a hard batch."""
+    if rise is None:
+        return _WRECKED
+    return 0 if len(points) - rise.begins_at >= SMOOTHING or _is_unmistakable(points, rise) else _NUDGED
 
 
 def _is_unmistakable(points: Sequence[Point], rise: Rise | None) -> bool:

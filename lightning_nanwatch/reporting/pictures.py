@@ -27,6 +27,15 @@ class _Canvas:
     def text(self, x: float, y: float, text: str, anchor: str = "mm") -> None:
         self.draw.text((x, y), " ".join(text.split()), _INK, self.font, anchor=anchor)
 
+    def number(self, left: float, y: float, text: str) -> None:
+        """With a minus sign that survives shrinking, which the font's hyphen does not."""
+        before, minus, after = text.partition("-")
+        self.text(left, y, before, "lm")
+        if minus:
+            left += self.font.getlength(before)
+            self.draw.line((left - 1, y, left + 4, y), _INK, 2)
+            self.text(left + 6, y, after, "lm")
+
     def paste(self, colours: np.ndarray, box: tuple[int, int, int, int]) -> None:
         size = box[2] - box[0], box[3] - box[1]
         self.image.paste(Image.fromarray(colours).resize(size, Image.Resampling.NEAREST), box[:2])
@@ -53,7 +62,7 @@ def heat_map(data: HeatMap, scale: Scale) -> np.ndarray:
     canvas.paste(_colours(np.linspace(1, 0, 64)[:, None], palette), (right + 14, top, right + 28, bottom))
     for share in (0, 0.5, 1) if len(labels) > 1 else (0, 1):
         value = scale.alarming + share * (scale.calm - scale.alarming)
-        canvas.text(right + 34, top + share * (bottom - top), scale.unit.format(value), "lm")
+        canvas.number(right + 34, top + share * (bottom - top), scale.unit.format(value))
     return np.array(canvas.image)
 
 
@@ -81,10 +90,7 @@ def exponents(histograms: Mapping[str, Sequence[float]]) -> np.ndarray:
         canvas.draw.line((left, base, x_of(HIGHEST_EXPONENT), base), _INK)
     for exponent in range(LOWEST_EXPONENT, HIGHEST_EXPONENT + 1, 8):
         canvas.draw.line((x_of(exponent), bottom, x_of(exponent), bottom + 4), _INK)
-        canvas.text(x_of(exponent), bottom + 14, str(abs(exponent)))
-        if exponent < 0:  # the font's hyphen is a few faint pixels
-            end = x_of(exponent) - canvas.font.getlength(str(-exponent)) / 2 - 1
-            canvas.draw.line((end - 6, bottom + 14, end - 1, bottom + 14), _INK, 2)
+        canvas.number(x_of(exponent) - canvas.font.getlength(str(exponent)) / 2, bottom + 14, str(exponent))
     canvas.text(x_of(-8), bottom + 34, "log2 of the magnitude (height: root of the count)")
     return np.array(canvas.image)
 

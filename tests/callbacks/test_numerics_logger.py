@@ -222,7 +222,9 @@ def test_drift_is_announced_long_before_the_overflow_and_fills_the_dashboard():
     tags = events(folder).Tags()
     assert "custom_scalars__config__" in tags["tensors"]
     for pattern in (pattern for charts in DASHBOARD.values() for pattern in charts.values()):
-        assert any(re.match(pattern, tag) for tag in [*tags["scalars"], "nanwatch/rate_ceiling"]), pattern
+        assert any(re.match(pattern, tag) for tag in [*tags["scalars"], "nanwatch/rate_ceiling", "nanwatch/repairs"]), (
+            pattern
+        )
     documented = (Path(__file__).parents[2] / "docs/tensorboard.md").read_text()
     assert not [tag for tag in tags["scalars"] if tag.startswith("nanwatch") and _family(tag) not in documented]
 

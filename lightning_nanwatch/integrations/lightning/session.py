@@ -18,7 +18,6 @@ from lightning_nanwatch.integrations.lightning.patch_table import replace, wrap
 from lightning_nanwatch.integrations.lightning.sink import TrainerSink, on_the_users_row
 from lightning_nanwatch.integrations.lightning.training import Training
 from lightning_nanwatch.integrations.setup import Setup
-from lightning_nanwatch.monitors.lookouts import post_lookouts
 from lightning_nanwatch.reporting.reporter import Reporter
 
 
@@ -131,7 +130,6 @@ class Session(Setup):
             self._guard = Guard(self.loop, self.reporter, self.ledger, self.policy, folder)
             for join in self.joiners:
                 join(self._guard)
-            post_lookouts(self._guard)
             self._evaluation = Evaluation(self.loop, self._guard, self._loaders, self._patches, self._is_active)
             internals.send_to_parent(trainer, self.ledger.for_parent)
         return self._guard, self._loaders
