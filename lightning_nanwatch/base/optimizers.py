@@ -10,7 +10,10 @@ from lightning_nanwatch.base.patches import Patches
 
 
 def parameters_in(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters: list[Tensor] = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
 
 
 def gradients_in(optimizer: Optimizer) -> list[Tensor]:

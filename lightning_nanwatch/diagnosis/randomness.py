@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import random
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -49,10 +50,10 @@ class TorchRandomness:
 class Randomness:
     """The global generators of torch, NumPy and Python."""
 
-    def __init__(self, *devices: torch.device, numpy: "NumpyStates | None" = None) -> None:
+    def __init__(self, *devices: torch.device, host: "HostStates | None" = None) -> None:
         self._torch = TorchRandomness(devices)
-        self._numpy = np.random.get_state(legacy=False) if numpy is None else numpy.now()
-        self._python = random.getstate()
+        self._numpy = np.random.get_state(legacy=False) if host is None else host.of_numpy()
+        self._python = random.getstate() if host is None else host.of_python()
 
     def restore(self) -> None:
         self._torch.restore()
@@ -72,16 +73,31 @@ class Randomness:
         random.setstate(states["python"])
 
 
-class NumpyStates:
-    """NumPy copies its state word by word, in a twentieth of a small model's step. Most steps leave it as it was."""
+class HostStates:
+    """NumPy and Python copy their states word by word, which shows in a small model's step.
+
+    Most steps leave both as they were, and a look at their memory tells that.
+    """
 
     def __init__(self) -> None:
         self._generator: Any = None
         self._memory: Any = None
         self._bytes = b""
         self._state: Any = None
+        self._python, self._python_memory = random.random.__self__, None  # type: ignore[attr-defined]
+        self._python_mark: object = None
+        self._python_state: Any = None
+        if sys.implementation.name == "cpython":  # where an id is an address
+            begins, ends = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+            self._python_memory = (ctypes.c_char * (ends - begins)).from_address(id(self._python) + begins)
 
-    def now(self) -> Any:
+    def of_python(self) -> Any:
+        mark = None if self._python_memory is None else (self._python_memory.raw, self._python.gauss_next)
+        if mark is None or mark != self._python_mark:
+            self._python_mark, self._python_state = mark, random.getstate()
+        return self._python_state
+
+    def of_numpy(self) -> Any:
         generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if generator is not self._generator:
             self._generator, self._memory, self._state = generator, None, None

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,8 +30,7 @@ from lightning_nanwatch.state.survey import Survey
 _SUMS = ("gradients", "buffers", "loss", "last update", "scale", "overflow")
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     loss: float | None
     norm: float
     update: Update | None
@@ -70,7 +69,7 @@ class Check:
         is_unscaled = scaler is not None and bool(torch_internals.overflow_flags(scaler, optimizer))
         if is_unscaled and "overflow" not in suspects:
             torch_internals.tell_scaler(scaler, optimizer, overflow=read["overflow"] > 0)
-        if suspects & {"gradients", "buffers", "loss"}:
+        if suspects and suspects & {"gradients", "buffers", "loss"}:
             # A hook can spoil the gradients after the scaler has looked at them.
             skipping = None if is_unscaled and not read["overflow"] > 0 else scaler
             fault = self._fault_or_unchecked(step, optimizer, skipping, gradients)
@@ -83,7 +82,8 @@ class Check:
                 read["scale"] if scaler is not None and torch_internals.scale_on_device(scaler) is not None else None
             )
             scaled_by = 1.0 if is_unscaled else scale or 1.0
-            index = next((at for at, each in enumerate(self._loop.optimizers) if each is optimizer), 0)
+            optimizers = self._loop.optimizers
+            index = optimizers.index(optimizer) if optimizer in optimizers else 0
             update = Update(optimizer, index, step.records[-1].place, loss, norm / scaled_by, scale, scaled_by)
         return Reading(loss, norm, update, fault, "last update" in suspects)
 

@@ -28,6 +28,7 @@ class Crew:
         self._reporter, self._warns = reporter, policy is not None and policy.on_incident == "warn"
         self._listeners: list[Listener] = []
         self._hearers: dict[str, list[Listener]] = {}
+        self._calls: dict[str, dict[Callable[..., None], Listener]] = {}
 
     @property
     def holds_schedulers(self) -> bool:
@@ -36,6 +37,7 @@ class Crew:
     def add(self, listener: Listener, *, first: bool = False) -> None:
         self._listeners.insert(0 if first else len(self._listeners), listener)
         self._hearers.clear()
+        self._calls.clear()
         if isinstance(listener, Remedy):
             self.remedies.append(listener)
             if listener.rung is not None:
@@ -48,11 +50,13 @@ class Crew:
 
     def tell(self, event: str, *args: Any, **kwargs: Any) -> None:
         """``event`` is a method of ``Listener``."""
-        for listener in self._hearers.get(event) or self._overriding(event, Listener):
+        if event not in self._calls:
+            self._calls[event] = {getattr(each, event): each for each in self._overriding(event, Listener)}
+        for call in (calls := self._calls[event]):
             try:
-                getattr(listener, event)(*args, **kwargs)
+                call(*args, **kwargs)
             except Exception as error:
-                self._reporter.failed(type(listener).__name__, error)
+                self._reporter.failed(type(calls[call]).__name__, error)
 
     def wants_norms(self) -> bool:
         return any(listener.wants_norms() for listener in self._listeners)

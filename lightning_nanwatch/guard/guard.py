@@ -45,7 +45,7 @@ from lightning_nanwatch.state.soundness import Soundness
 from lightning_nanwatch.state.survey import Survey
 
 _LONGEST_MANUAL_STEP = 256
-_GO_ON = GoOn()
+_GO_ON, _PASSED = GoOn(), Verdict()
 
 
 class Guard:
@@ -133,8 +133,8 @@ class Guard:
             watch = self._updates.checked
             self._attempt("checking the weights", watch, optimizer, step.records[-1].place, reading.doubts_last_update)
         verdict = self._judge(step, reading, optimizer)
-        step.losses, step.verdict = [], step.verdict.then(verdict)
-        self._update = reading.update if verdict.passed else None
+        step.losses, step.verdict = [], step.verdict if verdict is _PASSED else step.verdict.then(verdict)
+        self._update = reading.update if verdict is _PASSED else None
         if self._update is not None and self.crew.detects:
             self._attempt("recording a step", self.flight.saw, self._update)
         return verdict, reading
@@ -160,7 +160,7 @@ class Guard:
             self.crew.tell("before_update", update)
         if fault is None:
             spike = self.crew.objection(update, self.loop) if update is not None and can_drop else None
-            return Verdict(spike, drop=spike is not None)
+            return _PASSED if spike is None else Verdict(spike, drop=True)
         if not self.crew.detects:
             return Verdict(is_unwatched=True)
         if fault.scaler_state is not None:

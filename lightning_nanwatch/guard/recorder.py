@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, Optimizer
 
-from lightning_nanwatch.diagnosis.randomness import NumpyStates, Randomness
+from lightning_nanwatch.diagnosis.randomness import HostStates, Randomness
 from lightning_nanwatch.guard.open_step import OpenStep
 from lightning_nanwatch.guard.policy import is_sampled
 from lightning_nanwatch.replay.loop import Loop
@@ -29,7 +29,7 @@ class Recorder:
         self._loop, self._survey, self._attempt = loop, survey, reporter.attempt
         self._sees_weights = not loop.traits.keeps_weights and not loop.traits.shards_the_model
         self._copier = BatchCopier()
-        self._numpy, self._devices = NumpyStates(), [loop.ranks.device]
+        self._host, self._devices = HostStates(), [loop.ranks.device]
         self._steps = 0
 
     def open(self, retries: int = 0) -> OpenStep:
@@ -86,7 +86,7 @@ class Recorder:
             place,
             copy or BatchCopy(None),
             rest,
-            Randomness(*self._devices, numpy=self._numpy),
+            Randomness(*self._devices, host=self._host),
             state or UndoPoint([], None),
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),

@@ -23,7 +23,7 @@ from lightning_nanwatch.state.survey import Survey
 _MOST_WAITING = 1000
 
 
-@dataclass
+@dataclass(slots=True)
 class _Measurement:
     """Of one update. The tensors are this rank's partial norms, and ``None`` if it failed to get them."""
 

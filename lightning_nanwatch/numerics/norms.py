@@ -30,8 +30,8 @@ class SumOfSquares:
         It is finite only if every element is. It also overflows on elements beyond 1e19, so confirm before blaming.
         A DTensor's shard is weighted so that the mean over the ranks is the whole tensor's sum.
         """
-        if torch.is_grad_enabled() and tensors and tensors[0].requires_grad:
-            with torch.no_grad():
+        if tensors and tensors[0].requires_grad and torch.is_grad_enabled():
+            with torch.set_grad_enabled(False):
                 return self(tensors)
         if layout := self._layouts.get(len(tensors)):
             try:
@@ -64,14 +64,14 @@ class _Layout:
     def sums(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         sums = []
         if self._loose or self._joined:
-            small = [tensors[index] for index in self._loose]
+            small = list(map(tensors.__getitem__, self._loose))
             for group in self._joined:
-                small.append(torch.cat([tensors[index] for index in group]))
+                small.append(torch.cat(list(map(tensors.__getitem__, group))))
             sums.append(_dot(torch_internals.concatenated(small)))
         for index in self._dotted:
             sums.append(_dot(tensors[index].view(-1)))
         for group in self._fused:
-            sums.append(_squares([tensors[index] for index in group]))
+            sums.append(_squares(list(map(tensors.__getitem__, group))))
         if self._unusual:
             sums += _unusual_sums([tensors[index] for index in self._unusual])
         return sums

@@ -17,6 +17,8 @@ def read(sums: Mapping[str, Tensor], ranks: Ranks) -> dict[str, float]:
 
 def suspicious(read: Mapping[str, float]) -> set[str]:
     """A sum overflows on finite values too, so a non-finite one is not yet a symptom."""
+    if math.isfinite(sum(read.values())):
+        return set()
     return {name for name, value in read.items() if not math.isfinite(value)}
 
 

@@ -94,7 +94,7 @@ class BatchCopier:
     def copy(self, batch: Any, room: int) -> BatchCopy:
         if type(batch) in (tuple, list) and (size := _bytes_if_simple(batch)) is not None:
             self._last = {}
-            return BatchCopy(type(batch)([each.clone() for each in batch]), size)
+            return BatchCopy(type(batch)(map(Tensor.clone, batch)), size)
         seen, borrowed, copied, over = {}, [], 0, False
 
         def shares(value: Any) -> bool:

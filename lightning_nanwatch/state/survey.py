@@ -34,6 +34,8 @@ class Survey:
         self._slots: list[tuple[str, dict[str, Any], str, bool]] = []
         self._buffers: list[tuple[str, dict[str, Any], str]] = []
         self._trial_bytes, self._on_trial = 0, False
+        self._root_looks: object = None
+        self._root_keys: list[str] = []
 
     def renew(self) -> None:
         """Walk the model. The next undo point also copies large tensors on trial."""
@@ -68,7 +70,10 @@ class Survey:
         for name, table, key, always_whole in self._slots:
             point.add(name, table.get(key), whole=whole or always_whole)
         own = vars(self._root)  # people add attributes to it at any time
-        for key in _mutable_attributes(own):
+        if (looks := (list(own), list(map(type, own.values())))) != self._root_looks:
+            tuples = [key for key, value in own.items() if isinstance(value, tuple)]
+            self._root_looks, self._root_keys = looks, list(dict.fromkeys(_mutable_attributes(own) + tuples))
+        for key in self._root_keys:
             point.add(key, own[key], whole=whole)
         point.seal()
         self._trial_bytes = 0

@@ -1,6 +1,7 @@
 """A step's batches are copied within a limit, and are let go when it ends."""
 
 import gc
+import random
 
 import lightning.pytorch as pl
 import numpy as np
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from kit import BAD, NAN, Toy, assert_same, batches, fit, put
 
 from lightning_nanwatch import NanWatch
+from lightning_nanwatch.diagnosis.randomness import HostStates, Randomness
 from lightning_nanwatch.state.batch_copies import MOST_BYTES, BatchCopier
 from lightning_nanwatch.state.record import Record
 
@@ -108,3 +110,16 @@ def test_no_record_and_no_copy_outlives_its_step(spoil):
     before = sum(type(each) is Record for each in gc.get_objects())
     fit(WithExtras(), data, NanWatch(), Counting(), validation=data, accumulate_grad_batches=2)
     assert alive == [(0, 0)] * 3
+
+
+def test_each_record_has_the_random_state_of_its_own_moment():
+    """One that has not changed is not copied again. A cached normal number changes it without a new draw."""
+    host = HostStates()
+    draws = [random.random, np.random.rand, *[np.random.randn] * 2, *[lambda: random.gauss(0, 1)] * 2, lambda: None]
+    for draw in [*draws, lambda: np.random.seed(3), lambda: random.seed(3)]:
+        draw()
+        kept = Randomness(host=host)
+        expected = [each() for each in draws]
+        kept.restore()
+        assert [each() for each in draws] == expected
+        kept.restore()

@@ -3,8 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,9 +23,10 @@ from lightning_nanwatch.integrations.lightning.updates import Updates, eager
 from lightning_nanwatch.state.record import Place, Portion
 from lightning_nanwatch.state.undo_point import UndoPoint
 
+_GO_ON = GoOn()
 
-@dataclass(frozen=True)
-class Ran:
+
+class Ran(NamedTuple):
     """One batch, after it has run."""
 
     batch: Any
@@ -43,6 +43,7 @@ class Training:
         self._patches, self._is_active = patches, is_active
         self._batch_patches, self._hook_patches = Patches(), patches.enter_context(Patches())
         self._go_on, self._is_weightless, self._has_raised = GoOn(), False, False
+        self._has_hook_patches = False
         self._rates: UndoPoint | None = None
         trainer = self._trainer
         self._updates: Updates | EngineUpdates
@@ -74,7 +75,7 @@ class Training:
 
     def _batch(self, run: Callable[..., Any], *args: Any) -> Any:
         """The last argument holds those of ``training_step``, by name."""
-        self._go_on = GoOn()
+        self._go_on = _GO_ON
         if not self._is_active():
             return run(*args)
         trainer, (batch, *rest) = self._trainer, args[-1].values()
@@ -90,6 +91,7 @@ class Training:
             ran = retry.take_again(trainer, ran.outcome, run_batch, self._rates)
         self._go_on = self.obey(ran.outcome)
         if ran.has_raised or ran.batch is not batch:
+            self._has_hook_patches = True
             without_output = self._guard.reporter if ran.has_raised else None
             end_hooks.hand_over(self._hook_patches, trainer, "on_train_batch_end", ran.batch, without_output)
         return ran.output
@@ -186,7 +188,9 @@ class Training:
 
     def _batch_end(self, batch_end: Callable[[], None]) -> None:
         if self._trainer.training and self._is_active():
-            self._hook_patches.close()
+            if self._has_hook_patches:
+                self._has_hook_patches = False
+                self._hook_patches.close()
             if self._go_on.after_hooks is not None:
                 self._guard.reporter.attempt("undoing a step", self._go_on.after_hooks)
                 internals.clear_step_values(self._trainer)
