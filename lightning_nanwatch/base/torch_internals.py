@@ -139,6 +139,8 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 def parts_of(tensor: Tensor) -> list[Tensor]:
     """The tensors in whose memory this rank keeps ``tensor``: itself, its shard, or its codes and scales."""
+    if type(tensor) is Tensor:
+        return [tensor]
     tensor = local(tensor)
     if not is_wrapper(tensor):
         return [tensor]

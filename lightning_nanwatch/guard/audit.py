@@ -66,13 +66,13 @@ class WeightAudit:
 
     def newly_spoiled_state(self, optimizer: Optimizer) -> list[str]:
         """The parameters whose optimizer state has become non-finite."""
+        if not sums.any_suspicious([each for *_, each in self._inventory.moments()], self._ranks):
+            return []
         state = {
             name: list(bad_updates.moments(optimizer, parameter).values())
             for name, parameter in self._inventory.parameters().items()
             if name not in self._spoiled_state and name not in self._counts
         }
-        if not sums.any_suspicious([each for moments in state.values() for each in moments], self._ranks):
-            return []
         found = list(self._count(state))
         self._spoiled_state.update(found)
         return found

@@ -104,7 +104,8 @@ class Shelf(Listener):
         """At the start of a step, the schedulers and any weight averaging have finished with the last."""
         if self._steps >= self._due_at and self._has_passed:
             self._due_at = self._steps + (self._every_n_steps or interval_after(self._steps))
-            self._ranks.together(self._take)
+            with self._inventory.standing_still():
+                self._ranks.together(self._take)
 
     def before_update(self, update: Update) -> None:
         if update.loss is None or not update.finite or update.index:

@@ -90,5 +90,7 @@ def _checksums(tensor: Tensor) -> list[Tensor]:
 
 
 def _memory_of(tensor: Tensor) -> list[Tensor]:
+    if type(tensor) is Tensor or type(tensor) is nn.Parameter:
+        return [tensor.detach()]
     with torch_internals.no_function_modes():  # a 4-bit parameter's own ``to`` would quantise it again
         return [each.detach() for each in torch_internals.parts_of(tensor)]

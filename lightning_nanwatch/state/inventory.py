@@ -1,8 +1,11 @@
 """Where a run keeps what it has learnt: the model, the optimizers, and averages of the weights wherever they are."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import filterfalse
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +20,21 @@ _NOT_STATE = ("state", "param_groups", "defaults", "_all_state_dicts")
 MACHINERY = {"lightning", "pytorch_lightning", "lightning_nanwatch", "torch", "logging"}
 """Through objects of these packages, a search would reach the whole process. An engine's adapter adds its own."""
 _HOLDER_DEPTH = 3
+_ATOMS = frozenset({bool, int, float, str, type(None)})
+
+T = TypeVar("T")
+
+
+def _once_while_still(method: Callable[["Inventory"], T]) -> Callable[["Inventory"], T]:
+    @functools.wraps(method)
+    def remembering(self: "Inventory") -> T:
+        if self._known is None:
+            return method(self)
+        if method not in self._known:
+            self._known[method] = method(self)
+        return self._known[method]
+
+    return remembering
 
 
 class Inventory:
@@ -31,10 +49,21 @@ class Inventory:
         """``keepers`` gives the objects beside the model that may keep an average of it, by name."""
         self.module, self._optimizers, self._keepers = module, optimizers, keepers
         self._shards: dict[str, Tensor] | None = None
+        self._known: dict[object, Any] | None = None
         if sharded:
             self.reshard()
             self._shards = dict(module.named_parameters())
 
+    @contextlib.contextmanager
+    def standing_still(self) -> Iterator[None]:
+        """While nothing changes, each walk is made once. In a model of many modules, one costs as much as a step."""
+        self._known = {}
+        try:
+            yield
+        finally:
+            self._known = None
+
+    @_once_while_still
     def parameters(self) -> dict[str, Tensor]:
         """After a pass without gradients, a sharded model shows gathered weights, whose memory it frees later."""
         return dict(self.module.named_parameters() if self._shards is None else self._shards)
@@ -45,6 +74,7 @@ class Inventory:
             if any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__):
                 module.reshard()  # type: ignore[operator]
 
+    @_once_while_still
     def model_tensors(self) -> dict[str, Tensor]:
         named = (*self.parameters().items(), *self.module.named_buffers())
         return {name: each for name, each in named if not nn.parameter.is_lazy(each)}
@@ -54,17 +84,23 @@ class Inventory:
         members = [member for optimizer in self._optimizers() for member in family(optimizer)]
         return list({id(member.state): member for member in reversed(members)}.values())[::-1]
 
-    def moments(self) -> Iterator[tuple[str, str | None, Tensor]]:
+    @_once_while_still
+    def moments(self) -> list[tuple[str, str | None, Tensor]]:
         """Each tensor of the optimizers' state, after its name and that of its parameter if it has one."""
-        names = {id(parameter): name for name, parameter in self.parameters().items()}
+        names, found = {id(parameter): name for name, parameter in self.parameters().items()}, []
         for optimizer in self.optimizers():
             for key, state in optimizer.state.items():
                 owner = names.get(id(key))
                 label = owner or (repr(key) if isinstance(key, str | int) else "a parameter")
-                for path, leaf in leaves_in(state, f"{type(optimizer).__name__}.state[{label}]", most=None):
-                    if isinstance(leaf, Tensor):
-                        yield path, owner, leaf
+                path = f"{type(optimizer).__name__}.state[{label}]"
+                if type(state) is dict and all(type(at) is str and type(each) is Tensor for at, each in state.items()):
+                    found += [(f'{path}["{key}"]', owner, each) for key, each in state.items()]
+                else:
+                    leaves = leaves_in(state, path, most=None)
+                    found += [(name, owner, leaf) for name, leaf in leaves if isinstance(leaf, Tensor)]
+        return found
 
+    @_once_while_still
     def owners(self) -> dict[str, dict[str, Any]]:
         """The attribute tables in which an average may be kept, by the prefix of its name."""
         tables = {f"{path}.".lstrip("."): vars(module) for path, module in self.module.named_modules()}
@@ -73,14 +109,17 @@ class Inventory:
 
     def holders(self) -> dict[str, dict[str, Any]]:
         """The tables of ``owners``, and those of the plain objects in them, to which an average is often left."""
-        found = self.owners()
+        found = dict(self.owners())
         level = dict(found)
         for _ in range(_HOLDER_DEPTH):
-            values = ((f"{prefix}{key}.", value) for prefix, table in level.items() for key, value in table.items())
+            values = (
+                (f"{prefix}{key}.", value) for prefix, table in level.items() for key, value in _own_entries(table)
+            )
             level = {prefix: vars(value) for prefix, value in values if _is_plain_object(value)}
             found |= level
         return found
 
+    @_once_while_still
     def averages(self) -> dict[str, Tensor]:
         """Copies of the weights outside the model's own tables, as models or as plain tensors."""
         own = self.model_tensors()
@@ -89,8 +128,8 @@ class Inventory:
         inside = set(map(id, self.module.modules()))
         taken = {_address(each) for each in (*own.values(), *(tensor for *_, tensor in self.moments()))}
         for prefix, table in self.owners().items():
-            for key, value in table.items():
-                if key not in torch_internals.MODULE_BOOKKEEPING and key not in _NOT_STATE:
+            for key, value in _own_entries(table):
+                if key not in _NOT_STATE:
                     leaves = list(leaves_in(value, prefix + key, stop_at=_is_machinery))
                     found |= _of_other_models(leaves, inside)
                     found |= shapes.like_weights({name: each for name, each in leaves if isinstance(each, Tensor)})
@@ -115,6 +154,12 @@ class Shapes:
         if not any(each.numel() > 1 and tuple(each.shape) in self._telling for each in floats):
             return {}
         return {name: each for name, each in plain.items() if tuple(each.shape) in self._all}
+
+
+def _own_entries(table: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Those that may hold something, and are not what torch keeps in every module."""
+    keys = filterfalse(torch_internals.MODULE_BOOKKEEPING.__contains__, table)
+    return [(key, table[key]) for key in keys if type(table[key]) not in _ATOMS]
 
 
 def _of_other_models(leaves: list[tuple[str, Any]], inside: set[int]) -> dict[str, Tensor]:

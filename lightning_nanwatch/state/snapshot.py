@@ -19,6 +19,7 @@ from lightning_nanwatch.state.inventory import Inventory
 from lightning_nanwatch.state.undo_point import UndoPoint
 
 _KEPT_SETTINGS = ("params", "eps")  # eps is the tuner's, whose reasons a rollback does not remove
+_TORCHS_OWN = torch_internals.MODULE_BOOKKEEPING
 _ABSENT = object()
 
 
@@ -71,7 +72,7 @@ class Snapshot:
         self._counters = [(each, copy.deepcopy(each.state_dict())) for each in counters]
         holders = inventory.holders()
         self._unfilled = {
-            prefix: {key: copy.copy(value) for key, value in table.items() if _is_unfilled(value)}
+            prefix: {key: copy.copy(table[key]) for key in table.keys() - _TORCHS_OWN if _is_unfilled(table[key])}
             for prefix, table in holders.items()
         }
         self._attribute_names = {prefix: set(table) for prefix, table in holders.items()}
