@@ -20,6 +20,13 @@ def free_bytes(device: torch.device) -> int:
     return free_host_bytes()
 
 
+def has_room_beside_a_step(device: torch.device, size: int) -> bool:
+    """Whether the device is known to hold that much more than it ever has, twice over."""
+    if device.type != "cuda":
+        return False
+    return free_bytes(device) > torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device) + 2 * size
+
+
 def free_host_bytes(root: Path = Path("/")) -> int:
     """The least of what the machine has available and what each cgroup above this process has left."""
     available = _entry(root / "proc/meminfo", "MemAvailable:")

@@ -4,18 +4,55 @@ import contextlib
 import inspect
 import math
 import operator
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 """The attributes that every module has, which are torch's and not the user's."""
 _VERSION = operator.attrgetter("_version")
+
+
+class DispatchMode(TorchDispatchMode):
+    """Override ``operate``. It is given plain tensors, and a higher-order operator as one kernel."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            func = _AsKernel(func)
+        elif any(map(_unwraps_itself, types)):
+            return NotImplemented  # the operators on what is inside come back here
+        return self.operate(func, args, kwargs or {})
+
+    def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class _AsKernel:
+    """``flex_attention`` or ``cond``, with the attributes of an operator that writes to nothing."""
+
+    namespace, is_view, tags = "higher_order", False, ()
+
+    def __init__(self, operator: Any) -> None:
+        self._operator, name = operator, operator.name()
+        self.overloadpacket = types.SimpleNamespace(__name__=name)
+        self._schema = types.SimpleNamespace(name=name, arguments=[], is_mutable=False)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Torch refuses to run some of them under any mode, and the one below would only hand it on.
+        with _disable_current_modes():
+            return self._operator(*args, **kwargs)
+
+
+def _unwraps_itself(cls: type) -> bool:
+    """A sharded tensor, the result of a collective, or another library's wrapper, such as a quantised weight."""
+    return cls.__name__ in ("DTensor", "AsyncCollectiveTensor") or cls.__module__.partition(".")[0] != "torch"
 
 
 def flatten(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
@@ -44,14 +81,11 @@ def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iter
     elif "batch_norm" in func._schema.name and "backward" not in func._schema.name:
         # These schemas do not declare that the running statistics change.
         names = ["running_mean", "running_var"] if named_arguments(func, args, kwargs).get("training", True) else []
+    elif func._schema.name == "aten::_cudnn_rnn":
+        names = ["dropout_state"]
     for name in names:
         value = named_arguments(func, args, kwargs).get(name)
         yield from (item for item in (value if isinstance(value, list | tuple) else [value]) if torch.is_tensor(item))
-
-
-def has_wrapper(types: Any) -> bool:
-    """Whether a dispatch mode was given a tensor that stands for others: sharded, or the result of a collective."""
-    return any(each.__name__ in ("DTensor", "AsyncCollectiveTensor") for each in types)
 
 
 def is_faking() -> bool:

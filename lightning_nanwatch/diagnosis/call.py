@@ -77,7 +77,7 @@ class Call:
             with self._randomness.revisited() if self._randomness else contextlib.nullcontext():
                 returned = self.func(*args, **kwargs)
             return self.results(returned, list(torch_internals.written_by(self.func, args, kwargs)))
-        except (RuntimeError, IndexError, ValueError):
+        except Exception:  # a custom operator refuses a dtype in any way that it likes
             return None
 
 

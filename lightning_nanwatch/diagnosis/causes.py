@@ -10,6 +10,7 @@ from lightning_nanwatch.diagnosis import rounding
 from lightning_nanwatch.diagnosis.evidence import SPREADS, has_word, so_many
 from lightning_nanwatch.diagnosis.graph import Evidence, Origin, Value
 from lightning_nanwatch.diagnosis.origins import PRODUCTS
+from lightning_nanwatch.diagnosis.unseen_kernels import CUSTOM_KERNEL
 from lightning_nanwatch.numerics.spans import dtype_name, number
 
 MOVES = frozenset({"to_copy", "clone", "copy", "index", "index_select", "gather", "masked_select", "unsafe_view"})
@@ -175,6 +176,13 @@ def outside_tensor(
 def _outside_torch(clues: Clues) -> Explanation | None:
     if clues.value.kernel not in ("", "lift_fresh") or clues.origin.meant:
         return None
+    if clues.value.site and clues.value.site.op == CUSTOM_KERNEL:
+        return Explanation(
+            "outside_torch",
+            f"no torch operator wrote the {clues.evidence.worst} into the tensor that this line allocates, and no other "
+            "tensor of that code held a fault",
+            "check the kernel that fills it, and that it writes every element: torch.empty leaves arbitrary bits",
+        )
     reader = f", and {clues.value.site} was the first to read it" if clues.value.site else ""
     return Explanation(
         "outside_torch",

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_nanwatch.diagnosis.call import Call
 from lightning_nanwatch.diagnosis.graph import Evidence
+from lightning_nanwatch.numerics.norms import widest_float
 from lightning_nanwatch.numerics.spans import real_values, span_where
 
 SOFTMAXES = frozenset({"softmax", "log_softmax", "masked_softmax"})
@@ -77,9 +78,15 @@ def _exact(call: Call, position: int, dtype: torch.dtype, born: Tensor) -> float
 
 
 def _widened_peak(call: Call, position: int, dtype: torch.dtype, born: Tensor) -> float | None:
+    if call.func.namespace != "aten" and not born.is_cpu:
+        return None  # a custom kernel that does not check its dtypes would read out of bounds
     for wider in (torch.float32, torch.float64) if dtype.itemsize < 4 else (torch.float64,):
+        if wider.itemsize > widest_float(born.device).itemsize:
+            born = born.cpu()
 
-        def widen(_: int, leaf: Any, wider: torch.dtype = wider) -> Any:
+        def widen(_: int, leaf: Any, wider: torch.dtype = wider, on_host: bool = born.is_cpu) -> Any:
+            if on_host and isinstance(leaf, Tensor | torch.device):
+                leaf = leaf.cpu() if isinstance(leaf, Tensor) else torch.device("cpu")
             if isinstance(leaf, Tensor) and leaf.is_floating_point():
                 return leaf.to(wider)
             return wider if isinstance(leaf, torch.dtype) and leaf.is_floating_point else leaf

@@ -12,6 +12,7 @@ from lightning_nanwatch.diagnosis.outside import owner_of
 from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.diagnosis.sites import Site
 from lightning_nanwatch.diagnosis.tracer import Tracer
+from lightning_nanwatch.diagnosis.unseen_kernels import CUSTOM_KERNEL
 from lightning_nanwatch.incident import Incident, listed
 
 
@@ -33,7 +34,7 @@ class Finding:
             return dataclasses.replace(blank, cause=reason)
         end = f"gradient of {symptom.name}" if symptom.kind == "gradient" else symptom.name
         is_state = value.phase in ("parameter", "buffer")
-        site = value.site if value.kernel else None
+        site = value.site if value.kernel or value.site and value.site.op == CUSTOM_KERNEL else None
         if not value.kernel and self._hidden and self._returns:
             site = self._returns.site
         via = ["a collective"] if self._sent else []

@@ -40,10 +40,7 @@ class _Healer(Tracer):
     def found(self, tensor: Tensor) -> None:
         pass
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch_internals.has_wrapper(types):
-            return NotImplemented
+    def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._paused or func.is_view or torch_internals.kernel_name(func).startswith(_UNWRITTEN):
             return func(*args, **kwargs)
         written = list(torch_internals.written_by(func, args, kwargs))

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_nanwatch.base import torch_internals
 
 
-class Journal(torch_internals.TorchDispatchMode):
+class Journal(torch_internals.DispatchMode):
     """Copies on write, so that weights which the step only reads are never copied."""
 
     def __init__(self, only: set[int] | None = None) -> None:
@@ -26,10 +26,7 @@ class Journal(torch_internals.TorchDispatchMode):
         """Those of the older storages that were written."""
         return {key[0] for key in self._saved}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch_internals.has_wrapper(types):
-            return NotImplemented
+    def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch_internals.is_faking():
             return func(*args, **kwargs)
         written = list(torch_internals.written_by(func, args, kwargs))
@@ -60,7 +57,9 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
 
 
 def _is_plain(value: object) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested and not value.is_meta
+    if not isinstance(value, Tensor) or torch_internals.is_wrapper(value):
+        return False
+    return value.layout == torch.strided and not value.is_nested and not value.is_meta
 
 
 def _shares(result: Tensor, argument: Any) -> bool:

@@ -20,12 +20,14 @@ from lightning_nanwatch.diagnosis.origins import Origins
 from lightning_nanwatch.diagnosis.outside import Outside, batch_size_of, named_tensors
 from lightning_nanwatch.diagnosis.provenance import Provenance
 from lightning_nanwatch.diagnosis.sites import Locator, Site, Spelling, users_frame
+from lightning_nanwatch.diagnosis.unseen_kernels import CUSTOM_KERNEL, Allocation, Allocations, tensors_at_hand
 from lightning_nanwatch.numerics.spans import Span, real_values, span_of, worst_of
 
 _NO_VALUES = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize", "set"})
+_ALLOCATIONS = _NO_VALUES - {"resize", "set"} | {"zeros", "zeros_like", "new_zeros"}
 
 
-class Tracer(torch_internals.TorchDispatchMode):
+class Tracer(torch_internals.DispatchMode):
     """An ``Observer``. After the replay, ``culprit()`` is the origin of the symptom."""
 
     def __init__(
@@ -54,6 +56,7 @@ class Tracer(torch_internals.TorchDispatchMode):
         self._provenance = Provenance()
         self._outside = Outside([])
         self._forward: dict[int, Value | None] = {}
+        self._allocations = Allocations()
         self._done = False
         self._received: set[Value] = set()
         self._number_read: Taint | None = None
@@ -131,16 +134,20 @@ class Tracer(torch_internals.TorchDispatchMode):
                 for values, own in zip(floats, labels, strict=True):
                     self._provenance.write(values, value, own, measured=False)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch_internals.has_wrapper(types):
-            return NotImplemented
+    def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._paused or self.failure or torch_internals.is_faking() or "c10d" in func.namespace:
             return func(*args, **kwargs)
         if torch_internals.is_composite(func):
             with self:
                 return torch_internals.run_composite(func, args, kwargs)
         kernel = torch_internals.kernel_name(func)
+        returned = self._traced(func, kernel, args, kwargs)
+        if kernel in _ALLOCATIONS:
+            with self._own_work():
+                self._note_allocation(returned)
+        return returned
+
+    def _traced(self, func: Any, kernel: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kernel in _NO_VALUES or func.is_view and kernel != "lift_fresh":
             self._forward.setdefault(torch_internals.newest_node_number(), None)
             return func(*args, **kwargs)
@@ -201,6 +208,31 @@ class Tracer(torch_internals.TorchDispatchMode):
         if floats and phase == "forward":
             self.origins.passed(value, shown=origins & shown, hidden=origins - shown)
 
+    def _note_allocation(self, result: Tensor) -> None:
+        if (values := real_values(result)) is None or not (at_hand := tensors_at_hand()):
+            return
+        floats = [each for each in map(real_values, at_hand) if each is not None and each.numel()]
+        # An earlier result of the same kernel has not been written yet.
+        known = [each for each in floats if self._provenance.maker(each) or self._outside.find(each)]
+        site = self._locator.here(CUSTOM_KERNEL, "")
+        read = [(each, *self._read(each, each, site, recheck=False)) for each in known]
+        origins = [blame.origins_in(labels, each) for each, _, labels in read if labels is not None]
+        phase, derivative_of, site = self._place(site)
+        operands = tuple(operand for _, operand, _ in read)
+        self._allocations[values.untyped_storage()] = Allocation(
+            site, phase, derivative_of, operands, frozenset().union(*origins)
+        )
+
+    def _written_unseen(self, allocation: Allocation, values: Tensor, span: Span) -> tuple[Value, Labels | None]:
+        """A kernel that was given a fault passes it on. One that was given none, or only masks, has made its own."""
+        maker = Value(allocation.phase, self._batch, values.dtype, span, "", allocation.site, None, allocation.operands)
+        maker.derivative_of, maker.number = allocation.derivative_of, self._calls
+        faults = [number for number in self.origins.by_guilt(allocation.origins) if not self.origins[number].meant]
+        if not faults:
+            return maker, None
+        maker.origins = frozenset(faults[:1])
+        return maker, faults[0]
+
     def _completes_a_collective(self, target: Tensor, source: Any) -> bool:
         """Gloo fills some outputs only when they are waited for, from a tensor of its own."""
         if not self._received or not isinstance(source, Tensor):
@@ -258,7 +290,12 @@ class Tracer(torch_internals.TorchDispatchMode):
         else:
             span = span_of(values)
         labels = self._provenance.labels(live) if span.worst else None
-        if maker is None or span.worst and labels is None:
+        allocation = self._allocations.get(live.untyped_storage()) if span.worst and labels is None else None
+        if allocation is not None:
+            maker, labels = self._written_unseen(allocation, values, span)
+            labels = self.origins.from_outside(maker, values, None) if labels is None else labels
+            self._provenance.write(live, maker, labels)
+        elif maker is None or span.worst and labels is None:
             named = self._outside.find(live)
             maker = Value(named.phase if named else "forward", self._batch, values.dtype, span, number=self._calls)
             maker.name, maker.site = (named.name, None) if named else (None, reader)

@@ -22,7 +22,8 @@ _DEVICE_TYPES: dict[int, str] = {}
 
 
 def widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in HALVES else tensor
+    is_quantised = getattr(tensor, "quant_state", None) is not None
+    return tensor.float() if tensor.dtype in HALVES and not is_quantised else tensor
 
 
 @contextlib.contextmanager

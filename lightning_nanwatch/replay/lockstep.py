@@ -17,7 +17,7 @@ class PeerLeft(BaseException):
     """Another rank's replay has ended or gone another way, so the next collective would never complete."""
 
 
-class Lockstep(torch_internals.TorchDispatchMode):
+class Lockstep(torch_internals.DispatchMode):
     """Before each collective the ranks exchange a word, and a rank whose replay has ended sends one last."""
 
     def __init__(self, ranks: Ranks, observer: Observer | None, *, checks_sizes: bool) -> None:
@@ -31,10 +31,7 @@ class Lockstep(torch_internals.TorchDispatchMode):
         if self.trouble is None:
             self._ranks.gather(_LEFT)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch_internals.has_wrapper(types):
-            return NotImplemented  # it unwraps itself, and its local operators come back here
+    def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch_internals.is_collective(func):
             return func(*args, **kwargs)
         if self._ranks.size == 1:

@@ -13,7 +13,9 @@ from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.process_wide import shared
 from lightning_nanwatch.diagnosis.journal import Journal
 from lightning_nanwatch.diagnosis.randomness import Randomness
+from lightning_nanwatch.replay import room
 from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.replay.preflight import Preflight
 from lightning_nanwatch.state.survey import Survey
 from lightning_nanwatch.state.undo_point import UndoPoint
 
@@ -21,7 +23,7 @@ from lightning_nanwatch.state.undo_point import UndoPoint
 class Sandbox:
     def __init__(self, loop: Loop, survey: Survey) -> None:
         # A sharded model frees and refills the storages of its gathered weights, which must not be put back.
-        shards = map(torch_internals.local, survey.parameters.values())
+        shards = (part for each in survey.parameters.values() for part in torch_internals.parts_of(each))
         only = {each.untyped_storage().data_ptr() for each in shards} if loop.traits.shards_the_model else None
         self.journal = Journal(only)
         """To be active while the step runs."""
@@ -38,23 +40,21 @@ class Sandbox:
         owned = [parameter for optimizer in loop.optimizers for parameter in parameters_in(optimizer)]
         parameters = [each for each in {*module.parameters(), *owned} if not torch.nn.parameter.is_lazy(each)]
         with Patches() as patches:
-            patches.callback(Randomness(loop.ranks.device).restore)
+            patches.callback(Randomness(loop.ranks.device, *self._survey.devices).restore)
             patches.callback(now.restore)
             # The step may have unbound things that the recorded state brings back, and that the replay then changes.
             patches.callback(recorded.of_the_same_things().restore)
-            patches.callback(_put_back, [(each, each.data, each.grad, each.requires_grad) for each in parameters])
+            is_usual = not (loop.traits.shards_the_model or loop.traits.keeps_update or loop.traits.keeps_weights)
+            room.set_gradients_aside(patches, parameters, may_move=is_usual)
+            room.lend_weights(patches, [*parameters, *module.buffers()], weights)
+            patches.callback(_put_back, [(each, each.data, each.requires_grad) for each in parameters])
             patches.callback(self.journal.take_back)
-            for parameter in parameters:
-                parameter.grad = None
-                if parameter in weights:
-                    parameter.data = weights[parameter]
-            for buffer in filter(weights.__contains__, module.buffers()):
-                patches.callback(setattr, buffer, "data", buffer.data)
-                buffer.data = weights[buffer]
             addresses = {name: _address(parameter) for name, parameter in module.named_parameters()}
             patches.callback(self._note_written, addresses)
             hold_schedulers(patches, loop.schedulers)
             patches.enter_context(shared("replay", quiet_and_eager()))
+            if self._survey.devices or loop.ranks.device.type != "cpu":
+                patches.enter_context(Preflight())
             yield patches
 
     def _note_written(self, addresses: dict[str, int | None]) -> None:
@@ -80,9 +80,8 @@ def _address(parameter: Tensor) -> int | None:
     return parameter.untyped_storage().data_ptr() if plain else None
 
 
-def _put_back(parameters: list[tuple[Tensor, Tensor, Tensor | None, bool]]) -> None:
-    for parameter, data, gradient, requires_grad in parameters:
+def _put_back(parameters: list[tuple[Tensor, Tensor, bool]]) -> None:
+    for parameter, data, requires_grad in parameters:
         if _address(parameter) is not None and not parameter.is_set_to(data):
             parameter.data = data
-        parameter.grad = gradient
         parameter.requires_grad = requires_grad

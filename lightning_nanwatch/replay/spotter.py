@@ -27,7 +27,7 @@ def spot(replay: Replay, culprit: Incident, at: int) -> dict[int, list[int]]:
     return spotter.positions
 
 
-class _Spotter(torch_internals.TorchDispatchMode):
+class _Spotter(torch_internals.DispatchMode):
     """An ``Observer``. It reads no tensor but those that are made at the culprit's line, or in its backward pass."""
 
     def __init__(self, culprit: Incident, size: int) -> None:
@@ -58,10 +58,8 @@ class _Spotter(torch_internals.TorchDispatchMode):
     def received(self, tensors: list[Tensor], parcels: list[Any], kernel: str) -> None:
         pass
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch_internals.has_wrapper(types):
-            return NotImplemented
-        result = func(*args, **(kwargs or {}))
+    def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
         is_written = not func.is_view and not torch_internals.kernel_name(func).startswith(_UNWRITTEN)
         if is_written and isinstance(result, Tensor) and self._is_at_the_culprit() and worst_of(result):
             self.positions = _owners(result, self._size)

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import copy_nested
 from lightning_nanwatch.base.optimizers import named_gradients, parameters_in
 from lightning_nanwatch.base.patches import Patches
@@ -17,7 +16,7 @@ from lightning_nanwatch.diagnosis.journal import Journal
 from lightning_nanwatch.diagnosis.protocols import Observer, Symptom, SymptomKind, spoiled_name
 from lightning_nanwatch.diagnosis.symptoms import spoiled_buffers, symptoms
 from lightning_nanwatch.diagnosis.vanishing import Sink, Suspicion, Vanishing
-from lightning_nanwatch.numerics.norms import exact_norm, sum_of_squares
+from lightning_nanwatch.numerics.norms import exact_norm, sum_of_squares, total_of
 from lightning_nanwatch.numerics.spans import real_values
 from lightning_nanwatch.replay import widening
 from lightning_nanwatch.replay.changes import NO_CHANGE, Change
@@ -100,7 +99,7 @@ class Take:
 
     def backward_begins(self, loss: Tensor) -> None:
         with self._paused():
-            self.losses.append(torch_internals.local(loss).detach().double().sum().item())
+            self.losses.append(total_of(loss))
         self.look("loss", lambda: [("loss", loss)])
 
     def update_begins(self, optimizer: Optimizer) -> None:

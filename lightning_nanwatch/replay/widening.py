@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.incident import listed
+from lightning_nanwatch.numerics.spans import real_values
 from lightning_nanwatch.replay.float32_layers import in_float32, widened
 
 _PRECISIONS = {torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed", torch.float32: "32-true"}
@@ -70,7 +71,13 @@ def stand_in_parameters(
 ) -> contextlib.AbstractContextManager[dict[Tensor, Tensor]]:
     """Bind new parameters in place of the module's, and give each one's stand-in. They have no hooks."""
     tables = [torch_internals.parameters_of(each) for each in module.modules()]
-    return _stand_ins(tables, lambda parameter: nn.Parameter(convert(parameter.detach()), parameter.requires_grad))
+
+    def stand_in(parameter: Tensor) -> Tensor:
+        if not parameter.requires_grad and real_values(parameter) is None:  # it is quantised
+            return parameter
+        return nn.Parameter(convert(parameter.detach()), parameter.requires_grad)
+
+    return _stand_ins(tables, stand_in)
 
 
 @contextlib.contextmanager

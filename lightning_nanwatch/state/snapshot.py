@@ -84,10 +84,10 @@ class Snapshot:
         return {name: each for name, each in frozen.items() if name not in changed}
 
     def weights(self) -> dict[Tensor, Tensor]:
-        """This snapshot's values for the model's tensors, but for frozen weights that still have them."""
+        """The values of the model's tensors, on the host, but for frozen weights that still have them."""
         changed = host_copies.changed_since(self._inventory.model_tensors(), self._model)
         return {
-            each: self._model[name].parts[0].to(each.device, each.dtype, copy=True)
+            each: self._model[name].parts[0].to(each.dtype, copy=each.is_cpu)
             for name, each in changed.items()
             if not torch_internals.is_wrapper(each) and self._model[name].fits(each)
         }
