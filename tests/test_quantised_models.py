@@ -12,7 +12,10 @@ from torch import nn
 
 from lightning_nanwatch import NanWatch, Rollback
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.skipif(torch.__version__ < "2.11", reason="the present torchao needs a newer torch"),
+]
 WIDTH = 128
 
 

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 """The attributes that every module has, which are torch's and not the user's."""
+_FLAGS = torch.tensor([0.0, 1.0], dtype=torch.float32, device="cpu").unbind()
 _VERSION = operator.attrgetter("_version")
 
 
@@ -217,7 +218,8 @@ def overflow_flags(scaler: Any, optimizer: Any) -> list[Tensor]:
 def tell_scaler(scaler: Any, optimizer: Any, *, overflow: bool) -> None:
     """Its flags have been read with everything else, so that it need not wait for the device a second time."""
     if type(scaler) is torch.amp.GradScaler and not getattr(optimizer, "_step_supports_amp_scaling", False):
-        flag = torch.tensor(float(overflow), dtype=torch.float32, device="cpu")
+        # The scaler uploads it without waiting, and MPS may read it after it has been let go of. A CPU's writes to it.
+        flag = _FLAGS[overflow].clone() if scaler._scale.is_cpu else _FLAGS[overflow]  # type: ignore[union-attr]
         scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = {flag.device: flag}
 
 

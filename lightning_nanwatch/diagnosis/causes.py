@@ -179,8 +179,8 @@ def _outside_torch(clues: Clues) -> Explanation | None:
     if clues.value.site and clues.value.site.op == CUSTOM_KERNEL:
         return Explanation(
             "outside_torch",
-            f"no torch operator wrote the {clues.evidence.worst} into the tensor that this line allocates, and no other "
-            "tensor of that code held a fault",
+            f"no torch operator wrote the {clues.evidence.worst} into the tensor that this line allocates, and no "
+            "other tensor of that code held a fault",
             "check the kernel that fills it, and that it writes every element: torch.empty leaves arbitrary bits",
         )
     reader = f", and {clues.value.site} was the first to read it" if clues.value.site else ""

@@ -14,6 +14,7 @@ from lightning_nanwatch.diagnosis.graph import Evidence, Origin, Value
 from lightning_nanwatch.diagnosis.outside import Named
 from lightning_nanwatch.numerics.spans import (
     bad_rows,
+    count_marked,
     count_non_finite,
     is_additive_mask,
     non_finite,
@@ -61,7 +62,7 @@ class Origins:
             born = non_finite(values) & (labels == BORN)
             worst = span_where(born, values).worst or "nan"
             meant = not fed_by and worst != "nan" and blame.is_infinite_constant(call)
-            counted = Evidence(worst, int(born.count_nonzero()))
+            counted = Evidence(worst, count_marked(born))
             evidence = counted if meant else measure(counted, call, position, values, born)
             origin = self._add(value, evidence, meant=meant)
             origin.fed_by = fed_by

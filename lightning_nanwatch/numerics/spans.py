@@ -116,9 +116,12 @@ def non_finite(values: Tensor) -> Tensor:
 
 
 def count_non_finite(tensor: Tensor) -> int:
-    # On CUDA, counting takes 8 temporary bytes an element.
-    spoiled = filter(worst_of, floats_in(tensor))
-    return sum(int((~each[piece].isfinite()).count_nonzero()) for each in spoiled for piece in pieces_of(each.shape))
+    return sum(count_marked(non_finite(each)) for each in floats_in(tensor) if worst_of(each))
+
+
+def count_marked(mask: Tensor) -> int:
+    """In pieces, since on CUDA counting takes 8 temporary bytes an element."""
+    return int(sum(mask[piece].count_nonzero() for piece in pieces_of(mask.shape, max(mask.numel() // 16, 2**15))))
 
 
 def bad_rows(tensor: Tensor) -> tuple[int, ...]:

@@ -93,7 +93,6 @@ def test_an_accumulation_keeps_its_batches_on_the_host():
     assert watched[15].peak - bare[15].peak < 2.5 * MB
 
 
-@pytest.mark.skip(reason="a replay still keeps the step's gradients on the device")
 def test_looking_into_a_routine_overflow_takes_no_second_set_of_gradients():
     def overflow(trainer, module, batch, batch_idx):
         if batch_idx == 4:
@@ -121,7 +120,7 @@ def shut_the_gate(trainer, module, batch, batch_idx):
 
 
 @pytest.mark.filterwarnings("ignore:NanWatch")
-@pytest.mark.parametrize("trainable", [False])
+@pytest.mark.parametrize("trainable", [False, True])
 def test_a_rollback_fits_on_a_full_device(trainable):
     meter, watch = Meter(), NanWatch()
     meter.card.capacity = meter.others + 5 * MB

@@ -39,6 +39,7 @@ def test_batches_that_wait_on_the_host_are_replayed_on_the_device():
     assert (incident.tensor, incident.batch_idx, incident.samples) == ("batch[0]", 6, (2,))
 
 
+@pytest.mark.as_cuda_only
 def test_a_trial_in_another_dtype_trips_no_assert():
     def objective(model, x, y):
         output = model.body(x)
