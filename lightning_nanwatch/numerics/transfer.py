@@ -6,8 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_nanwatch.base import torch_internals
-
 HOST = torch.device("cpu")
 
 
@@ -18,21 +16,16 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     for index, tensor in enumerate(found):
         if not tensor.is_cpu:
             away[tensor.device][tensor.dtype].append(index)
-    for by_dtype in away.values():
+    for device, by_dtype in away.items():
         dtypes = sorted(by_dtype, key=lambda dtype: -dtype.itemsize)  # so that each begins at a multiple of its size
-        vectors = [torch_internals.concatenated([found[index] for index in by_dtype[dtype]]) for dtype in dtypes]
-        for dtype, vector in zip(dtypes, _fetched(vectors), strict=True):
-            indices = by_dtype[dtype]
-            for index, values in zip(indices, vector.split([found[each].numel() for each in indices]), strict=True):
+        groups = [[found[index].detach().reshape(-1) for index in by_dtype[dtype]] for dtype in dtypes]
+        sizes = [sum(each.nbytes for each in group) for group in groups]
+        joined = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+        for group, part in zip(groups, joined.split(sizes), strict=True):
+            if len(part):
+                torch.cat(group, out=part.view(group[0].dtype))
+        for dtype, group, part in zip(dtypes, groups, joined.cpu().split(sizes), strict=True):
+            vectors = (part.view(dtype) if len(part) else part.to(dtype)).split([len(each) for each in group])
+            for index, values in zip(by_dtype[dtype], vectors, strict=True):
                 found[index] = values.view(found[index].shape)
     return found
-
-
-def _fetched(vectors: list[Tensor]) -> list[Tensor]:
-    if len(vectors) == 1:
-        return [vectors[0].detach().cpu()]
-    joined = torch.cat([each.detach().view(torch.uint8) for each in vectors if each.numel()] or vectors[:1]).cpu()
-    parts = joined.split([each.nbytes for each in vectors])
-    return [
-        part.view(each.dtype) if len(part) else part.to(each.dtype) for part, each in zip(parts, vectors, strict=True)
-    ]

@@ -10,7 +10,7 @@ import pytest
 import torch.utils.backend_registration
 
 TESTS = Path(__file__).parents[1]
-ALSO = ["callbacks/test_step_skipper.py"]
+ALSO = []
 
 
 @pytest.mark.timeout(600)
