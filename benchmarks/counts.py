@@ -1,7 +1,7 @@
 """What NanWatch adds to a healthy step on two DDP processes: host reads, collectives and operators.
 
-These are counts, so they hold on any hardware. Run on CPUs, a sampled step reads more than it would from a GPU, since
-it takes a shorter way where a read is free.
+On CPUs a logged step reads more than it would from a GPU, since it takes a shorter way where a read is free.
+simulated_device.py counts the way that an accelerator takes.
 """
 
 import argparse

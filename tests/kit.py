@@ -6,6 +6,7 @@ import random
 import hardware
 import lightning.pytorch as pl
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.plugins import MixedPrecision
@@ -74,6 +75,8 @@ def loader(data):
 
 def fp16(scale=128.0, **scaler):
     """Trainer options for real float16 autocast. On a CPU, precision="16-mixed" would mean bfloat16."""
+    if hardware.IS_SIMULATED and hardware.simulator.card.behaves_as == "mps":
+        pytest.skip("torch's scaler uses float64 on any device that is not named mps")
     made = torch.amp.GradScaler(hardware.TYPE, init_scale=scale, **scaler)
     return {"plugins": [MixedPrecision("16-mixed", hardware.TYPE, made)]}
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.numerics.spans import count_marked
 
 Arguments = dict[str, Any]
 
@@ -20,7 +21,7 @@ class Preflight(torch_internals.DispatchMode):
     def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func.namespace != "aten" or torch_internals.is_faking():
             return func(*args, **kwargs)
-        if torch_internals.is_composite(func):
+        if torch.is_inference_mode_enabled() and torch_internals.is_composite(func):
             with self:
                 return torch_internals.run_composite(func, args, kwargs)
         check = _CHECKS.get(torch_internals.kernel_name(func))
@@ -98,7 +99,7 @@ def _unpooling(given: Arguments) -> None:
 
 
 def _masked_scatter(given: Arguments) -> None:
-    wanted = int(given["mask"].expand_as(given["self"]).sum())
+    wanted = count_marked(torch.broadcast_tensors(given["mask"], given["self"])[0])
     _require(wanted <= given["source"].numel(), "the mask has more ones than the source has elements")
 
 

@@ -10,7 +10,13 @@ import pytest
 import torch.utils.backend_registration
 
 TESTS = Path(__file__).parents[1]
-ALSO = []
+ALSO = [
+    "callbacks/test_grad_norm_logger.py::test_how_often_clipping_bites",
+    "callbacks/test_grad_norm_logger.py::test_the_loss_scale_is_logged_and_overflowed_steps_are_left_out",
+    "diagnosis/test_causes.py::test_the_report_gives_ranges_path_samples_and_wider_dtypes",
+    "diagnosis/test_causes.py::test_true_half_is_tried_wider_without_casting_the_parameters",
+]
+"""Trainer tests whose own models mix no devices."""
 
 
 @pytest.mark.timeout(600)
