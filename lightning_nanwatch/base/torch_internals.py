@@ -179,6 +179,8 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
     tensor = local(tensor)
     if not is_wrapper(tensor):
         return [tensor]
+    if type(tensor).__name__ == "AsyncCollectiveTensor":  # what is inside may still be in flight
+        return parts_of(tensor.trigger_wait())  # type: ignore[attr-defined]
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else vars(tensor)
     inner = [getattr(tensor, name) for name in names]
     return [part for each in inner if isinstance(each, Tensor) for part in parts_of(each)]
