@@ -4,11 +4,11 @@ python benchmarks/bad_records.py time [batches]
 python benchmarks/bad_records.py memory [guilty records]
 """
 
+import resource
 import statistics
 import sys
 import tempfile
 import time
-import tracemalloc
 
 import lightning.pytorch as pl
 import torch
@@ -72,7 +72,7 @@ def times(batches=300):
 
 
 def memory(guilty=100_000):
-    """Python's own memory at each tenth of an epoch in which every fifth record is bad."""
+    """The process's peak memory at each tenth of an epoch in which every fifth record is bad."""
 
     class Small(workloads.Classifier):
         def training_step(self, batch, batch_idx):
@@ -81,14 +81,14 @@ def memory(guilty=100_000):
     def measure(trainer, module, outputs, batch, batch_idx):
         if (batch_idx + 1) % (len(data) // 10) == 0:
             print(
-                f"{trainer.global_step * 100:>7} guilty: {tracemalloc.get_traced_memory()[0] / 1e6:.1f} MB", flush=True
+                f"{trainer.global_step * 100:>7} guilty: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB",
+                flush=True,
             )
 
     inputs = torch.randn(5 * guilty, 4)
     inputs[::5, 2] = float("nan")
     data = DataLoader(TensorDataset(inputs), 500)
     callbacks = [own := SampleFilter(), NanWatch(), pl.callbacks.LambdaCallback(on_train_batch_end=measure)]
-    tracemalloc.start()
     with tempfile.TemporaryDirectory() as folder:
         workloads.trainer(callbacks, folder).fit(Small(nn.Linear(4, 1)), data)
     print(f"{len(own.records)} records are known")

@@ -157,7 +157,7 @@ class Incident:
         yield "path", [_wrap(" -> ".join(self.path))]
         tried = [f"is finite in {listed(self.finite_in)}"] if self.finite_in else []
         tried += [f"fails in {listed(self.fails_in)} too"] if self.fails_in else []
-        yield "tried", [_wrap(tried and "the same step " + ", and ".join(tried) or None)]
+        yield "tried", [_wrap("the same step " + ", and ".join(tried) if tried else None)]
         notes = list(self.notes)
         if self.kind == "not_reproduced" and self.count > 1 and self.device:
             notes.append(f"all {self.count} were on this one device, which is how faulty hardware looks")

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,14 +83,15 @@ class Contents:
                     return sorted({start + owners[row] for row in rows})
         return None
 
-    def comes_again(self, batch: Any, position: int, flaw: Flaw | None) -> bool:
-        """Whether the record has this flaw, or else these very values, when it is fetched once more."""
+    def coming_again(self, batch: Any, flaws: Mapping[int, Flaw | None]) -> list[int]:
+        """Of these positions, those whose records have the flaw, or else the very values, when fetched once more."""
+        found = []
         for start, part in self._starts():
-            if position - start < (part.size or 0):
-                with contextlib.suppress(Exception):
-                    return part.comes_again(part_at(batch, part.place), _path_of(batch, part), position - start, flaw)
-                break
-        return False
+            own = {at - start: flaw for at, flaw in flaws.items() if 0 <= at - start < (part.size or 0)}
+            with contextlib.suppress(Exception):
+                again = part.coming_again(part_at(batch, part.place), _path_of(batch, part), own) if own else []
+                found += [start + at for at in again]
+        return found
 
     @property
     def dataset_sizes(self) -> list[int]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -152,15 +152,21 @@ class Part:
             owners += [position] * len(own)
         return owners if len(owners) == len(tensor) else None
 
-    def comes_again(self, batch: Any, path: str, position: int, flaw: Flaw | None) -> bool:
+    def coming_again(self, batch: Any, path: str, flaws: Mapping[int, Flaw | None]) -> list[int]:
         """A batch that is not stacked was collated anew for its trials, which has shown that already."""
         if self.draw is None or not self.stacked:
-            return True
-        again = dict(tensors_in(next(self.collated([position])), path))
-        if flaw is not None:
-            return _is_spoiled(again[flaw.field])
-        rows = {name: each[position] for name, each in tensors_in(batch, path) if name in again}
-        return all(torch.allclose(row, again[name][0].to(row), 0, 0, equal_nan=True) for name, row in rows.items())
+            return list(flaws)
+        now, again = (dict(tensors_in(each, path)) for each in (batch, next(self.collated(list(flaws)))))
+
+        def is_the_same(position: int, row: int) -> bool:
+            pairs = [(now[name][position], again[name][row]) for name in now.keys() & again.keys()]
+            return all(torch.allclose(one, other.to(one), 0, 0, equal_nan=True) for one, other in pairs)
+
+        return [
+            position
+            for row, (position, flaw) in enumerate(flaws.items())
+            if (_is_spoiled(again[flaw.field][row]) if flaw else is_the_same(position, row))
+        ]
 
     def _axis(self, batch: Any, tensor: Tensor) -> int | None:
         """The one that runs over the records, if that is beyond doubt."""

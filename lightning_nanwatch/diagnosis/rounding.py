@@ -41,7 +41,9 @@ def farthest(value: Value) -> float | None:
         return None
     (low, high), span = _DOMAINS[value.kernel], value.operands[0].span
     below, above = low - span.low, span.high - high
-    return None if max(below, above) <= 0 else span.low if below > above else span.high
+    if max(below, above) <= 0:
+        return None
+    return span.low if below > above else span.high
 
 
 def is_far_outside(origin: Origin) -> bool:

@@ -46,7 +46,9 @@ class Decider:
     ) -> tuple[Plan | None, Plan | None]:
         """The remedy's plan, applied, and the plan that is left if it has none."""
         answer = self._attempt(type(remedy).__name__, ranks.together, self._first_confirmed, remedy, failure, otherwise)
-        return (answer, otherwise) if isinstance(answer, Plan) else (None, answer.otherwise if answer else otherwise)
+        if isinstance(answer, Pass):
+            return None, answer.otherwise
+        return answer, otherwise
 
     def _first_confirmed(self, remedy: Remedy, failure: Failure, otherwise: Plan | None) -> Plan | Pass | None:
         refusals: list[str] = []

@@ -43,7 +43,9 @@ class Investigator:
 
     def replay_of(self, records: Sequence[Record], fault: Fault | None = None) -> Replay | None:
         """``None`` if some rank may not run these batches again."""
-        return None if self.replayer.obstacle(records) else self.replayer.of(records, fault.weights if fault else None)
+        if self.replayer.obstacle(records):
+            return None
+        return self.replayer.of(records, fault.weights if fault else None)
 
     def learn_harmless(self, record: Record) -> None:
         """What is non-finite in a healthy step is not to be accused by inspection."""

@@ -129,7 +129,8 @@ class RecordSearch:
         named = [spot for spot in named if spot in roster.ids]
         if not is_own and roster.incident.kind == "probability_underflow":
             named = []  # a sample that the model is very sure of has done nothing wrong
-        for spot in roster.lasting(named) if is_own else ():
+        lasting = roster.lasting(named) if is_own else []
+        for spot in lasting:
             self.guilty[roster.stage].records.add(roster.ids[spot])
         return Guilt(tuple(map(roster.entry, named)), len(roster.spots) - count, len(roster.spots), is_own, change)
 

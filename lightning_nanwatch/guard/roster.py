@@ -63,11 +63,10 @@ class Roster:
 
     def lasting(self, spots: Sequence[Spot]) -> list[Spot]:
         """Those that come the same when they are fetched again, and so did not fail by a random augmentation."""
-        records, own = self.replay.records, []
-        for spot in (spot for spot in spots if spot.rank == self.replay.rank):
-            record = records[spot.batch]
-            if record.contents.comes_again(record.copy.batch, spot.position, self.own_flaw(spot)):
-                own.append(spot)
+        own, rank = [], self.replay.rank
+        for at, record in enumerate(self.replay.records):
+            if flaws := {spot.position: self.own_flaw(spot) for spot in spots if spot[:2] == (rank, at)}:
+                own += [Spot(rank, at, each) for each in record.contents.coming_again(record.copy.batch, flaws)]
         return [spot for each in self.replay.gather(own) for spot in each]
 
 

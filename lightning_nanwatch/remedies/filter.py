@@ -108,7 +108,7 @@ class LeaveOut(Remedy):
         self._in_validation = self._batches_in_validation = 0
         if stage == "validate" and (records, batches) != self._last_said:
             self._last_said = records, batches
-            whole = f" and {batches} whole batch{'es' if batches > 1 else ''}" if batches else ""
+            whole = f", and whole batches whose records are unknown: {batches}" if batches else ""
             self._reporter.action(
                 f"validation's values leave out {records} record{'' if records == 1 else 's'}{whole}."
             )

@@ -54,11 +54,13 @@ class Screen(Remedy):
         count = len(contents.left_out) + (0 if other is None else len(gone))
         self._recent.lost(count)
         self._unshared_count += count
-        for at, flaw in flawed.items() if other is not None and ids else ():
-            if ids and ids[at] not in known:
-                self._unshared.append(Entry(ids[at], "train", flaw.field, place.step, flaw.field, flaw.columns))
-                self._unshared_lasting += [ids[at]] if contents.comes_again(portion.batch, at, flaw) else []
-        return other or portion
+        if other is None or ids is None:
+            return other or portion
+        new = {at: flaw for at, flaw in flawed.items() if ids[at] not in known}
+        for at, flaw in new.items():
+            self._unshared.append(Entry(ids[at], "train", flaw.field, place.step, flaw.field, flaw.columns))
+        self._unshared_lasting += [ids[at] for at in contents.coming_again(portion.batch, new)]
+        return other
 
     def after_step(self, record: Record, *, passed: bool) -> None:
         self._steps, self._has_a_real_batch = self._steps + 1, False

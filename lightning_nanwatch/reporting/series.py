@@ -73,7 +73,9 @@ class Shortlist:
 
 def bits(value: float) -> float:
     """A positive number as badness. NaN is the worst."""
-    return math.inf if math.isnan(value) else math.log2(value) if value > 0 else -math.inf
+    if math.isnan(value):
+        return math.inf
+    return math.log2(value) if value > 0 else -math.inf
 
 
 def _lineage(name: str) -> list[str]:

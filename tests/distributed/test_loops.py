@@ -20,7 +20,7 @@ def job():
 
 
 def under_fabric(rank, trouble):
-    model, incidents = with_fabric(trouble, 2, [Started()], **TWO)
+    model, incidents = with_fabric(trouble, 5 if trouble == "divergence" else 2, [Started()], **TWO)
     return model.state_dict(), incidents
 
 

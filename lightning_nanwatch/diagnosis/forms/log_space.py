@@ -170,7 +170,8 @@ def _of_arithmetic(call: Invocation, twins: list[Twin | None]) -> Twin | None:
     if call.op == "mul" and left is right and left_twin and left_twin.squared:
         return left_twin.squared
     logs = [twin.log if twin else _log_of_constant(value) for value, twin in ((left, left_twin), (right, right_twin))]
-    return Twin(_lazy(_log_of_total if call.op == "add" else torch.add if call.op == "mul" else torch.sub, *logs))
+    in_log_space: dict[str, Any] = {"add": _log_of_total, "mul": torch.add}
+    return Twin(_lazy(in_log_space.get(call.op, torch.sub), *logs))
 
 
 def _log_of_total(one: Tensor, other: Tensor) -> Tensor:
