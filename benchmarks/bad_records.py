@@ -80,10 +80,8 @@ def memory(guilty=100_000):
 
     def measure(trainer, module, outputs, batch, batch_idx):
         if (batch_idx + 1) % (len(data) // 10) == 0:
-            print(
-                f"{trainer.global_step * 100:>7} guilty: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB",
-                flush=True,
-            )
+            megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+            print(f"{trainer.global_step * 100:>7} guilty: {megabytes:.0f} MB", flush=True)
 
     inputs = torch.randn(5 * guilty, 4)
     inputs[::5, 2] = float("nan")

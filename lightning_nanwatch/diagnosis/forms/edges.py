@@ -42,10 +42,8 @@ def spread(call: Invocation, repair: Repair) -> Tensor | None:
     if not call.takes_reals or not call.x.numel() or not call.x.dim():
         return None
     x, dim = call.x, call.argument(1 if call.op == "std" else 2, "dim", "axis")
-    if dim is None or isinstance(dim, bool):
-        given = []
-    else:
-        given = [dim] if isinstance(dim, int) else list(dim)
+    named = () if dim is None or isinstance(dim, bool) else dim
+    given = [named] if isinstance(named, int) else list(named)
     dims = [each % x.dim() for each in given] or list(range(x.dim()))
     with torch.no_grad():
         there = call()
