@@ -75,6 +75,7 @@ class Rollback(StatefulPart):
         go_back = GoBack(guard.loop, guard.audit, shelf, self._rollbacks, self.max_rollbacks, guard.went_back_to)
         ceiling, applier = self._ceiling, UnderCeiling(self._ceiling)
         policy = {"lowers_rate": self.lower_rate, "acts_on_finite": self.on_divergence == "rollback"}
+        policy["is_adaptive"] = any("eps" in group for each in guard.loop.optimizers for group in each.param_groups)
         recover = Recover(go_back, shelf, guard.reporter, self._rollbacks, ceiling, applier, **policy)
         guard.crew.add(applier, first=True)
         for remedy in (go_back, recover, CatchOutliers(self._gate)):

@@ -18,7 +18,7 @@ PROBATION = 500
 CALM = 250
 """After so many steps without one, a ceiling that holds the rate down is doubled."""
 CAUTION = 4
-"""It takes so many times as long to pass half the rate at which the run diverged."""
+"""So many times as long near the rate at which the run diverged, and with Adam, which learns badly far below it."""
 
 
 class Recover(Remedy):
@@ -35,11 +35,12 @@ class Recover(Remedy):
         *,
         lowers_rate: bool,
         acts_on_finite: bool,
+        is_adaptive: bool,
     ) -> None:
         self._go_back, self._shelf, self._reporter, self._rollbacks = go_back, shelf, reporter, rollbacks
         self._ceiling, self._applier = ceiling, applier
         self._lowers_rate, self._acts_on_finite = lowers_rate, acts_on_finite
-        self._went_back_to = math.inf
+        self._is_adaptive, self._went_back_to = is_adaptive, math.inf
 
     def is_on_probation(self) -> bool:
         return bool(self._ceiling.rates) and self._ceiling.calm_steps < PROBATION
@@ -68,7 +69,7 @@ class Recover(Remedy):
         if not ceiling.rates or not passed:
             return
         ceiling.calm_steps += 1
-        is_bold = 4 * ceiling.highest > ceiling.diverged_at
+        is_bold = self._is_adaptive or 4 * ceiling.highest > ceiling.diverged_at
         if ceiling.calm_steps % (CAUTION * CALM if is_bold else CALM) == 0:
             is_binding, self._applier.is_binding = self._applier.is_binding, False
             if is_binding and not ceiling.is_final:

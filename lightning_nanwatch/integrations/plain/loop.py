@@ -33,7 +33,7 @@ class PlainLoop(Loop):
         self._module, self._own_state = recipe.bare_model, own_state
         device = next(self._module.parameters()).device
         self._ranks = Ranks(device, dist.get_rank(), dist.get_world_size()) if self.wrapper else Ranks(device)
-        self._precision = PlainPrecision(self._module, self._ranks, recipe.fabric, recipe.autocast, recipe.scaler)
+        self._precision = PlainPrecision(recipe, self._ranks)
         self._traits = Traits(
             name="LoopWatch",
             ranks_on_node=self._ranks.world_size,

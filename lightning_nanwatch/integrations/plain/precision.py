@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from lightning.fabric import plugins
-from torch import Tensor, nn
+from torch import Tensor
 from torch.amp import GradScaler
 
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.integrations.plain.recipe import Recipe
 from lightning_nanwatch.numerics.spans import HALVES
 from lightning_nanwatch.replay import widening
 from lightning_nanwatch.replay.loop import Precision
@@ -21,11 +22,10 @@ _BY_PREFIX = {"16": torch.float16, "bf16": torch.bfloat16}
 
 
 class PlainPrecision(Precision):
-    def __init__(
-        self, module: nn.Module, ranks: Ranks, fabric: Any, autocast: torch.dtype | None, scaler: GradScaler | None
-    ) -> None:
+    def __init__(self, recipe: Recipe, ranks: Ranks) -> None:
+        module, fabric, self._outermost = recipe.bare_model, recipe.fabric, recipe.model
         self._module, self._device, self._fabric = module, ranks.device, fabric
-        self._autocast, self._scaler, self._layers = autocast, scaler, tuple[str, ...]()
+        self._autocast, self._scaler, self._layers = recipe.autocast, recipe.scaler, tuple[str, ...]()
         self._layer_patches, self._weights = Patches(), next(module.parameters()).dtype
         if fabric is not None:
             name = str(fabric.strategy.precision.precision)
@@ -64,7 +64,7 @@ class PlainPrecision(Precision):
         if setting.dtype != self._autocast:
             self._scaler = None
             if self._fabric is not None:
-                self._fabric.strategy.precision = self._plugin_for(setting)
+                self._plug_in(self._plugin_for(setting))
         self._autocast, self._layers = None if setting.dtype == torch.float32 else setting.dtype, setting.layers
         if setting.layers:
             torch.compiler.reset()  # compiled code would not notice a module's new forward
@@ -91,14 +91,19 @@ class PlainPrecision(Precision):
         with Patches() as patches:
             patches.set(self, "_scaler", None)
             if self._fabric is not None:
-                patches.callback(setattr, self._fabric.strategy, "precision", self._fabric.strategy.precision)
-                self._fabric.strategy.precision = self._plugin_for(setting)
+                patches.callback(self._plug_in, self._fabric.strategy.precision)
+                self._plug_in(self._plugin_for(setting))
             if setting is not None:
                 widening.widen_layers(patches, self._module, setting.layers, self._device)
                 if self.has_half_weights:
                     patches.enter_context(widening.wide_buffers(self._module))
                 patches.set(self, "_autocast", None if setting.dtype == torch.float32 else setting.dtype)
             yield
+
+    def _plug_in(self, plugin: Any) -> None:
+        self._fabric.strategy.precision = plugin
+        if "_precision" in vars(self._outermost):  # before Lightning 2.3, Fabric's module keeps its own
+            vars(self._outermost)["_precision"] = plugin
 
     def _plugin_for(self, setting: Setting | None) -> Any:
         if setting is not None and setting.dtype == torch.float32:
