@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import operator
-import random
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch.data.record_id import LoaderName, RecordId, look_underneath
+from lightning_nanwatch.diagnosis.randomness import Randomness
 
 
 @dataclass(frozen=True)
@@ -86,12 +86,8 @@ def plain_ids(values: Any) -> list[int | str] | None:
 @contextlib.contextmanager
 def forked_randomness(device: torch.device | None = None) -> Iterator[None]:
     """Leave the global generators of Python, NumPy and torch as they were, on the CPU and on ``device``."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, python)
-        stack.callback(np.random.set_state, numpy)
-        stack.callback(torch.set_rng_state, cpu)
-        if device is not None and device.type not in ("cpu", "meta"):
-            module = torch.get_device_module(device)
-            stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+    before = Randomness(*filter(None, [device]))
+    try:
         yield
+    finally:
+        before.restore()

@@ -59,7 +59,7 @@ class Examiner:
             return fault
         named: dict[str, Tensor] = dict(self._loop.module.named_parameters())
         keeps = not self._investigator.replayer.obstacle_here(step.records) and not self._loop.traits.shards_the_model
-        weights = {each: each.detach().clone() for each in named.values() if keeps and each.requires_grad}
+        weights = {each: each.detach().to("cpu", copy=True) for each in named.values() if keeps and each.requires_grad}
         innocent = frozenset() if keeps else frozenset(name for name, each in named.items() if not worst_of(each))
         return dataclasses.replace(fault, weights=weights, innocent=innocent)
 

@@ -71,7 +71,7 @@ class Growth:
         for name, norm in self.before.items():
             if name in named and self.now.get(name, 0) > GROWN * norm:
                 values = torch.randn(named[name].shape, generator=generator) * norm / math.sqrt(named[name].numel())
-                made[named[name]] = values.to(named[name])
+                made[named[name]] = values.to(named[name].dtype)
         return made
 
 
