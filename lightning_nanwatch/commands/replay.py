@@ -26,8 +26,8 @@ from lightning_nanwatch.replay import saved_steps
 from lightning_nanwatch.replay.replayer import Replay, Replayer
 from lightning_nanwatch.replay.widening import Setting
 from lightning_nanwatch.reporting import files
+from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.inventory import Inventory
-from lightning_nanwatch.state.survey import Survey
 
 PRECISIONS = ("16-mixed", "bf16-mixed", "16-true", "bf16-true", "32-true", "64-true")
 _ENTRY_POINTS = {"training_step": "fit", "validation_step": "validate", "test_step": "test", "predict_step": "predict"}

@@ -24,8 +24,8 @@ from lightning_nanwatch.numerics.norms import SumOfSquares, exact_norm, plain_su
 from lightning_nanwatch.numerics.spans import worst_of
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.early_writes import EarlyWrites
-from lightning_nanwatch.state.survey import Survey
 
 _SUMS = ("gradients", "buffers", "loss", "last update", "scale", "overflow")
 

@@ -12,8 +12,8 @@ from lightning_nanwatch.guard.listener import Update
 from lightning_nanwatch.numerics.norms import partial_norms
 from lightning_nanwatch.numerics.onset import SMOOTHING
 from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.record import Record
-from lightning_nanwatch.state.survey import Survey
 
 RECENT = 200
 """How many steps are remembered."""

@@ -16,12 +16,11 @@ from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.guard import dead_device, undo
 from lightning_nanwatch.guard.account import Account
 from lightning_nanwatch.guard.announce import Announcer
-from lightning_nanwatch.guard.audit import WeightAudit
+from lightning_nanwatch.guard.assemble_failure import Examiner
 from lightning_nanwatch.guard.check import Check, Reading
 from lightning_nanwatch.guard.crew import Crew
 from lightning_nanwatch.guard.decide import Decider
 from lightning_nanwatch.guard.evaluation_check import BirthOf, EvaluationCheck, Values
-from lightning_nanwatch.guard.examine import Examiner
 from lightning_nanwatch.guard.flight import FlightRecorder
 from lightning_nanwatch.guard.investigate import Investigator
 from lightning_nanwatch.guard.listener import Update
@@ -30,6 +29,7 @@ from lightning_nanwatch.guard.open_step import OpenStep
 from lightning_nanwatch.guard.policy import Policy
 from lightning_nanwatch.guard.recorder import Recorder
 from lightning_nanwatch.guard.remedy import Plan
+from lightning_nanwatch.guard.spoiled_weights import WeightAudit
 from lightning_nanwatch.guard.update_watch import UpdateWatch
 from lightning_nanwatch.guard.verdicts import MOST_RETRIES, Failure, Fault, GoOn, Leeway, Retry, Stop, Undone, Verdict
 from lightning_nanwatch.incident import Incident
@@ -39,10 +39,10 @@ from lightning_nanwatch.replay.replayer import Replayer
 from lightning_nanwatch.reporting.files import IncidentFiles
 from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.inventory import Inventory
 from lightning_nanwatch.state.record import Place, Portion, Record
 from lightning_nanwatch.state.soundness import Soundness
-from lightning_nanwatch.state.survey import Survey
 
 _LONGEST_MANUAL_STEP = 256
 _GO_ON, _PASSED = GoOn(), Verdict()

@@ -13,9 +13,9 @@ from lightning_nanwatch.guard.policy import is_sampled
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.batch_copies import MOST_BYTES, ON_DEVICE, BatchCopier, BatchCopy
+from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.early_writes import EarlyWrites
 from lightning_nanwatch.state.record import Place, Portion, Record
-from lightning_nanwatch.state.survey import Survey
 from lightning_nanwatch.state.undo_point import UndoPoint
 
 _TOO_LARGE = f"the step's batches take more than {MOST_BYTES // 2**20} MiB, and were not kept"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from lightning_nanwatch.guard.open_step import OpenStep
 from lightning_nanwatch.guard.verdicts import Undone
 from lightning_nanwatch.replay.loop import Loop
-from lightning_nanwatch.state.survey import Survey
+from lightning_nanwatch.state.changing_state import Survey
 
 
 def undo(loop: Loop, step: OpenStep, generators: bool) -> Undone:

@@ -16,8 +16,8 @@ from lightning_nanwatch.diagnosis import bad_updates
 from lightning_nanwatch.diagnosis.advice import suggestion
 from lightning_nanwatch.diagnosis.causes import STARTS_AT_MINUS_INFINITY
 from lightning_nanwatch.diagnosis.outside import owner_of
-from lightning_nanwatch.guard.audit import WeightAudit
 from lightning_nanwatch.guard.policy import FIRST_STEPS, is_sampled
+from lightning_nanwatch.guard.spoiled_weights import WeightAudit
 from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics.norms import SumOfSquares

@@ -18,7 +18,7 @@ from lightning_nanwatch.monitors.pooling import UNKNOWN, Attempt, contribution
 from lightning_nanwatch.numerics.norms import combined, partial_norms, sum_of_squares
 from lightning_nanwatch.numerics.transfer import HOST, to_host
 from lightning_nanwatch.replay.loop import Loop
-from lightning_nanwatch.state.survey import Survey
+from lightning_nanwatch.state.changing_state import Survey
 
 _MOST_WAITING = 1000
 

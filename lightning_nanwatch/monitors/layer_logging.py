@@ -23,8 +23,8 @@ from lightning_nanwatch.replay.replayer import Replayer
 from lightning_nanwatch.reporting.early_warning import EarlyWarning
 from lightning_nanwatch.reporting.layer_curves import LayerCurves
 from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.record import Record
-from lightning_nanwatch.state.survey import Survey
 
 _VALIDATION_INTERVAL = 50
 _ATTENTION_RETRY = 20

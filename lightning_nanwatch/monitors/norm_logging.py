@@ -10,8 +10,8 @@ from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting import series
 from lightning_nanwatch.reporting.heat_map import HeatMap, Scale
 from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.record import Record
-from lightning_nanwatch.state.survey import Survey
 
 
 class NormLogging(Listener):

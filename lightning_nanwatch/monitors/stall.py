@@ -9,7 +9,7 @@ from lightning_nanwatch.numerics.norms import partial_norms
 from lightning_nanwatch.numerics.spans import number
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state.survey import Survey
+from lightning_nanwatch.state.changing_state import Survey
 
 INTERVAL = 100
 """Between two looks at the gradients of each parameter."""

@@ -12,8 +12,8 @@ from lightning_nanwatch.incident import listed
 from lightning_nanwatch.numerics.norms import partial_norms
 from lightning_nanwatch.numerics.spans import dtype_name
 from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.record import Record
-from lightning_nanwatch.state.survey import Survey
 
 UPDATES = 10
 """How many updates may pass without effect. A warm-up starts at a rate of 0, but does not stay there."""

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from lightning_nanwatch.guard.audit import WeightAudit
 from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
+from lightning_nanwatch.guard.spoiled_weights import WeightAudit
 from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.incident import listed
 from lightning_nanwatch.remedies.shelf import Kept, Shelf

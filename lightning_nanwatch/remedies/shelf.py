@@ -14,11 +14,11 @@ from lightning_nanwatch.numerics.baseline import Outliers
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state import snapshot
+from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.inventory import Inventory
 from lightning_nanwatch.state.record import Record
 from lightning_nanwatch.state.snapshot import Snapshot
 from lightning_nanwatch.state.soundness import Soundness
-from lightning_nanwatch.state.survey import Survey
 
 MOST_SNAPSHOTS = 3
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 20, 500

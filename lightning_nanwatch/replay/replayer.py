@@ -24,8 +24,8 @@ from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.sandbox import Sandbox
 from lightning_nanwatch.replay.take import Found, Take
 from lightning_nanwatch.replay.widening import Setting
+from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.record import Record
-from lightning_nanwatch.state.survey import Survey
 
 T = TypeVar("T")
 _OWN_FOLDERS = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep

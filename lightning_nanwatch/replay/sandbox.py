@@ -16,7 +16,7 @@ from lightning_nanwatch.diagnosis.randomness import Randomness
 from lightning_nanwatch.replay import room
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.preflight import Preflight
-from lightning_nanwatch.state.survey import Survey
+from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.undo_point import UndoPoint
 
 

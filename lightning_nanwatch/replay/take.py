@@ -24,8 +24,8 @@ from lightning_nanwatch.replay.float32_layers import widened
 from lightning_nanwatch.replay.lockstep import Lockstep
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.widening import Setting
+from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.record import Portion, Record
-from lightning_nanwatch.state.survey import Survey
 
 
 class Found(BaseException):
