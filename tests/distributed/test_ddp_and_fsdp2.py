@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics import MeanSquaredError
 
-from lightning_nanwatch import AdamEpsTuner, NanWatch, Rollback
+from lightning_nanwatch import AdamEpsTuner, NanDetector, NanWatch, Rollback
 
 STRATEGIES = {
     "ddp": DDPStrategy,
@@ -356,7 +356,8 @@ def launched(strategy, raises):
             assert self.global_rank == 0 or not batch[0].isnan().any()
             return self.loss(*batch)
 
-    made = trainer(watch := NanWatch(), strategy=strategy, devices=2, use_distributed_sampler=False)
+    watch = NanDetector() if raises else NanWatch()  # which would rescue the step
+    made = trainer(watch, strategy=strategy, devices=2, use_distributed_sampler=False)
     made.fit(Raising() if raises else Toy(), loader(batches(put(NAN))))
     print("in the parent:", [(each.phase, each.outcome) for each in watch.incidents])
 

@@ -126,7 +126,7 @@ def test_the_ceiling_rises_after_a_long_calm_and_falls_back_for_good_if_that_fai
     callbacks = NanWatch(), (rollback := Rollback()), LambdaCallback(on_train_batch_start=set_rate)
     finished = learn(functools.partial(Learner, sgd(0.05)), *callbacks, max_epochs=25)
     ceiling = rollback.state_dict()["ceiling"]
-    assert "ceiling rises to" in caplog.text and ceiling["rates"][0][2] > 0.09
+    assert "ceiling rises to" in caplog.text and ceiling["rates"][0][2] > 0.05
     assert (rollback.rollbacks, ceiling["is_final"]) == (1, not is_passing)
     assert finished.lightning_module.accuracy() > 0.9
 

@@ -127,9 +127,6 @@ class Session(Setup):
             self.loop.start()
             folder = self.policy and self.policy.dirpath or incident_folder(trainer)
             self._guard = self.make_guard(folder)
-            self._guard = Guard(self.loop, self.reporter, self.ledger, self.policy, folder)
-            for join in self.joiners:
-                join(self._guard)
             self._evaluation = Evaluation(self.loop, self._guard, self._loaders, self._patches, self._is_active)
             internals.send_to_parent(trainer, self.ledger.for_parent)
         return self._guard, self._loaders
