@@ -123,11 +123,12 @@ def test_the_ceiling_rises_after_a_long_calm_and_falls_back_for_good_if_that_fai
         is_bad = 30 <= made.global_step < 33 or not is_passing and made.global_step >= 30
         made.optimizers[0].param_groups[0]["lr"] = 50.0 if is_bad else 0.05 + 0.05 * (made.global_step >= 33)
 
-    callbacks = NanWatch(), (rollback := Rollback()), LambdaCallback(on_train_batch_start=set_rate)
+    callbacks = (watch := NanWatch()), (rollback := Rollback()), LambdaCallback(on_train_batch_start=set_rate)
     finished = learn(functools.partial(Learner, sgd(0.05)), *callbacks, max_epochs=25)
     ceiling = rollback.state_dict()["ceiling"]
     assert "ceiling rises to" in caplog.text and ceiling["rates"][0][2] > 0.05
-    assert (rollback.rollbacks, ceiling["is_final"]) == (1, not is_passing)
+    free_rollbacks = sum(each.count for each in watch.incidents) - rollback.rollbacks
+    assert (free_rollbacks, ceiling["is_final"]) == ((0, False) if is_passing else (1, True))
     assert finished.lightning_module.accuracy() > 0.9
 
 
