@@ -74,7 +74,7 @@ def test_a_repair_is_announced_with_its_edit_and_logged(caplog):
     (incident,) = watch.incidents
     assert (incident.outcome, incident.count) == ("repaired", 3)
     assert ".clamp_min(1e-12).sqrt()" in incident.patch and incident.patch in incident.action
-    assert "repaired for the rest of the run" in caplog.text
+    assert "repaired for the rest of the run" in " ".join(caplog.text.split())  # where it wraps depends on the path
     assert "is repaired" in texts(logger.log_dir, "nanwatch/action")[-1]
     assert scalars(logger.log_dir, "nanwatch/repairs")[11] == 1
 
