@@ -52,7 +52,7 @@ class IsfiniteLoop(pl.Callback):
                 return
 
 
-OURS = [name for name in lightning_nanwatch.__all__ if name not in ("Incident", "NonFiniteError")]
+OURS = [name for name in lightning_nanwatch.__all__ if issubclass(getattr(lightning_nanwatch, name), pl.Callback)]
 CONTENDERS = {
     "bare": pl.Callback,
     **{peer.__name__: peer for peer in (DetectAnomaly, DebugUnderflowOverflow, GradNormRecipe, IsfiniteLoop)},
@@ -98,7 +98,7 @@ class Contender(threading.Thread):
             raise self.error
 
 
-def measure(workload, steps, names, precision):
+def measure(workload, steps, names, precision="32-true"):
     with tempfile.TemporaryDirectory() as root:
         everyone = []
         for index, name in enumerate(["bare", *names]):
