@@ -72,7 +72,8 @@ class LogSpace:
         if value is None or torch.is_grad_enabled() and call.x.requires_grad and not value.requires_grad:
             return None
         value = torch.logaddexp(value, value.new_zeros(())) if call.op == "log1p" else value
-        return (value / BASES[call.op]).to(call(call.x.new_ones(())).dtype)
+        value = value if BASES[call.op] == 1 else value / BASES[call.op]
+        return value.to(call(call.x.new_ones(())).dtype)
 
     def _keep(self, result: Any, twin: Twin | None) -> None:
         if twin is not None and is_real(result):
