@@ -3,6 +3,7 @@ import logging
 import hardware
 import pytest
 import torch
+from jobs import Job
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +21,12 @@ def _our_own_work_never_fails(request, caplog):
     if not request.node.get_closest_marker("own_failure"):
         messages = [record.getMessage() for record in caplog.get_records("call")]
         assert not [text for text in messages if "failed, and the run goes on" in text or "diagnosis itself" in text]
+
+
+@pytest.fixture(scope="module")
+def job():
+    yield (two := Job(2))
+    two.stop()
 
 
 def pytest_generate_tests(metafunc):

@@ -18,7 +18,7 @@ import pytest
 import torch
 from healthy_draws import draw
 from healthy_models import Averaging, Drawn, data
-from jobs import Job, spread
+from jobs import spread
 from kit import fit, fp16
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
@@ -176,12 +176,6 @@ def compare(rank, drawn):
     assert bare.is_finite, "the draw is not healthy"
     paths = bare.values | watched.values
     return [path for path in paths if bare.values.get(path) != watched.values.get(path)], watched.said
-
-
-@pytest.fixture(scope="module")
-def job():
-    yield (two := Job(2))
-    two.stop()
 
 
 @pytest.mark.parametrize("drawn", DRAWS, ids=lambda drawn: f"seed-{drawn.seed}-{drawn.strategy}")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import torch
-from jobs import Job, spread
+from jobs import spread
 from kit import Toy, seed, trainer
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -31,13 +31,8 @@ def run(rank, watches):
     return held, named
 
 
-def test_each_rank_names_its_own_records_in_the_order_of_a_bare_run(monkeypatch):
+def test_each_rank_names_its_own_records_in_the_order_of_a_bare_run(job, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent)
-    job = Job(2)
-    try:
-        results = zip(job.run(run, False), job.run(run, True), strict=True)
-    finally:
-        job.stop()
-    for (bare, _), (held, named) in results:
+    for (bare, _), (held, named) in zip(job.run(run, False), job.run(run, True), strict=True):
         assert named == held == [[index for index in batch if index != 5] for batch in bare]
         assert bare[:2] != bare[2:]

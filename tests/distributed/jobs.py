@@ -53,7 +53,8 @@ class Job:
         self._processes = []
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["lightning_nanwatch"])  # the import takes longer than most tests
         self._tasks, self._results = [context.Queue() for _ in range(self.size)], context.Queue()
         port = free_port()
         for rank, tasks in enumerate(self._tasks):

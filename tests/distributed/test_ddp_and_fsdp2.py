@@ -33,12 +33,6 @@ STRATEGIES = {
 }
 
 
-@pytest.fixture(scope="module")
-def job():
-    yield (two := Job(2))
-    two.stop()
-
-
 @pytest.fixture(autouse=True)
 def _only_where_the_libraries_can(request):
     strategy = getattr(request.node, "callspec", None) and request.node.callspec.params.get("strategy")

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed.nn
 import torch.nn.functional as F
-from jobs import Job, assert_equal, own_batches, spread
+from jobs import assert_equal, own_batches, spread
 from kit import BAD, NAN, Toy, fit, marked_line, put, scalars
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -38,12 +38,6 @@ class OnCpu(DeepSpeedStrategy):
     def setup_distributed(self):
         self.set_world_ranks()
         self._init_deepspeed_distributed()
-
-
-@pytest.fixture(scope="module")
-def job():
-    yield (two := Job(2))
-    two.stop()
 
 
 def contrastive(model, x, y):

@@ -8,19 +8,13 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from jobs import Job, assert_equal, own_batches, spread, weights_of
+from jobs import assert_equal, own_batches, spread, weights_of
 from kit import Toy, events, fit
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_nanwatch import GradNormLogger, NumericsLogger
-
-
-@pytest.fixture(scope="module")
-def job():
-    yield (two := Job(2))
-    two.stop()
 
 
 class Scarce(TorchDispatchMode):

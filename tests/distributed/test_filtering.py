@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from jobs import Job, assert_equal, spread, weights_of
+from jobs import assert_equal, spread, weights_of
 from kit import Toy
 from lightning.pytorch import strategies
 from records import Scaled, blank, in_batches, index_batches, missing, run, table
@@ -22,12 +22,6 @@ needs_fsdp2 = pytest.mark.skipif(
     not hasattr(strategies, "ModelParallelStrategy") or not hasattr(torch.cpu.Stream, "record_event"),
     reason="needs Lightning 2.3, and a torch with FSDP2 for CPUs",
 )
-
-
-@pytest.fixture(scope="module")
-def job():
-    yield (two := Job(2))
-    two.stop()
 
 
 class Plain(Scaled):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from jobs import Job, assert_equal, own_batches, spread
+from jobs import assert_equal, own_batches, spread
 from kit import BAD, Toy, fit, loader, marked_line, put, scalars, seed, trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import FSDPPrecision
@@ -17,12 +17,6 @@ from lightning_nanwatch import NanWatch, Rollback
 class OnCpu(FSDPStrategy):
     def _setup_model(self, model):
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
-
-
-@pytest.fixture(scope="module")
-def job():
-    yield (two := Job(2))
-    two.stop()
 
 
 def forward(model, x, y):

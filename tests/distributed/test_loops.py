@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from jobs import Job, Started, assert_equal
+from jobs import Started, assert_equal
 from lightning.fabric import Fabric
 from loops import BAD, Net, records_for, with_fabric
 from torch.nn.parallel import DistributedDataParallel
@@ -11,12 +11,6 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lightning_nanwatch import LoopWatch
 
 TWO = {"devices": 2, "strategy": "ddp"}
-
-
-@pytest.fixture(scope="module")
-def job():
-    yield (two := Job(2))
-    two.stop()
 
 
 def under_fabric(rank, trouble):

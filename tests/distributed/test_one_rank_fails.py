@@ -5,18 +5,12 @@ from unittest import mock
 
 import pytest
 import torch.nn.functional as F
-from jobs import Job, assert_equal, own_batches, spread, weights_of
+from jobs import assert_equal, own_batches, spread, weights_of
 from kit import NAN, Toy, fit, put
 from lightning.pytorch import strategies
 from torch.distributed import fsdp
 
 from lightning_nanwatch import NanWatch
-
-
-@pytest.fixture(scope="module")
-def job():
-    yield (two := Job(2))
-    two.stop()
 
 
 class Sharded(Toy):

@@ -4,17 +4,11 @@ import functools
 
 import pytest
 import torch
-from jobs import Job, assert_equal, spread, weights_of
+from jobs import assert_equal, spread, weights_of
 from learning import Learner, learn, stepwise, training_data
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_nanwatch import NanWatch, Rollback
-
-
-@pytest.fixture(scope="module")
-def job():
-    yield (two := Job(2))
-    two.stop()
 
 
 def recovering(rank, rate, sentinels):

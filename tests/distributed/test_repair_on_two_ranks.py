@@ -2,18 +2,12 @@
 
 import pytest
 import torch
-from jobs import Job, assert_equal, own_batches, spread, weights_of
+from jobs import assert_equal, own_batches, spread, weights_of
 from kit import Toy, fit
 from lightning.pytorch import strategies
 from torch.distributed import fsdp
 
 from lightning_nanwatch import NanWatch, OperatorRepair
-
-
-@pytest.fixture(scope="module")
-def job():
-    yield (two := Job(2))
-    two.stop()
 
 
 class Sharded(Toy):

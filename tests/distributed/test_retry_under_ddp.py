@@ -2,15 +2,9 @@
 
 import pytest
 import torch
-from jobs import Job, assert_equal, own_batches, spread
+from jobs import assert_equal, own_batches, spread
 from kit import NAN, fit, fp16, put
 from retries import Counted, HookCounts, assert_same_outcome, bright, cleaning, outcome_of, widening, without_nan
-
-
-@pytest.fixture(scope="module")
-def job():
-    yield (two := Job(2))
-    two.stop()
 
 
 def run(data, *callbacks, plugins=(), **options):

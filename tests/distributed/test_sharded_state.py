@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import Job, assert_equal, own_batches, spread, weights_of
+from jobs import assert_equal, own_batches, spread, weights_of
 from kit import NAN, Toy, fit, put
 from lightning.pytorch import strategies
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
@@ -17,12 +17,6 @@ needs_fsdp2 = pytest.mark.skipif(
     not hasattr(strategies, "ModelParallelStrategy") or not hasattr(torch.cpu.Stream, "record_event"),
     reason="needs Lightning 2.3, and a torch with FSDP2 for CPUs",
 )
-
-
-@pytest.fixture(scope="module")
-def job():
-    yield (two := Job(2))
-    two.stop()
 
 
 class Sharded(Toy):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import fsspec
 import pytest
-from jobs import Job, own_batches, spread
+from jobs import own_batches, spread
 from kit import NAN, Toy, batches, fit, put
 from lightning.pytorch.loggers import CSVLogger, Logger
 
@@ -112,12 +112,8 @@ def fail_on_rank_1(rank, tracked):
     fit(Toy(), own_batches(rank, put(NAN)), *callbacks, logger=logger, **spread("ddp"))
 
 
-def test_a_replay_that_another_rank_saves_lies_beside_its_report():
-    job = Job(2)
-    try:
-        for tracked in (True, False, False):
-            job.run(fail_on_rank_1, tracked)
-    finally:
-        job.stop()
+def test_a_replay_that_another_rank_saves_lies_beside_its_report(job):
+    for tracked in (True, False, False):
+        job.run(fail_on_rank_1, tracked)
     assert directories() == ["nanwatch", "nanwatch", "nanwatch/project/a"]
     assert list(map(files.has_replay, files.incident_folders("nanwatch"))) == [True, True, True]
