@@ -74,7 +74,7 @@ class NormLogging(Listener):
 
     def _draw(self, *, last: bool) -> None:
         if self._heat.is_due(last=last):
-            top = math.ceil(self._heat.largest()) + 1
+            top = math.ceil(self._heat.usual_peak()) + 1
             self._reporter.heat_map(
                 "nanwatch/grad_norm_map", self._heat, Scale("Gradient norm", top - 6, top, "1e{:.0f}")
             )

@@ -55,14 +55,13 @@ class HeatMap:
         return other
 
     def smallest(self) -> float:
-        return min(self._finite_values(), default=0.0)
-
-    def largest(self) -> float:
-        return max(self._finite_values(), default=0.0)
-
-    def _finite_values(self) -> list[float]:
         values = np.concatenate(self.columns)
-        return values[np.isfinite(values)].tolist()
+        return min(values[np.isfinite(values)].tolist(), default=0.0)
+
+    def usual_peak(self) -> float:
+        """The largest value of the median column. One blow-up would set a scale on which all else is blank."""
+        peaks = [finite.max() for each in self.columns if (finite := each[np.isfinite(each)]).size]
+        return float(np.median(peaks)) if peaks else 0.0
 
     def is_due(self, *, last: bool) -> bool:
         """Pictures are large and slow, so they come by the clock, ever more rarely, and once at the end."""

@@ -1,4 +1,5 @@
 import functools
+import io
 import math
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from kit import NAN, Toy, batches, events, fit, fp16, put, scalars
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from PIL import Image
 from torch import nn, optim
 
 from lightning_nanwatch import GradNormLogger
@@ -144,3 +146,14 @@ def test_patterns_choose_the_curves_and_one_that_matches_nothing_suggests_names(
     assert tags == {"body.0.weight", "body.2.bias"}
     with pytest.raises(ValueError, match="'bodi.0' matches nothing.*'body.0'"):
         fit(Toy(lambda model, x, y: F.mse_loss(x, y)), batches(), GradNormLogger(include="bodi.0"))
+
+
+def test_one_blow_up_does_not_blank_the_rest_of_the_map():
+    def earlier_steps(last_gain):
+        model = Toy(lambda model, x, y: model.body(x).mean() * (last_gain if model.global_step == 7 else 1))
+        finished = fit(model, batches(count=8), GradNormLogger(), logger=True, log_every_n_steps=1)
+        drawn = events(finished.logger.log_dir).Images("nanwatch/grad_norm_map")[-1]
+        picture = Image.open(io.BytesIO(drawn.encoded_image_string))
+        return picture.crop((0, 0, picture.width // 2, picture.height)).tobytes()
+
+    assert earlier_steps(1e12) == earlier_steps(1)
