@@ -247,6 +247,9 @@ def concatenated(tensors: list[Tensor]) -> Tensor:
 CALL_OVERRIDE = "_compiled_call_impl"
 """``Module.__call__`` calls this attribute in place of ``plain_call``, unless it is ``None``."""
 
+TRACES_DATA_DESCRIPTORS = torch.__version__ >= "2.9"
+"""An older dynamo may take a descriptor that has ``__set__`` for the attribute's value."""
+
 CALL_METHODS = ("__call__", "_call_impl")
 """``torch.compile(module)`` keeps the first as it was then, and ``module.compile()`` the second."""
 

@@ -47,8 +47,10 @@ class _Switchboard:
                 call = functools.partial(each.around, module, call or torch_internals.plain_call(module))
         return call
 
-    def __set__(self, module: nn.Module, call: Any) -> None:
-        vars(module)[torch_internals.CALL_OVERRIDE] = call
+    if torch_internals.TRACES_DATA_DESCRIPTORS:  # without this, a module that is compiled in place goes past us
+
+        def __set__(self, module: nn.Module, call: Any) -> None:
+            vars(module)[torch_internals.CALL_OVERRIDE] = call
 
 
 _SWITCHBOARD = _Switchboard()

@@ -151,6 +151,21 @@ def test_the_layers_fallback_reaches_compiled_code(form):
     assert falls_back(torch.compile(model, **options) if form == "whole" else model, NumericsLogger())
 
 
+class OwnCall(nn.Linear):
+    """As the layers of transformers have one, for checkpointing."""
+
+    def __call__(self, x):
+        return super().__call__(x)
+
+
+def test_a_layer_with_a_call_of_its_own_compiles_whole_in_a_sampled_step():
+    torch.compiler.reset()
+    model = Toy(through_the_block, block=Block)
+    model.block.grow = OwnCall(3, 3)
+    model.block = torch.compile(model.block, backend="aot_eager", fullgraph=True)
+    assert list(scalars(watched(model), "nanwatch.activation_max/body")) == [0, 1]
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_the_layers_fallback_holds_in_a_recomputation(reentrant):
     def objective(model, x, y):
