@@ -5,6 +5,8 @@ import pytest
 import torch
 from jobs import Job
 
+collect_ignore = ["simulator.py"]  # importing it registers a device for the whole process
+
 
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):

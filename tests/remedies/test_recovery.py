@@ -78,7 +78,7 @@ def test_the_ceiling_is_logged_and_leaves_the_schedule_as_it_is(caplog):
 def test_a_run_that_is_killed_after_a_cut_resumes_under_the_same_ceiling(caplog):
     def killing(made, module, batch, batch_idx):
         if made.global_step == 130:
-            raise KeyboardInterrupt
+            raise SystemExit
 
     make, data = functools.partial(Learner, WARM_UP), training_data(shuffle=False)
     whole = learn(make, NanWatch(), data=data)

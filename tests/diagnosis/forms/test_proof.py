@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import sys
 import textwrap
 from pathlib import Path
 
@@ -60,6 +61,10 @@ def losses_of(objective, precision, *callbacks):
     return [loss.item() for loss in losses]
 
 
+NEED_COLUMNS = {"cross_entropy_by_hand", "power_beside_other_powers", "padding_inside_torchs_attention"}
+"""Their lines have several calls that could be the one."""
+
+
 def test_every_form_has_a_failing_formula():
     assert {form for form, _ in FORMULAS.values()} == set(FORMS)
 
@@ -69,6 +74,9 @@ def test_with_its_patch_in_a_copy_of_the_source_a_run_is_finite_and_learns(name,
     (form, precision), objective = FORMULAS[name], getattr(failing_formulas, name)
     incident = diagnose(toy(objective), batches(zero_row, bad=[0], count=1), precision=precision)
     assert incident.advice.startswith(f"tried in a replay, where it removed the fault: {FORMS[form].words}")
+    if name in NEED_COLUMNS and sys.version_info < (3, 11):
+        assert incident.patch is None
+        return
     assert incident.patch.splitlines()[-1].strip() in str(incident)
     mended = losses_of(getattr(imported(tmp_path / "copy.py", patched(incident)), name), precision)
     assert mended[-1] < mended[0]
