@@ -17,9 +17,11 @@ test-models: $(VENV)/.dev
 	$(BIN)/pytest -m download tests
 
 bench: $(VENV)/.dev
-	for workload in transformer convnet tiny300 tiny3000 distilgpt2; do \
+	for workload in small tiny300 transformer convnet distilgpt2; do \
 		$(BIN)/python benchmarks/step_time.py $$workload $(STEPS) || exit; \
 	done
+	$(BIN)/python benchmarks/repair.py $(STEPS)
+	$(BIN)/python benchmarks/simulated_device.py tiny300 transformer
 	$(BIN)/python benchmarks/counts.py tiny300
 	$(BIN)/python benchmarks/memory_and_diagnosis.py distilgpt2
 	$(BIN)/python benchmarks/long_run.py
