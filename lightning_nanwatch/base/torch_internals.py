@@ -67,6 +67,11 @@ def kernel_name(func: Any) -> str:
     return str(func.overloadpacket.__name__).strip("_")
 
 
+def writes_values(func: Any) -> bool:
+    """Neither a view, nor an allocation that leaves its memory as it was."""
+    return not func.is_view and not kernel_name(func).startswith(("empty", "new_empty", "resize"))
+
+
 def named_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """An operator's arguments by the names in its schema, defaults included."""
     schema = func._schema.arguments

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
+from collections.abc import Collection, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,11 +53,6 @@ class Contents:
         """The banned records that were drawn for this batch, and never fetched."""
         return tuple(record for part in self.parts if part.draw for record in part.draw.left_out)
 
-    @property
-    def all_banned(self) -> bool:
-        """Whether some loader drew nothing but banned records. They are all still in the batch."""
-        return any(part.draw.all_banned for part in self.parts if part.draw)
-
     def ids(self) -> list[RecordId] | None:
         return None if isinstance(self._ids, str) else list(self._ids)
 
@@ -74,14 +69,6 @@ class Contents:
                 for position, flaw in part.flaws(part_at(batch, part.place), _path_of(batch, part), fields):
                     found[start + position] = (*found.get(start + position, ()), flaw)
         return dict(sorted(found.items()))
-
-    def records_of_rows(self, batch: Any, field: str, rows: Iterable[int]) -> list[int] | None:
-        """The positions of the records that own these indices along the first axis of ``field``."""
-        for start, part in self._starts():
-            with contextlib.suppress(Exception):
-                if owners := part.owners(part_at(batch, part.place), _path_of(batch, part), field):
-                    return sorted({start + owners[row] for row in rows})
-        return None
 
     def coming_again(self, batch: Any, flaws: Mapping[int, Flaw | None]) -> list[int]:
         """Of these positions, those whose records have the flaw, or else the very values, when fetched once more."""

@@ -23,7 +23,6 @@ class Draw:
     keys: Any
     """One for each record, in a list, an array or a tensor, as the dataset expects them."""
     left_out: tuple[RecordId, ...] = ()
-    all_banned: bool = False
 
     @classmethod
     def of(cls, loader: DataLoader, name: LoaderName, drawn: Any) -> "Draw | None":
@@ -51,7 +50,7 @@ class Draw:
         kept = [at for at, gone in enumerate(is_banned) if not gone]
         # Ranks must make equally many steps, so the batch has to stay. And batch norm raises on a batch of one.
         if len(kept) < 2:
-            return dataclasses.replace(self, all_banned=not kept)
+            return self
         left_out = tuple(self._id(value) for value, gone in zip(values, is_banned, strict=True) if gone)
         return dataclasses.replace(self.only(kept), left_out=left_out)
 

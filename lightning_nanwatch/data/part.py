@@ -137,21 +137,6 @@ class Part:
                     has_columns = own.ndim > 1 and own.shape[-1] == spoiled[name].shape[-1]
                     yield position, Flaw(name, _columns(~own.isfinite()) if has_columns else ())
 
-    def owners(self, batch: Any, path: str, field: str) -> list[int] | None:
-        """The position of the record that each row of ``field`` belongs to."""
-        tensor = dict(tensors_in(batch, path))[field]
-        if self._axis(batch, tensor) == 0:
-            return list(range(len(tensor)))
-        owners: list[int] = []
-        for position, single in enumerate(self._singles(path)):
-            own = single[field].to_dense()
-            # Padding follows a record's own values.
-            rows = tensor[len(owners) :][tuple(slice(length) for length in own.shape)].detach().cpu()
-            if rows.shape != own.shape or not torch.allclose(rows, own.to(rows), rtol=0, atol=0, equal_nan=True):
-                return None
-            owners += [position] * len(own)
-        return owners if len(owners) == len(tensor) else None
-
     def coming_again(self, batch: Any, path: str, flaws: Mapping[int, Flaw | None]) -> list[int]:
         """A batch that is not stacked was collated anew for its trials, which has shown that already."""
         if self.draw is None or not self.stacked:

@@ -11,8 +11,6 @@ from lightning_nanwatch.diagnosis.protocols import Outcome, Replay
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.numerics.spans import real_values, worst_of
 
-_UNWRITTEN = ("empty", "new_empty", "resize")
-
 
 def healed_outcome(replay: Replay) -> Outcome | None:
     """How the step ends when it meets finite values only. ``None`` if it raises as before, or does not raise again."""
@@ -41,7 +39,7 @@ class _Healer(Tracer):
         pass
 
     def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._paused or func.is_view or torch_internals.kernel_name(func).startswith(_UNWRITTEN):
+        if self._paused or not torch_internals.writes_values(func):
             return func(*args, **kwargs)
         written = list(torch_internals.written_by(func, args, kwargs))
         leaves, rebuild = torch_internals.flatten((args, kwargs))

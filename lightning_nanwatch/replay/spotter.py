@@ -16,7 +16,6 @@ from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.replay.take import Found
 
 AXES = (0, 1)
-_UNWRITTEN = ("empty", "new_empty", "resize")
 
 
 def spot(replay: Replay, culprit: Incident, at: int) -> dict[int, list[int]]:
@@ -60,8 +59,8 @@ class _Spotter(torch_internals.DispatchMode):
 
     def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        is_written = not func.is_view and not torch_internals.kernel_name(func).startswith(_UNWRITTEN)
-        if is_written and isinstance(result, Tensor) and self._is_at_the_culprit() and worst_of(result):
+        is_written = isinstance(result, Tensor) and torch_internals.writes_values(func)
+        if is_written and self._is_at_the_culprit() and worst_of(result):
             self.positions = _owners(result, self._size)
             if self.positions:
                 raise Found

@@ -265,7 +265,6 @@ def test_a_record_is_taken_from_the_loader_that_gave_it():
     ragged = Records(bad=[1], ragged=True)
     batch, contents = first([DataLoader(Records(noisy=True), 2), DataLoader(ragged, 3, collate_fn=joined)])
     assert contents.non_finite(batch) == {3: (Flaw('batch[1]["x"]', (1,)),)}
-    assert contents.records_of_rows(batch, 'batch[1]["x"]', [1, 2]) == [3]
     (candidate,) = contents.without(batch, [3])
     assert candidate.batch[0] is batch[0]
     assert_same_batch(candidate.batch[1], joined([ragged[0], ragged[2]]))
@@ -356,33 +355,24 @@ def test_banned_records_are_not_fetched_and_the_batches_stay_as_many(name):
 
 def test_a_batch_is_not_cut_to_fewer_than_two_records():
     seen = watched(DataLoader(Records(6), 3), Watch(banned={RecordId(None, index) for index in range(5)}))
-    assert [(values(each), each.all_banned, each.left_out) for _, each, _ in seen] == [
-        ([0, 1, 2], True, ()),
-        ([3, 4, 5], False, ()),
-    ]
+    assert [(values(each), each.left_out) for _, each, _ in seen] == [([0, 1, 2], ()), ([3, 4, 5], ())]
 
 
 def test_a_stacked_batch_is_sliced_and_keeps_its_augmentations():
     batch, contents = first(DataLoader(Records(bad=[2], noisy=True), 3))
     assert contents.non_finite(batch) == {2: (Flaw('batch["x"]', (1,)),)}
     assert contents.non_finite(batch, fields=[]) == {}
-    assert contents.records_of_rows(batch, 'batch["x"]', [2]) == [2]
     (candidate,) = contents.without(batch, [2])
     assert not candidate.collated_anew
     assert_same_batch(candidate.batch, {key: value[:2] for key, value in batch.items()})
 
 
-@pytest.mark.parametrize(
-    ("collate", "rows", "owners"),
-    [(joined, [3, 5, 6], [2, 3]), (padded, [2], [2]), (time_first, [0], None), (longest_first, [0], None)],
-    ids=["joined", "padded", "time first", "sorted"],
-)
+@pytest.mark.parametrize("collate", [joined, padded, time_first, longest_first])
 @pytest.mark.parametrize("kind", [Records, Bulk])
-def test_any_other_batch_is_collated_anew(kind, collate, rows, owners):
+def test_any_other_batch_is_collated_anew(kind, collate):
     records = Records(bad=[2], ragged=True)
     batch, contents = first(DataLoader(kind(bad=[2], ragged=True), 4, collate_fn=collate))
     assert contents.non_finite(batch) == {2: (Flaw('batch["x"]', (1,)),)}
-    assert contents.records_of_rows(batch, 'batch["x"]', rows) == owners
     (candidate,) = contents.without(batch, [2])
     assert candidate.collated_anew
     assert_same_batch(candidate.batch, collate([records[0], records[1], records[3]]))
@@ -390,10 +380,9 @@ def test_any_other_batch_is_collated_anew(kind, collate, rows, owners):
     assert_same_batch(smaller.batch, collate([records[1], records[3]]))
 
 
-def test_the_rows_of_a_packed_sequence_have_no_owner():
+def test_the_bad_record_of_a_packed_sequence_is_found():
     collate = arranged(lambda xs: pack_sequence(xs, enforce_sorted=False))
     batch, contents = first(DataLoader(Records(bad=[1], ragged=True), 3, collate_fn=collate))
-    assert contents.records_of_rows(batch, 'batch["x"].data', [1]) is None
     assert list(contents.non_finite(batch)) == [1]
 
 
@@ -425,7 +414,6 @@ def test_a_batch_that_hooks_have_changed_is_collated_and_transferred_again():
 
     def check(watch, batch, contents):
         assert list(contents.non_finite(batch)) == [0]
-        assert contents.records_of_rows(batch, 'batch["a"]["x"]', [2]) is None
         (candidate,), before = contents.without(batch, [0]), randomness()
         moved = transfer(watch.loaders._trainer, candidate.batch)
         assert candidate.collated_anew and randomness() == before
@@ -448,7 +436,6 @@ def test_a_stream_without_ids_can_still_be_sliced():
 def test_a_stream_is_sliced_along_the_axis_that_has_its_length():
     batch, contents = first(DataLoader(Stream(bad=[3], ragged=True), 4, collate_fn=time_first), id_key="index")
     assert values(contents) == [0, 1, 2, 3] and list(contents.non_finite(batch)) == [3]
-    assert contents.records_of_rows(batch, 'batch["x"]', [0]) is None
     (candidate,) = contents.without(batch, [3])
     assert torch.equal(candidate.batch["x"], batch["x"][:, :3])
 
