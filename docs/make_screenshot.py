@@ -40,7 +40,7 @@ def main():
         board.configure(logdir=logs, host="127.0.0.1", port=0, load_fast="false")
         url = board.launch()
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
-        page = browser.new_page(viewport={"width": 1860, "height": 1270})
+        page = browser.new_page(viewport={"width": 1860, "height": 1620})
         for panel in PANELS if sys.argv[1:] else PANELS[:1]:
             open_panel(page, url, panel)
             page.screenshot(path=Path(sys.argv[1], f"{panel}.png") if sys.argv[1:] else DOCS / "tensorboard.png")
