@@ -198,3 +198,16 @@ def steps(watch, model, between=lambda: None, context=contextlib.nullcontext, lo
 def test_what_was_forgotten_is_named(mistake, named):
     with pytest.raises((ValueError, RuntimeError), match=named):
         mistake(model := Net(None), *optimizer_for(None, model))
+
+
+@pytest.mark.parametrize("is_wrapped_again", [False, True])
+def test_an_optimizer_that_obeys_an_accelerator_is_refused(is_wrapped_again):
+    class Outer(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.inner, self.param_groups = inner, inner.param_groups
+
+    model = Net(None)
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True, gradient_accumulation_steps=3)
+    optimizer = accelerator.prepare(torch.optim.SGD(model.parameters(), 0.1))
+    with pytest.raises(ValueError, match="Take the accelerator out of this loop"):
+        LoopWatch(model, Outer(optimizer) if is_wrapped_again else optimizer)

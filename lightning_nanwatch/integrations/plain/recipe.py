@@ -12,7 +12,7 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_nanwatch.base import arguments
-from lightning_nanwatch.base.optimizers import parameters_in
+from lightning_nanwatch.base.optimizers import family, parameters_in
 from lightning_nanwatch.numerics.spans import HALVES
 
 _SHARDING = ("FSDPModule", "FullyShardedDataParallel")
@@ -96,6 +96,12 @@ class Recipe:
         has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         if has_peers and not any(isinstance(each, DistributedDataParallel) for each in modules):
             return "This job has several processes. Pass the model in its DistributedDataParallel wrapper."
+        if any(_is_accelerates(member) for member in family(self.optimizer)):
+            return (
+                "LoopWatch cannot use an optimizer that accelerator.prepare() has returned: its zero_grad() and step() "
+                "obey the accelerator, so gradients would pile up. Take the accelerator out of this loop, and pass the "
+                "plain model and optimizer, with accumulate=, autocast= and scaler= as needed."
+            )
         if isinstance(self.bare_optimizer, LBFGS):
             return "LBFGS needs a closure, which LoopWatch does not give. Use a Trainer, which watches it."
         if set(map(id, parameters_in(self.optimizer))).isdisjoint(map(id, self.model.parameters())):
@@ -103,6 +109,10 @@ class Recipe:
         if isinstance(self.scheduler, ReduceLROnPlateau):
             return "ReduceLROnPlateau needs a metric. Pass it as epoch_scheduler=, and step it in your loop."
         return None
+
+
+def _is_accelerates(optimizer: Optimizer) -> bool:
+    return any(cls.__name__ == "AcceleratedOptimizer" for cls in type(optimizer).__mro__)
 
 
 def is_fabrics(value: object) -> bool:
