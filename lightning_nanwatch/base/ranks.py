@@ -1,5 +1,6 @@
 """The processes of a job, and the few collectives by which they agree."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -112,8 +113,15 @@ class Ranks:
 
     def _exchange(self, item: Any, own_error: Exception | None) -> list[Any]:
         items: list[Any] = [None] * self.size
-        dist.all_gather_object(items, item)
+        with _as_current(self.device):
+            dist.all_gather_object(items, item)
         outermost = min((each for each in items if isinstance(each, _Failed)), key=lambda it: it.depth, default=None)
         if outermost is not None and (own_error is None or outermost.depth < self._depth):
             raise _PeerFailed(outermost)
         return items
+
+
+def _as_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """NCCL sends objects from the current device. In a loop that never sets it, that is GPU 0 on every rank."""
+    select = getattr(getattr(torch, device.type, None), "device", None)
+    return contextlib.nullcontext() if select is None or device.index is None else select(device)

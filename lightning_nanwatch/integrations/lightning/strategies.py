@@ -1,14 +1,17 @@
 """What each of Lightning's strategies can do, and what has to be done about its wrapper."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations import ddp
 from lightning_nanwatch.integrations.deepspeed import strategy as engine
+from lightning_nanwatch.integrations.hook_state import guard_hook_state
 from lightning_nanwatch.integrations.lightning import internals
 from lightning_nanwatch.integrations.lightning.flavours import Callback, is_a
 from lightning_nanwatch.replay.loop import Traits
@@ -54,6 +57,10 @@ def needs_its_wrapper(trainer: Trainer) -> bool:
 
 def broadcast_buffers(trainer: Trainer) -> None:
     ddp.broadcast_buffers(_ddp(trainer))
+
+
+def guard_communication_hooks(trainer: Trainer, guard: Guard) -> None:
+    guard_hook_state(guard, functools.partial(_ddp, trainer))
 
 
 def rebuild_wrapper(trainer: Trainer) -> None:

@@ -1,7 +1,8 @@
 """A model, an optimizer and a loss function as the guard's ``Loop``."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import fsspec
@@ -10,7 +11,6 @@ import torch.distributed as dist
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.amp import GradScaler
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base.patches import Patches
@@ -27,10 +27,9 @@ class PlainLoop(Loop):
     def __init__(self, recipe: Recipe, own_state: Callable[[], dict[str, Any]]) -> None:
         """``own_state`` is what a checkpoint of ours holds beside the model and the optimizer."""
         self.recipe, self.steps, self.more_follow = recipe, 0, False
-        self.wrapper = next(
-            (each for each in recipe.model.modules() if isinstance(each, DistributedDataParallel)), None
-        )
+        self.wrapper = recipe.wrapper
         self._module, self._own_state = recipe.bare_model, own_state
+        self._may_be_reducing = False
         device = next(self._module.parameters()).device
         self._ranks = Ranks(device, dist.get_rank(), dist.get_world_size()) if self.wrapper else Ranks(device)
         self._precision = PlainPrecision(recipe, self._ranks)
@@ -98,9 +97,18 @@ class PlainLoop(Loop):
 
     def play(self, record: Record, batch: Any, take: Take, *, last: bool) -> None:
         take.backward_begins(loss := self.share_of(self.loss_of(batch, *record.rest)))
+        if self._may_be_reducing:
+            return
         self._precision.backward(loss)
         if last:
             take.update_begins(self.optimizers[0])
+
+    @contextlib.contextmanager
+    def after_a_forward_that_raised(self) -> Iterator[None]:
+        """Replays end at the loss. The wrapper may have returned, and would reduce the next gradients that it sees."""
+        with Patches() as patches:
+            patches.set(self, "_may_be_reducing", self.wrapper is not None)
+            yield
 
     def loss_of(self, batch: Any, loss_fn: Callable[[Any], Any]) -> Any:
         with self._precision.forward_context():

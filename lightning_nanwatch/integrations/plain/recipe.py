@@ -1,5 +1,6 @@
 """What a hand-written loop has, and the errors for what it has forgotten to pass."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_nanwatch.base import arguments
 from lightning_nanwatch.base.optimizers import family, parameters_in
+from lightning_nanwatch.integrations import internals
 from lightning_nanwatch.numerics.spans import HALVES
 
 _SHARDING = ("FSDPModule", "FullyShardedDataParallel")
@@ -41,6 +43,11 @@ class Recipe:
         arguments.number("clip_value", self.clip_value, least=0, optional=True)
         if problem := self._fabric_problem() or self._precision_problem() or self._model_problem():
             raise ValueError(problem)
+        self.refuse_join()
+
+    @functools.cached_property
+    def wrapper(self) -> DistributedDataParallel | None:
+        return next((module for module in self.model.modules() if isinstance(module, DistributedDataParallel)), None)
 
     @property
     def bare_model(self) -> nn.Module:
@@ -62,6 +69,16 @@ class Recipe:
             raise ValueError(
                 "The optimizer has a scheduler, which a rollback has to take back too. Pass it as scheduler=, to have "
                 "it stepped after each update, or as epoch_scheduler=, if your loop steps it."
+            )
+
+    def refuse_join(self) -> None:
+        """The loop may enter ``join`` after the watch was made, and anew in each epoch."""
+        is_joining = internals.is_under_join(self.wrapper) or internals.is_under_join(self.bare_optimizer)
+        if is_joining and dist.get_world_size() > 1:
+            raise ValueError(
+                "LoopWatch does not work under model.join() or Join: a rank that has run out of batches would miss "
+                "the check that all ranks make at each step, and the job would hang. Take join() out, and give every "
+                "rank the same number of batches, as DistributedSampler does."
             )
 
     def _fabric_problem(self) -> str | None:
@@ -94,7 +111,7 @@ class Recipe:
         if any(cls.__name__ in _SHARDING for each in modules for cls in type(each).__mro__):
             return "LoopWatch does not work with a sharded model. Use DDP, or a Trainer."
         has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        if has_peers and not any(isinstance(each, DistributedDataParallel) for each in modules):
+        if has_peers and self.wrapper is None:
             return "This job has several processes. Pass the model in its DistributedDataParallel wrapper."
         if any(_is_accelerates(member) for member in family(self.optimizer)):
             return (

@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.verdicts import GoOn, Stop
+from lightning_nanwatch.integrations.hook_state import guard_hook_state
 from lightning_nanwatch.integrations.loggers import Loggers
 from lightning_nanwatch.integrations.plain.batches import Batches
 from lightning_nanwatch.integrations.plain.loop import PlainLoop
@@ -59,6 +60,7 @@ class PlainRun(Setup):
         self._batches = Batches(dataloader, self._patches, self.id_key, self.banned)
 
     def step(self, loss_fn: LossFunction, batch: Any, *, update_now: bool) -> Tensor:
+        self.loop.recipe.refuse_join()
         guard, stepper = self._started or self._start()
         self._check_the_callers_side()
         loop, length = self.loop, self._batches.in_an_epoch
@@ -95,6 +97,7 @@ class PlainRun(Setup):
         self.loop.recipe.check_at_first_step()
         self._sink.steps, self._scheduled = self.loop.steps, self._scheduler_count()
         guard = self.make_guard(self.policy and self.policy.dirpath or self.loop.ranks.gather(self._folder)[0])
+        guard_hook_state(guard, lambda: self.loop.wrapper)
         self._started = guard, (stepper := Stepper(self.loop, guard))
         stepper.refuse_other_updates(self._patches)
         return self._started

@@ -1,6 +1,7 @@
 """One batch of a hand-written loop: forward, backward and update, with the guard's calls between them."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ class Stepper:
         self.is_running = False
         self._loop, self._guard, self._recipe = loop, guard, loop.recipe
         self._optimizer = loop.optimizers[0]
+        self._takes_a_stand_in = loop.wrapper is None or ddp.takes_a_stand_in(loop.wrapper)
 
     def run(self, place: Place, portion: Portion, loss_fn: LossFunction, *, last: bool) -> tuple[Tensor, GoOn | Stop]:
         """``last``: whether the update follows this batch."""
@@ -64,15 +66,21 @@ class Stepper:
         return loss, outcome
 
     def _forward(self, batch: Any, loss_fn: LossFunction, patches: Patches) -> Tensor:
-        loop = self._loop
+        loop, collectives = self._loop, None
+        if loop.wrapper is not None and loop.ranks.has_peers and self._takes_a_stand_in:
+            collectives = ddp.ForwardCollectives(loop.wrapper, loop.ranks.device)
         try:
-            loss = loop.loss_of(batch, loss_fn)
+            compute_loss = functools.partial(loop.loss_of, batch, loss_fn)
+            loss = compute_loss() if collectives is None else collectives.run(compute_loss)
         except Exception as error:
             patches.close()  # what watches the batch is not to see the replays
-            can_go_on = loop.wrapper is None or ddp.takes_a_stand_in(loop.wrapper)
-            outcome = self._guard.raised(error, can_go_on=can_go_on, can_restart=can_go_on)
+            can_go_on = self._takes_a_stand_in
+            with loop.after_a_forward_that_raised():
+                outcome = self._guard.raised(error, can_go_on=can_go_on, can_restart=can_go_on)
             if outcome is None:
                 raise
+            if isinstance(outcome, GoOn) and collectives is not None:
+                return collectives.stand_in_loss(loop.module)
             if isinstance(outcome, GoOn):
                 return ddp.stand_in_loss(loop.module, loop.wrapper, loop.ranks.device)
             loss = loop.loss_of(outcome.batches[0][1].batch, loss_fn)  # type: ignore[union-attr]
