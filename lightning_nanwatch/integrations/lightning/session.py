@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.guard import Guard
-from lightning_nanwatch.integrations.lightning import internals
+from lightning_nanwatch.integrations.lightning import internals, strategies
 from lightning_nanwatch.integrations.lightning.evaluation import Evaluation
 from lightning_nanwatch.integrations.lightning.folders import incident_folder
 from lightning_nanwatch.integrations.lightning.loaders import Loaders
@@ -135,6 +135,7 @@ class Session(Setup):
         guard, loaders = self._start()
         if self._training is None:
             self._training = Training(self.loop, guard, loaders, self._patches, self._is_active)
+            strategies.guard_communication_hooks(self._trainer, guard)
             if guard.crew.detects and guard.crew.drops():
                 poison_in, rescue = guard.soundness.poison_in_checkpoint, lambda: self._catch_up(thorough=True)
                 self.loop.checkpoints.protect(self._patches, self.reporter, guard.folder, poison_in, rescue)
