@@ -17,7 +17,7 @@ def parameters_in(optimizer: Optimizer) -> list[Tensor]:
 
 
 def gradients_in(optimizer: Optimizer) -> list[Tensor]:
-    return [grad for group in optimizer.param_groups for each in group["params"] if (grad := each.grad) is not None]
+    return [grad for group in optimizer.param_groups for param in group["params"] if (grad := param.grad) is not None]
 
 
 def named_gradients(parameters: Iterable[tuple[str, Tensor]], optimizer: Optimizer) -> dict[str, Tensor]:

@@ -1,11 +1,12 @@
 """Every private name of torch that this package touches."""
 
 import contextlib
+import functools
 import inspect
 import math
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -244,10 +245,8 @@ def foreach_norm(tensors: list[Tensor], order: float, dtype: torch.dtype | None)
     return list(torch._foreach_norm(tensors, order, dtype=dtype))
 
 
-def concatenated(tensors: list[Tensor]) -> Tensor:
-    """All elements in one vector, in one call. It is a view if there is only one tensor."""
-    return torch._utils._flatten_dense_tensors(tensors)
-
+concatenated: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
+"""All elements in one vector, in one call. It is a view if there is only one tensor."""
 
 CALL_OVERRIDE = "_compiled_call_impl"
 """``Module.__call__`` calls this attribute in place of ``plain_call``, unless it is ``None``."""
@@ -339,3 +338,27 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
 def is_norm_layer(module: nn.Module) -> bool:
     """Whether it is a batch or instance norm, whose buffers are running statistics."""
     return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+@contextlib.contextmanager
+def before_the_backend(kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Each operator goes to its kernel, below autograd, autocast and all modes. That gets the backend's own first."""
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def call(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        with no_function_modes():
+            return kernels[op](functools.partial(op.redispatch, keys & below), *args, **kwargs)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for op in kernels:
+            library.impl(op, torch.compiler.disable(functools.partial(call, op)), "BackendSelect", with_keyset=True)
+        yield
+
+
+def is_overwritten(tensor: Tensor) -> bool:
+    """Whether it is an output of a CUDA graph that has run again since. Reading it would raise."""
+    try:
+        tensor.data_ptr()
+    except RuntimeError as error:
+        return "CUDAGraphs" in str(error)
+    return False

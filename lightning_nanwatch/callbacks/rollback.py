@@ -11,7 +11,7 @@ from lightning_nanwatch.remedies.ceiling import Ceiling, UnderCeiling
 from lightning_nanwatch.remedies.outlier_gate import CatchOutliers, Gate
 from lightning_nanwatch.remedies.recovery import Recover
 from lightning_nanwatch.remedies.rollback import GoBack, Rollbacks
-from lightning_nanwatch.remedies.shelf import Shelf
+from lightning_nanwatch.remedies.shelf import Shelf, ShelfLosses
 
 
 class Rollback(StatefulPart):
@@ -21,7 +21,8 @@ class Rollback(StatefulPart):
     that comes next.
 
     Args:
-        every_n_steps: How often to take a snapshot. By default at steps 0, 20, 40, 80... and then every 500.
+        every_n_steps: How often to take a snapshot. By default at steps 0, 20, 40, 80... and then every 500, but
+            at least 200 batches apart for each GB of a snapshot.
         max_rollbacks: After this many, the next failure ends the run.
         max_host_gb: The memory for snapshots, for the whole node. By default a fifth of what is free, within the
             cgroup's limit. If not even one fits, the last good checkpoint is used.
@@ -71,7 +72,8 @@ class Rollback(StatefulPart):
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
         budget = None if self.max_host_gb is None else self.max_host_gb * 1e9
         sources = guard.loop, guard.inventory, guard.survey, guard.soundness
-        guard.crew.add(shelf := Shelf(*sources, guard.reporter, self.every_n_steps, budget))
+        guard.crew.add(shelf := Shelf(*sources, guard.reporter, self.every_n_steps, budget, guard.writes_early))
+        guard.crew.add(ShelfLosses(shelf))
         go_back = GoBack(guard.loop, guard.audit, shelf, self._rollbacks, self.max_rollbacks, guard.went_back_to)
         ceiling, applier = self._ceiling, UnderCeiling(self._ceiling)
         policy = {"lowers_rate": self.lower_rate, "acts_on_finite": self.on_divergence == "rollback"}

@@ -12,7 +12,7 @@ from lightning_nanwatch.diagnosis.forms.repair import Repair
 from lightning_nanwatch.diagnosis.forms.trial import Trial
 
 T = TypeVar("T")
-SymptomKind = Literal["loss", "gradient", "buffer", "output", "exception", "spike", "unchecked", "vanished"]
+SymptomKind = Literal["loss", "gradient", "buffer", "output", "exception", "spike", "unchecked", "vanished", "argument"]
 
 
 @dataclass(frozen=True)

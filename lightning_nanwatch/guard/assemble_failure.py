@@ -38,12 +38,6 @@ class Examiner:
         self._probe, self.search = OverflowProbe(), RecordSearch()
         self.root_cause = RootCause(loop, flight, investigator.replayer, lambda: self.search.guilty["train"])
 
-    def no_fault(self, step: OpenStep) -> None:
-        if step.verdict.passed:
-            self._probe.step_passed()
-            if step.is_surveyed:
-                self._investigator.learn_harmless(step.records[0])
-
     def hides_a_fault(self, step: OpenStep, overflow: Fault) -> bool:
         def fails_unscaled() -> bool:
             replay = self._investigator.replay_of(step.records)

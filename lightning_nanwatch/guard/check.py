@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from lightning_nanwatch.guard import dead_device
 from lightning_nanwatch.guard.listener import Update
 from lightning_nanwatch.guard.open_step import OpenStep
 from lightning_nanwatch.guard.verdicts import Fault
-from lightning_nanwatch.numerics import sums
+from lightning_nanwatch.numerics.asserting_ops import AssertFlags
 from lightning_nanwatch.numerics.norms import SumOfSquares, exact_norm, plain_sum, total_of
 from lightning_nanwatch.numerics.spans import worst_of
 from lightning_nanwatch.replay.loop import Loop
@@ -49,6 +50,7 @@ class Check:
         self._loop, self._ranks, self._survey, self._early = loop, loop.ranks, survey, early
         self._reporter, self._is_meant = reporter, is_meant
         self._summers: defaultdict[str, SumOfSquares] = defaultdict(lambda: SumOfSquares(loop.ranks.device))
+        self.asserts = AssertFlags([], training=True)
         self._zero = plain_sum([], loop.ranks.device)
 
     def __call__(
@@ -62,10 +64,15 @@ class Check:
         """One collective and one host read. Without an optimizer, only the ``gradients`` that are given are seen."""
         if step.is_surveyed:
             self._summers.clear()
-        made = self._reporter.attempt("summing a step", self._sums, step, optimizer, scaler, last_update, gradients)
-        own = made or dict.fromkeys(_SUMS, torch.full((), math.nan, device=self._ranks.device))
-        read = sums.read(own, self._ranks)
-        suspects, fault = sums.suspicious(read), None
+        try:
+            own = self._sums(step, optimizer, scaler, last_update, gradients)
+        except Exception as error:
+            self._reporter.failed("summing a step", error)
+            own = torch.full((len(_SUMS),), math.nan, device=self._ranks.device)
+        read = dict(zip(_SUMS, (self._ranks.mean(own) if self._ranks.size > 1 else own).tolist(), strict=True))
+        fault, suspects = None, set()
+        if not math.isfinite(sum(read.values())):  # a sum overflows on finite values too, so that is no symptom yet
+            suspects = {name for name, value in read.items() if not math.isfinite(value)}
         is_unscaled = scaler is not None and bool(torch_internals.overflow_flags(scaler, optimizer))
         if is_unscaled and "overflow" not in suspects:
             torch_internals.tell_scaler(scaler, optimizer, overflow=read["overflow"] > 0)
@@ -84,11 +91,9 @@ class Check:
             scaled_by = 1.0 if is_unscaled else scale or 1.0
             optimizers = self._loop.optimizers
             index = optimizers.index(optimizer) if optimizer in optimizers else 0
-            update = Update(optimizer, index, step.records[-1].place, loss, norm / scaled_by, scale, scaled_by)
+            place, finite = step.records[-1].place, math.isfinite(norm + (loss or 0.0))
+            update = Update(optimizer, index, place, loss, norm / scaled_by, scale, scaled_by, finite=finite)
         return Reading(loss, norm, update, fault, "last update" in suspects)
-
-    def _buffers(self) -> dict[str, Tensor]:
-        return self._survey.guarded_buffers() | self._early.guarded()
 
     def _sums(
         self,
@@ -97,20 +102,23 @@ class Check:
         scaler: GradScaler | None,
         last_update: Tensor | None,
         gradients: Mapping[str, Tensor] | None,
-    ) -> dict[str, Tensor]:
-        """The same number of them on every rank, whatever each has seen."""
-        device, scale = self._ranks.device, scaler and torch_internals.scale_on_device(scaler)
+    ) -> Tensor:
+        """Those of ``_SUMS``: the same number of them on every rank, whatever each has seen."""
+        device, zero = self._ranks.device, self._zero
+        scale = scaler and torch_internals.scale_on_device(scaler)
+        flags = torch_internals.overflow_flags(scaler, optimizer) if scaler else []
         visible = list((gradients or {}).values()) if optimizer is None else gradients_in(optimizer)
-        buffers, flags = self._buffers(), torch_internals.overflow_flags(scaler, optimizer) if scaler else []
+        buffers = self._survey.guarded_buffers() | self._early.guarded
+        losses = [*map(itemgetter(1), step.losses), *self.asserts.used.values()]
         found = (
-            self._summers["gradients"](visible) if visible else None,
-            self._summers["buffers"](list(buffers.values())) if buffers else None,
-            plain_sum([loss for _, loss in step.losses], device) if step.losses else None,
-            last_update,
-            plain_sum([scale], device) if isinstance(scale, Tensor) else None,
-            plain_sum(flags, device) if flags else None,
+            self._summers["gradients"](visible) if visible else zero,
+            self._summers["buffers"](list(buffers.values())) if buffers else zero,
+            plain_sum(losses, device) if losses else zero,
+            zero if last_update is None else last_update,
+            plain_sum([scale], device) if isinstance(scale, Tensor) else zero,
+            plain_sum(flags, device) if flags else zero,
         )
-        return {name: self._zero if each is None else each for name, each in zip(_SUMS, found, strict=True)}
+        return torch.stack(found)
 
     def _exact(self, optimizer: Optimizer) -> float:
         return exact_norm(gradients_in(optimizer), self._ranks.mean) * math.sqrt(self._ranks.flat_shards)
@@ -144,7 +152,7 @@ class Check:
                 symptom = Symptom("exception", incident.symptom or "")
                 found_so_far = Fault(symptom, self._loop.step, rank, frozenset(), bad_gradients)
                 return dataclasses.replace(found_so_far, incident=incident, bad_losses=bad_losses)
-        order = ["loss", "buffer", "gradient"] if scaler else ["loss", "gradient", "buffer"]
+        order = ["argument", "loss", *(["buffer", "gradient"] if scaler else ["gradient", "buffer"])]
         rank, symptom, _ = min(found, key=lambda each: order.index(each[1].kind))
         spoiled = frozenset(name for _, each, name in found if each.kind == symptom.kind)
         if all(each.kind == "buffer" and each.worst == "inf" for _, each, _ in found) and self._is_meant(step):
@@ -170,8 +178,9 @@ class Check:
         before = step.records[0].state.copies() | step.weights.copies()
         losses = [(each, position) for position, loss in step.losses for each, _ in symptoms("loss", [("loss", loss)])]
         others = (
+            *symptoms("argument", self.asserts.take()),
             *symptoms("gradient", gradients.items()),
-            *symptoms("buffer", spoiled_buffers(self._buffers(), before)),
+            *symptoms("buffer", spoiled_buffers(self._survey.guarded_buffers() | self._early.guarded, before)),
         )
         found = [*losses[:1], *((symptom, 0) for symptom, _ in others)]
         return [(symptom, spoiled_name(symptom, self._ranks.rank, position)) for symptom, position in found]

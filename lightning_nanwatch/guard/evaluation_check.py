@@ -37,13 +37,16 @@ class EvaluationCheck:
         self._ranks = ranks
         self._left_spoiled: set[str] = set()
 
-    def __call__(self, place: Place, values: Values) -> Fault | None:
+    def __call__(self, place: Place, values: Values, asserted: Sequence[tuple[str, Tensor]]) -> Fault | None:
+        """``asserted`` are the flags of the operators that assert."""
         self.last = place
         known = self._left_spoiled.intersection(values.cumulative)
         tensors = [(name, value) for name, value in values.tensors if name not in known]
-        if not tensors or not sums.any_suspicious([value for _, value in tensors], self._ranks):
+        watched = [value for _, value in (*tensors, *asserted)]
+        if not watched or not sums.any_suspicious(watched, self._ranks):
             return None
-        found = [symptom for symptom, _ in symptoms(values.kind, tensors)]
+        found = [symptom for symptom, _ in symptoms("argument", asserted)]
+        found = found or [symptom for symptom, _ in symptoms(values.kind, tensors)]
         spoiled = frozenset() if known else frozenset(spoiled_name(each, self._ranks.rank, 0) for each in found)
         return Fault(found[0], place.step, spoiled=spoiled) if found else None
 

@@ -1,5 +1,6 @@
 """The flight recorder: the recent steps' losses, gradient norms and rates, and the batches of their largest spikes."""
 
+import functools
 import math
 import statistics
 from collections import deque
@@ -27,14 +28,19 @@ Rates = dict[tuple[int, int], float]
 """By optimizer and group."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Point:
     """One step, over all its optimizers."""
 
     step: int
     loss: float
     norm: float
-    rates: Rates
+    given_rates: dict[tuple[int, int], float | Tensor]
+
+    @functools.cached_property
+    def rates(self) -> Rates:
+        """A tensor is read only now, since that waits for its device."""
+        return {key: float(rate) for key, rate in self.given_rates.items()}
 
     @property
     def rate(self) -> float:
@@ -66,7 +72,7 @@ class FlightRecorder:
         self.first, self.best = math.nan, math.inf
         """The level of the loss at which the run began, and the lowest since."""
         self._loop, self._survey = loop, survey
-        self._updates: list[tuple[Update, Rates]] = []
+        self._updates: list[tuple[Update, dict[tuple[int, int], float | Tensor]]] = []
         self._count = self._first_count = 0
         self._weighs_next = False
 
@@ -77,8 +83,10 @@ class FlightRecorder:
 
     def saw(self, update: Update) -> None:
         """One that is about to be applied, at the rates that it will have."""
-        groups = enumerate(update.optimizer.param_groups)
-        rates = {(update.index, at): float(group["lr"]) for at, group in groups if group.get("lr") is not None}
+        rates = {}
+        for at, group in enumerate(update.optimizer.param_groups):
+            if (rate := group.get("lr")) is not None:
+                rates[update.index, at] = rate.detach().clone() if isinstance(rate, Tensor) else rate
         self._updates.append((update, rates))
         if len(self._updates) == 1 and (self._weighs_next or self._count % WEIGHING_INTERVAL == 0):
             self.weighings.extend(filter(None, [self.weigh()]))
@@ -94,7 +102,10 @@ class FlightRecorder:
             return None
         rates = updates[0][1] if len(updates) == 1 else {key: each for _, own in updates for key, each in own.items()}
         point = Point(records[0].place.step, loss, norm, rates)
-        self._keep_if_a_spike(point, records)
+        if self.spikes or not self.points or norm > JUMP * self.points[-1].norm:
+            self._keep_if_a_spike(point, records)
+        else:
+            self._weighs_next = False
         self.points.append(point)
         self._count += 1
         if self._count <= _BEFORE_A_JUMP:  # an outlier may be the very first, and the second may have diverged
@@ -120,9 +131,6 @@ class FlightRecorder:
 
     def _keep_if_a_spike(self, point: Point, records: Sequence[Record]) -> None:
         """The first step has nothing before it, so it is kept until the next has shown whether it was one."""
-        if not self.spikes and self.points and point.norm <= JUMP * self.points[-1].norm:
-            self._weighs_next = False
-            return
         before = [self.points[-back].norm for back in range(1, min(_BEFORE_A_JUMP, len(self.points)) + 1)]
         if self.spikes and self.spikes[-1].jump == math.inf and len(before) == 1:
             is_usual = before[0] / JUMP < point.norm < before[0] * JUMP

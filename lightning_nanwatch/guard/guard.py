@@ -1,5 +1,6 @@
 """The way of a step: record, check, undo, diagnose, decide, report. A loop's adapter calls the public methods."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -31,8 +32,21 @@ from lightning_nanwatch.guard.recorder import Recorder
 from lightning_nanwatch.guard.remedy import Plan
 from lightning_nanwatch.guard.spoiled_weights import WeightAudit
 from lightning_nanwatch.guard.update_watch import UpdateWatch
-from lightning_nanwatch.guard.verdicts import MOST_RETRIES, Failure, Fault, GoOn, Leeway, Retry, Stop, Undone, Verdict
+from lightning_nanwatch.guard.verdicts import (
+    MOST_RETRIES,
+    PASSED,
+    Failure,
+    Fault,
+    GoOn,
+    Leeway,
+    Retry,
+    Stop,
+    Undone,
+    Verdict,
+)
 from lightning_nanwatch.incident import Incident
+from lightning_nanwatch.numerics import asserting_ops
+from lightning_nanwatch.numerics.asserting_ops import AssertFlags
 from lightning_nanwatch.replay.float32_layers import widened
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replayer
@@ -45,7 +59,7 @@ from lightning_nanwatch.state.record import Place, Portion, Record
 from lightning_nanwatch.state.soundness import Soundness
 
 _LONGEST_MANUAL_STEP = 256
-_GO_ON, _PASSED = GoOn(), Verdict()
+_GO_ON = GoOn()
 
 
 class Guard:
@@ -78,8 +92,23 @@ class Guard:
         self._step: OpenStep | None = None
         self._update: Update | None = None
         self._follows_a_drop = False
+        self._evaluation_asserts = AssertFlags([], training=False)
+        self._has_asserts = False
         if self.policy.save != "none":
             reporter.files = IncidentFiles(folder, loop.ranks.rank)
+
+    def intercept_asserts(self, patches: Patches) -> None:
+        """Until ``patches`` close, no step gives a non-finite value to a kernel that would assert on it."""
+        self._recorder.survey()
+        if self.crew.detects and (devices := self._recorder.devices):
+            patches.enter_context(asserting_ops.intercepted())
+            self._check.asserts = AssertFlags(devices, training=True)
+            self._evaluation_asserts = AssertFlags(devices, training=False)
+            self._has_asserts = True
+
+    def writes_early(self) -> bool:
+        """Whether a step moves trainable weights before its update."""
+        return self._recorder.early_writes.moves_weights
 
     @property
     def is_in_a_step(self) -> bool:
@@ -94,26 +123,33 @@ class Guard:
 
     def begin_batch(self, place: Place, portion: Portion, rest: tuple[Any, ...], patches: Patches) -> Portion:
         """Returns what is to run. ``rest`` are the step's other arguments, and ``patches`` close when it has run."""
-        step, precision = self._step or self._recorder.open(), self.loop.precision.name
+        step, crew = self._step or self._recorder.open(), self.crew
         self._step, is_new = step, not step.records and not step.retries
-        portion = portion if step.retries else self.crew.screened(place, portion)
+        crew.next_batch(self._recorder.number)
+        portion = portion if step.retries else crew.screened(place, portion)
         record = self._recorder.add(step, place, portion, rest)
         if is_new:
             self.account.steps += 1
             self.together.clock += 1
             self.alone.clock += 1
-            self.crew.tell("before_step", record)
-        if self.loop.precision.name != precision:  # the weights have become float32, after the batch was cast
-            portion = dataclasses.replace(portion, batch=copy_nested(portion.batch, widened))
-            self._step = step = self._recorder.reopen(step)
-            record = self._recorder.add(step, place, portion, rest)
-        self.crew.tell("before_batch", record, patches)
+        if is_new and crew.hearers["before_step"]:
+            precision = self.loop.precision.name
+            crew.tell("before_step", record)
+            if self.loop.precision.name != precision:  # the weights have become float32, after the batch was cast
+                portion = dataclasses.replace(portion, batch=copy_nested(portion.batch, widened))
+                self._step = step = self._recorder.reopen(step)
+                record = self._recorder.add(step, place, portion, rest)
+        if crew.hearers["before_batch"]:
+            crew.tell("before_batch", record, patches)
+        if self._has_asserts:
+            patches.callback(self._check.asserts.watch())
         return portion
 
     def saw_loss(self, loss: Tensor) -> None:
         """Before each backward pass, with the unscaled loss."""
         if step := self._step:
-            step.losses.append((len(step.records) - 1, loss.detach()))
+            # A copy, since the next run of a CUDA graph overwrites its outputs.
+            step.losses.append((len(step.records) - 1, loss.detach().clone()))
             step.had_backward, step.is_checked = True, False
 
     # Check
@@ -127,16 +163,27 @@ class Guard:
         step.is_checked, self._update = True, None
         if step.verdict.fault is not None:
             return step.verdict, None
-        self._recorder.learn_weights(step, optimizer)
-        reading = self._check(step, optimizer, scaler, self._updates.last_total, gradients)
-        if self.crew.detects:
-            watch = self._updates.checked
-            self._attempt("checking the weights", watch, optimizer, step.records[-1].place, reading.doubts_last_update)
-        verdict = self._judge(step, reading, optimizer)
-        step.losses, step.verdict = [], step.verdict if verdict is _PASSED else step.verdict.then(verdict)
-        self._update = reading.update if verdict is _PASSED else None
-        if self._update is not None and self.crew.detects:
-            self._attempt("recording a step", self.flight.saw, self._update)
+        if step.is_surveyed:
+            self._recorder.learn_weights(step, optimizer)
+        crew, reading = self.crew, self._check(step, optimizer, scaler, self._updates.last_total, gradients)
+        if crew.detects:
+            try:
+                self._updates.checked(optimizer, step.records[-1].place, reading.doubts_last_update)
+            except Exception as error:
+                self.reporter.failed("checking the weights", error)
+        if reading.fault is not None:
+            crew.wake()
+        if reading.update is not None:
+            crew.tell("before_update", reading.update)
+        is_usual = reading.fault is None and not crew.hearers["objects_to"]
+        verdict = PASSED if is_usual else self._judge(step, reading, optimizer)
+        step.losses, step.verdict = [], step.verdict if verdict is PASSED else step.verdict.then(verdict)
+        self._update = reading.update if verdict is PASSED else None
+        if self._update is not None and crew.detects:
+            try:
+                self.flight.saw(self._update)
+            except Exception as error:
+                self.reporter.failed("recording a step", error)
         return verdict, reading
 
     def after_update(self, optimizer: Optimizer) -> None:
@@ -145,22 +192,24 @@ class Guard:
             return
         step.updated.append(optimizer)
         if self.crew.detects:
-            self._attempt("checking the weights", self._updates.applied)
+            try:
+                self._updates.applied()
+            except Exception as error:
+                self.reporter.failed("checking the weights", error)
         self.crew.tell("after_update", update)
 
     def overrule(self, verdict: Verdict) -> None:
         """For an engine that tells only after its own step what it has done."""
         assert self._step is not None
         self._step.verdict = verdict
+        self.crew.wake()
 
     def _judge(self, step: OpenStep, reading: Reading, optimizer: Optimizer | None) -> Verdict:
         fault, update = reading.fault, reading.update
         can_drop = not isinstance(optimizer, LBFGS)  # it has moved the weights by now
-        if update is not None:
-            self.crew.tell("before_update", update)
         if fault is None:
             spike = self.crew.objection(update, self.loop) if update is not None and can_drop else None
-            return _PASSED if spike is None else Verdict(spike, drop=True)
+            return PASSED if spike is None else Verdict(spike, drop=True)
         if not self.crew.detects:
             return Verdict(is_unwatched=True)
         if fault.scaler_state is not None:
@@ -180,7 +229,7 @@ class Guard:
             raise
 
     def _end_batch(self, step: OpenStep, more_follow: bool, loss: Tensor | None) -> GoOn | Retry | Stop:
-        go_on = self._undo_stand_in(step)
+        go_on = self._undo_stand_in(step) if step.raised or step.records[-1].weightless else _GO_ON
         if more_follow:
             return go_on
         if loss is not None and not step.had_backward and not step.is_checked:
@@ -191,13 +240,19 @@ class Guard:
             if self._waits_for_its_update(step):
                 return self._respond(self._news(), go_on)
         self._step = None
-        self._recorder.learn_weights(step, None)
-        self._recorder.learn_state(step.records[0], by_content=step.is_surveyed)
-        outcome = self._settle(step, go_on) if self.crew.detects else go_on
+        if step.is_surveyed:
+            self._recorder.learn_weights(step, None)
+        if step.is_surveyed or step.records[0].state.large_versions:
+            self._recorder.learn_state(step.records[0], by_content=step.is_surveyed)
+        passed = step.verdict is PASSED or step.verdict.passed
+        if not self.crew.detects:
+            outcome: GoOn | Retry | Stop = go_on
+        else:
+            outcome = self._settle_passed(step, go_on) if passed else self._settle(step, go_on)
         if isinstance(outcome, Retry):
             self._step = self._recorder.open(step.retries + 1)
         elif not isinstance(outcome, Stop) or outcome.error is None:
-            self.crew.tell("after_step", step.records[-1], passed=step.verdict.passed)
+            self.crew.tell("after_step", step.records[-1], passed=passed)
         return outcome
 
     def _waits_for_its_update(self, step: OpenStep) -> bool:
@@ -208,16 +263,26 @@ class Guard:
 
     # Undo, diagnose, decide, report
 
+    def _settle_passed(self, step: OpenStep, go_on: GoOn) -> GoOn | Retry | Stop:
+        self._follows_a_drop = False
+        point = self.flight.step_ended(step.records, passed=True)
+        if step.is_surveyed:
+            self._attempt("checking a step", self.together.learn_harmless, step.records[0])
+        failures = self._news() if self._updates.has_news else []
+        if not failures and point and self.loss_watch.is_suspicious():
+            failures = self._finite_divergence(step)
+        return self._respond(failures, go_on) if failures else go_on
+
     def _settle(self, step: OpenStep, go_on: GoOn) -> GoOn | Retry | Stop:
         verdict = step.verdict
         overflow = None if verdict.fault else verdict.overflow
         if overflow and self._attempt("checking an overflow", self._examiner.hides_a_fault, step, overflow):
             verdict = Verdict(overflow, drop=self.crew.drops(overflow))
         follows_a_drop, self._follows_a_drop = self._follows_a_drop, verdict.drop
-        point = self.flight.step_ended(step.records, passed=verdict.passed)
+        self.flight.step_ended(step.records, passed=False)
         if verdict.fault is None:
-            self._attempt("checking a step", self._examiner.no_fault, step)
-            return self._respond(self._news() or (self._finite_divergence(step) if point else []), go_on)
+            return self._respond(self._news(), go_on)
+        self._check.asserts.take()  # those of a pass after the one that failed
         undone = self._undo(step, follows_a_drop) if verdict.drop else None
         failure = self._examiner.examine(step, verdict.fault, undone, may_retry=step.retries < MOST_RETRIES)
         if failure.fault is not None:
@@ -244,6 +309,7 @@ class Guard:
 
     def _respond(self, failures: Sequence[Failure], go_on: GoOn) -> GoOn | Retry | Stop:
         for failure in failures:
+            self.crew.wake()
             had_half_weights = self.loop.precision.has_half_weights
             plan = self._decider.decide(failure, self.loop.ranks)
             self.account.note(failure, plan)
@@ -266,8 +332,6 @@ class Guard:
         return [self._examiner.with_root_cause(failure) for failure in failures]
 
     def _finite_divergence(self, step: OpenStep) -> list[Failure]:
-        if not self.loss_watch.is_suspicious():
-            return []
         found = self._attempt("looking for a divergence", self.loop.ranks.together, self.loss_watch.look, step.records)
         return [found] if found else []
 
@@ -291,6 +355,7 @@ class Guard:
 
     def take_precaution(self, plan: Plan, incident: Incident | None) -> None:
         """For a remedy that sees a failure coming. All ranks call it together."""
+        self.crew.wake()
         plan = self._decider.apply(plan)
         if incident is None:
             self.reporter.action(plan.action)
@@ -329,6 +394,8 @@ class Guard:
     def abandon(self) -> None:
         """The step will not be finished."""
         self._step = None
+        with contextlib.suppress(RuntimeError):  # the device may be lost
+            self._check.asserts.take()
 
     def _mend(self, record: Record, error: Exception) -> Retry | None:
         may_run_again = not self.loop.ranks.has_peers and not self.alone.replayer.obstacle_here([record])
@@ -362,20 +429,29 @@ class Guard:
             self._step.restart = None
         self.alone.clock += 1
         record = self._recorder.take(place, portion, rest)
+        self.crew.wake()
         self.crew.tell("before_batch", record, patches)
+        if self._has_asserts:
+            patches.callback(self._evaluation_asserts.watch())
         return record
 
     def evaluated(self, record: Record, values: Values, leeway: Leeway) -> GoOn | Retry:
-        """It is reported on, and never stopped."""
+        """It is reported on, and stopped only where it would have raised."""
         is_first = self._evaluation.last is None
         self._recorder.learn_state(record, by_content=is_first)
+        asserted = self._evaluation_asserts.take()
         values = values if self.crew.detects else Values(values.kind, ())
-        fault = self._attempt("checking a step", self._evaluation, record.place, values)
+        fault = self._attempt("checking a step", self._evaluation, record.place, values, asserted)
         if fault is None:
             if is_first:
                 self._attempt("checking a step", self.alone.learn_harmless, record)
             return _GO_ON
         failure, plan = self._decide_alone(record, fault, leeway)
+        if fault.symptom.kind == "argument" and not (plan is not None and plan.retries):
+            # The step's results come from numbers of ours. On a CPU the operator would have raised.
+            error = RuntimeError(f"{fault.symptom}, which would have been a failed assertion on the device")
+            self._attempt("explaining an exception", self.announcer.exception, failure, error)
+            raise error
         self.announcer.evaluation(failure, plan)
         if plan is not None and plan.retries:
             return self._examiner.retry(failure, plan.change)
@@ -386,6 +462,7 @@ class Guard:
         """``None``: let the exception go on."""
         if self._is_fatal(error, [record]) or not self.crew.detects:
             return None
+        self._evaluation_asserts.take()
         if leeway.retries < MOST_RETRIES and (retry := self._mend(record, error)):
             return retry
         incident, is_sure = self._explain([record], error)

@@ -1,7 +1,6 @@
 """How monitors and remedies hear of a step."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from torch.optim import Optimizer
@@ -30,13 +29,22 @@ class Update:
     parameter_norms: Mapping[str, float] = field(default_factory=dict)
     """In that case, the 2-norms by parameter, if a listener wanted them."""
 
-    @property
-    def finite(self) -> bool:
-        return math.isfinite(self.norm) and math.isfinite(self.loss or 0.0)
+    finite: bool = True
+    """Whether the loss and the norm are."""
 
 
 class Listener:
     """Override what you need. An exception in any of these costs one warning, and not the run."""
+
+    ignores: Collection[str] = ()
+    """Methods that are overridden, but that this instance need not have called."""
+
+    def idle_for(self, number: int) -> float:
+        """For how many training batches from this one on it need hear nothing. ``number`` is that of the ``Record``.
+
+        It is asked again then. A failure or an evaluation ends the pause at once, also in the middle of a step.
+        """
+        return 0
 
     def before_step(self, record: Record) -> None:
         """The first batch of a training step is about to run. A retry is the same step."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nanwatch.guard.verdicts import Verdict
+from lightning_nanwatch.guard.verdicts import PASSED, Verdict
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.state.early_writes import WeightsBefore
 from lightning_nanwatch.state.record import Record
@@ -34,7 +34,7 @@ class OpenStep:
     """Why a batch raised on this rank, if the step went on without it."""
     let_go: Exception | None = None
     """An exception that has been looked at, and is on its way out."""
-    verdict: Verdict = Verdict()
+    verdict: Verdict = PASSED
 
     @property
     def was_interrupted(self) -> bool:

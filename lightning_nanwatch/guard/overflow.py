@@ -14,13 +14,11 @@ class OverflowProbe:
     """An overflow is routine unless the gradients are non-finite at scale 1, which one plain replay can show."""
 
     def __init__(self) -> None:
-        self._streak = 0
+        self._streak = self._last = 0
         self._fruitless: list[int] = []
 
-    def step_passed(self) -> None:
-        self._streak = 0
-
     def is_fault(self, scale: float, now: int, fails_unscaled: Callable[[], bool]) -> bool:
+        self._streak, self._last = self._streak if now <= self._last + 1 else 0, now
         if scale <= 1:
             return True
         self._streak += 1

@@ -12,7 +12,14 @@ def is_sampled(count: int) -> bool:
     >>> [count for count in range(500) if is_sampled(count)]
     [0, 1, 2, 8, 32, 200, 400]
     """
-    return count < FIRST_STEPS or count in (8, 32) or count % SAMPLE_INTERVAL == 0
+    return next_sampled(count) == count
+
+
+def next_sampled(count: int) -> int:
+    """The first such number from ``count`` on."""
+    if count < FIRST_STEPS:
+        return count
+    return next((early for early in (8, 32) if early >= count), count + -count % SAMPLE_INTERVAL)
 
 
 @dataclass(frozen=True)

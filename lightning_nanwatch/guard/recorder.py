@@ -1,6 +1,7 @@
 """Record: before a batch runs, keep what is needed to undo it and to run it again."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_nanwatch.diagnosis.randomness import HostStates, Randomness
 from lightning_nanwatch.guard.open_step import OpenStep
-from lightning_nanwatch.guard.policy import is_sampled
+from lightning_nanwatch.guard.policy import next_sampled
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.batch_copies import MOST_BYTES, ON_DEVICE, BatchCopier, BatchCopy
@@ -27,19 +28,26 @@ class Recorder:
     def __init__(self, loop: Loop, survey: Survey, reporter: Reporter) -> None:
         self.early_writes = EarlyWrites(loop.ranks.device)
         self._loop, self._survey, self._attempt = loop, survey, reporter.attempt
+        self._failed = functools.partial(reporter.failed, "recording a step")
         self._sees_weights = not loop.traits.keeps_weights and not loop.traits.shards_the_model
         self._copier = BatchCopier()
-        self._host, self._devices = HostStates(), [loop.ranks.device]
-        self._steps = 0
+        self._host, self.devices = HostStates(), [loop.ranks.device]
+        self.number = -1
+        """That of the step that was opened last."""
+        self._next_survey = 0
 
     def open(self, retries: int = 0) -> OpenStep:
-        surveyed = not retries and is_sampled(self._steps)
-        if not retries:
-            self._steps += 1
+        self.number += not retries
+        surveyed = self.number == self._next_survey
         if surveyed:
+            self._next_survey = next_sampled(self.number + 1)
             self.survey()
-        before = self._attempt("recording a step", self.early_writes.before_step, self._loop.optimizers, surveyed)
-        return OpenStep(surveyed, before or EarlyWrites(self._loop.ranks.device).before_step((), False), retries)
+        try:
+            before = self.early_writes.before_step(self._loop.optimizers, surveyed)
+        except Exception as error:
+            self._failed(error)
+            before = EarlyWrites(self._loop.ranks.device).before_step((), False)
+        return OpenStep(surveyed, before, retries)
 
     def reopen(self, step: OpenStep) -> OpenStep:
         """Begin the same step again, after the model's tensors have been replaced."""
@@ -49,7 +57,7 @@ class Recorder:
     def survey(self) -> None:
         self._attempt("recording a step", self._survey.renew)
         devices = dict.fromkeys([self._loop.ranks.device, *self._survey.devices])
-        self._devices = [each for each in devices if each.type != "cpu"]
+        self.devices = [each for each in devices if each.type != "cpu"]
         if self._sees_weights:
             self._attempt("recording a step", self.early_writes.renew, self._survey.parameters)
 
@@ -61,12 +69,12 @@ class Recorder:
             room = 0
         record = self.take(place, portion, rest, room, tensors=step.restart is None or portion.weightless)
         if (
-            self._devices
+            self.devices
             and step.records
             and sum(each.copy.device_bytes for each in (*step.records, record)) > ON_DEVICE
         ):
             record = self._attempt("recording a step", record.on_the_host) or record
-        if self._devices and step.records:
+        if self.devices and step.records:
             step.records[-1].let_go_of_the_batch()
         step.records.append(record)
         step.restart, step.had_backward = step.restart or record.state, False
@@ -75,9 +83,15 @@ class Recorder:
     def take(
         self, place: Place, portion: Portion, rest: tuple[Any, ...], room: int = MOST_BYTES, *, tensors: bool = True
     ) -> Record:
-        copy = self._attempt("recording a step", self._copier.copy, portion.batch, room)
-        state = self._attempt("recording a step", self._undo_point, tensors)
-        obstacle = None
+        copy = state = obstacle = None
+        try:
+            copy = self._copier.copy(portion.batch, room)
+        except Exception as error:
+            self._failed(error)
+        try:
+            state = self._survey.undo_point(self._loop.logged_tables(), tensors=tensors)
+        except Exception as error:
+            self._failed(error)
         if copy is None or state is None:
             obstacle = "the step could not be recorded"
         elif isinstance(portion.batch, Iterator):  # a replay would use up further batches
@@ -86,7 +100,7 @@ class Recorder:
             place,
             copy or BatchCopy(None),
             rest,
-            Randomness(*self._devices, host=self._host),
+            Randomness(*self.devices, host=self._host),
             state or UndoPoint([], None),
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
@@ -94,15 +108,13 @@ class Recorder:
             portion.weightless,
             obstacle,
             id(portion.batch),
+            self.number,
         )
 
     def learn_weights(self, step: OpenStep, optimizer: Optimizer | None) -> None:
-        """LBFGS moves the weights between its closures by design, and is never skipped."""
-        if step.is_surveyed and not isinstance(optimizer, LBFGS):
+        """On a sampled step. LBFGS moves the weights between its closures by design, and is never skipped."""
+        if not isinstance(optimizer, LBFGS):
             self._attempt("recording a step", self.early_writes.learn_from, step.weights, step.updated)
 
     def learn_state(self, record: Record, *, by_content: bool) -> None:
         self._attempt("recording a step", self._survey.learn, record.state, by_content)
-
-    def _undo_point(self, tensors: bool) -> UndoPoint:
-        return self._survey.undo_point(self._loop.logged_tables(), tensors=tensors)

@@ -25,7 +25,8 @@ class WeightAudit:
         self._spoiled_state: set[str] = set()
         self._history: dict[str, str] = {}
         self._looked_at: int | None = None
-        self._confirmed: tuple[int, Sequence[Tensor]] = step, ()
+        self.confirmed: tuple[int, Sequence[Tensor]] = step, ()
+        """A step, and the weights that were finite after its update."""
         self.poisoned_at_start = self.newly_spoiled(step)
         self._counts_at_start = self._counts
 
@@ -52,17 +53,13 @@ class WeightAudit:
         if self._looked_at is None:
             found = [name for name in found if self._ranks.any(worst_of(named[name]) in ("nan", "inf"))]
         else:
-            confirmed = set(map(id, self._confirmed[1]))
+            confirmed = set(map(id, self.confirmed[1]))
             for name in found:
-                since = max(self._looked_at, self._confirmed[0] if id(named[name]) in confirmed else 0)
+                since = max(self._looked_at, self.confirmed[0] if id(named[name]) in confirmed else 0)
                 self._history[name] = f"it was written between steps {since} and {step}"
         self.spoiled_ids = {id(named[name]) for name in counts if name in named}
         self._counts, self._looked_at = counts, step
         return found
-
-    def confirm_clean(self, step: int, weights: Sequence[Tensor]) -> None:
-        """These were finite after that step's update."""
-        self._confirmed = step, weights
 
     def newly_spoiled_state(self, optimizer: Optimizer) -> list[str]:
         """The parameters whose optimizer state has become non-finite."""

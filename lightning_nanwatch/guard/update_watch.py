@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -16,7 +16,7 @@ from lightning_nanwatch.diagnosis import bad_updates
 from lightning_nanwatch.diagnosis.advice import suggestion
 from lightning_nanwatch.diagnosis.causes import STARTS_AT_MINUS_INFINITY
 from lightning_nanwatch.diagnosis.outside import owner_of
-from lightning_nanwatch.guard.policy import FIRST_STEPS, is_sampled
+from lightning_nanwatch.guard.policy import FIRST_STEPS, next_sampled
 from lightning_nanwatch.guard.spoiled_weights import WeightAudit
 from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.incident import Incident, listed
@@ -32,15 +32,12 @@ from lightning_nanwatch.state.record import Place
 _READ_IN_PART = (nn.Embedding, nn.EmbeddingBag, nn.ParameterList, nn.ParameterDict)
 
 
-@dataclass(frozen=True)
-class _Update:
+class _Update(NamedTuple):
     optimizer: Optimizer
     place: Place
     step: int
     weights: Sequence[Tensor]
     """Those that had gradients, and were finite."""
-    total: Tensor | None = None
-    """Their sum of squares just afterwards. It is read with the next check, which spares a host read."""
     copy: UpdateCopy | None = None
     """What it started from, if it runs the user's own code."""
 
@@ -57,8 +54,10 @@ class UpdateWatch:
         self._failures: list[Failure] = []
         self._next: _Update | None = None
         self._last: _Update | None = None
+        self.last_total: Tensor | None = None
+        """The sum of squares of its weights just afterwards. It is read with the next check, which spares a wait."""
         self._place: Place | None = None
-        self._applied, self._is_thorough = 0, False
+        self._applied, self._next_thorough, self._is_thorough = 0, 0, False
         self._replayer, self._has_seen_a_bad_update = replayer, False
         self._sizes: dict[int, float] = {}
         """Of each optimizer's copy, as of the last thorough look. It is infinite if none is needed."""
@@ -66,19 +65,15 @@ class UpdateWatch:
         """By the id of a failure. They are traced once the update in which they were found is over."""
 
     @property
-    def last_total(self) -> Tensor | None:
-        return None if self._last is None else self._last.total
-
-    @property
     def has_news(self) -> bool:
         return bool(self._found or self._failures)
 
     def checked(self, optimizer: Optimizer | None, place: Place, doubts_last: bool) -> None:
-        """Called before an update, when the check has read ``last_total``."""
-        last, self._last, self._next, self._place = self._last, None, None, place
-        self._is_thorough = is_sampled(self._applied)
+        """Called before an update, when the check has read ``last_total``. The device is waiting."""
+        last, self._last, self.last_total, self._next, self._place = self._last, None, None, None, place
+        self._is_thorough = self._applied == self._next_thorough
         if last is not None and not doubts_last:
-            self._audit.confirm_clean(last.step, last.weights)
+            self._audit.confirmed = last.step, last.weights
         elif last is not None:
             self._ranks.together(self._examine, last, False)
         if self._is_thorough:
@@ -86,11 +81,14 @@ class UpdateWatch:
             self._summers.clear()
             self._sizes.clear()
         if optimizer is not None:
-            spoiled = self._audit.spoiled_ids
-            weights = [each for each in parameters_in(optimizer) if each.grad is not None and id(each) not in spoiled]
+            groups, spoiled = optimizer.param_groups, self._audit.spoiled_ids
+            weights = [param for group in groups for param in group["params"] if param.grad is not None]
+            if spoiled:
+                weights = [param for param in weights if id(param) not in spoiled]
             self._next = _Update(optimizer, place, self._loop.step, weights)
-            with contextlib.suppress(Exception):  # that costs the line, and not the check
-                self._next = _Update(optimizer, place, self._loop.step, weights, copy=self._copy_for(optimizer))
+            if self._sizes.get(id(optimizer)) != math.inf:
+                with contextlib.suppress(Exception):  # that costs the line, and not the check
+                    self._next = self._next._replace(copy=self._copy_for(optimizer))
 
     def applied(self) -> None:
         """The update that was checked last had finite gradients, and has been applied."""
@@ -99,11 +97,11 @@ class UpdateWatch:
             return
         self._applied += 1
         if self._is_thorough:
+            self._next_thorough = next_sampled(self._applied)
             self._ranks.together(self._examine, update, True)
             return
         self._last = update  # also if the sum fails on this rank, since the others go by theirs
-        total = self._summers[id(update.optimizer)](update.weights)
-        self._last = _Update(update.optimizer, update.place, update.step, update.weights, total, update.copy)
+        self.last_total = self._summers[id(update.optimizer)](update.weights)
 
     def catch_up(self, thorough: bool) -> list[Failure]:
         """Look now at what the next check would have, since something else is about to read the weights."""
@@ -152,8 +150,8 @@ class UpdateWatch:
         return worst_of(self._inventory.parameters()[name or ""]) == "nan"
 
     def _read_last(self) -> None:
-        last, self._last = self._last, None
-        if last is not None and self._ranks.any(last.total is None or bool(worst_of(last.total))):
+        last, total, self._last, self.last_total = self._last, self.last_total, None, None
+        if last is not None and self._ranks.any(total is None or bool(worst_of(total))):
             self._examine(last, False)
 
     def _examine(self, update: _Update, just_now: bool) -> None:

@@ -74,6 +74,9 @@ class Verdict:
         return Verdict(self.fault or later.fault, self.drop or later.drop, self.overflow or later.overflow, unwatched)
 
 
+PASSED = Verdict()
+
+
 @dataclass(frozen=True)
 class Undone:
     """What remains of a dropped step."""

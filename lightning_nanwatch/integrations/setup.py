@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.data.record_id import RecordId
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.policy import Policy
@@ -15,6 +16,8 @@ from lightning_nanwatch.reporting.reporter import Reporter
 class Setup:
     def __init__(self, loop: Loop, reporter: Reporter) -> None:
         self.loop, self.reporter = loop, reporter
+        self._patches = Patches()
+        """They come off when the run ends."""
         self.policy: Policy | None = None
         self.ledger = Ledger()
         self.joiners: list[Callable[[Guard], None]] = []
@@ -33,4 +36,5 @@ class Setup:
         for join in self.joiners:
             join(guard)
         post_lookouts(guard)
+        self.reporter.attempt("intercepting device-side asserts", guard.intercept_asserts, self._patches)
         return guard

@@ -76,6 +76,9 @@ class LayerLogging(Listener):
         self._is_logged = self._is_thorough = False
         self._reporter.dashboard()
 
+    def idle_for(self, number: int) -> float:
+        return 0 if self._is_logged or not self._is_scouted else self._reporter.until_logged(self._every_n_steps)
+
     def before_batch(self, record: Record, patches: Patches) -> None:
         training = record.place.stage == "train"
         if training:

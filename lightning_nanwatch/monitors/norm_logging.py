@@ -13,6 +13,8 @@ from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.record import Record
 
+_WORK = "logging gradient norms"
+
 
 class NormLogging(Listener):
     def __init__(
@@ -26,31 +28,38 @@ class NormLogging(Listener):
         max_layers: int | None,
     ) -> None:
         self._reporter, self._every_n_steps, self._names = reporter, every_n_steps, names
-        self._attempt = functools.partial(reporter.attempt, "logging gradient norms")
+        self._attempt = functools.partial(reporter.attempt, _WORK)
         self._norms = GradientNorms(loop, survey, norm_type, names, self._attempt)
         self._shortlist = series.Shortlist(max_layers)
         self._heat = HeatMap(names, worst_is_high=True)
         self._loss_scale: float | None = None
+        self._is_logged: bool | None = None
+        """Of the running step, once it has come to an update."""
+        needed = {"after_backward": self._norms.measures_early, "after_update": self._norms.measures_after}
+        self.ignores = [event for event, is_needed in needed.items() if not is_needed]
         self._reporter.dashboard()
 
     def after_backward(self) -> None:
-        if self._norms.measures_early:
-            self._attempt(self._norms.after_backward)
+        self._attempt(self._norms.after_backward)
 
     def wants_norms(self) -> bool:
         return self._reporter.is_logged(self._every_n_steps)
 
     def before_update(self, update: Update) -> None:
         self._loss_scale = update.loss_scale
-        self._attempt(self._norms.before_update, update, self._reporter.is_logged(self._every_n_steps))
+        self._is_logged = self._reporter.is_logged(self._every_n_steps)
+        try:
+            self._norms.before_update(update, self._is_logged)
+        except Exception as error:
+            self._reporter.failed(_WORK, error)
 
     def after_update(self, update: Update) -> None:
-        if self._norms.measures_after:
-            self._attempt(self._norms.after_update, update)
+        self._attempt(self._norms.after_update, update)
 
     def after_step(self, record: Record, *, passed: bool) -> None:
         self._norms.end_step()
-        if self._reporter.is_logged(self._every_n_steps):
+        is_logged, self._is_logged = self._is_logged, None
+        if self._reporter.is_logged(self._every_n_steps) if is_logged is None else is_logged:
             self._attempt(self._log, self._norms.take())
 
     def training_ended(self) -> None:

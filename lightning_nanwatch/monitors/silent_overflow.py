@@ -20,7 +20,7 @@ from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.diagnosis.vanishing import Sink, Suspicion, Vanishing, differ
 from lightning_nanwatch.guard.investigate import Investigator
 from lightning_nanwatch.guard.listener import Listener
-from lightning_nanwatch.guard.policy import is_sampled
+from lightning_nanwatch.guard.policy import is_sampled, next_sampled
 from lightning_nanwatch.guard.verdicts import Failure, Fault
 from lightning_nanwatch.monitors.interception import intercepting
 from lightning_nanwatch.replay.loop import Loop
@@ -40,14 +40,17 @@ class SilentOverflow(Listener):
         self, loop: Loop, investigator: Investigator, reporter: Reporter, respond: Callable[[Failure], None]
     ) -> None:
         self._loop, self._investigator, self._reporter, self._respond = loop, investigator, reporter, respond
-        self._steps, self._is_due = 0, False
+        self._is_due = False
         self._record: Record | None = None
         self._flags: list[tuple[Sink, Tensor]] = []
         self._sightings: Counter[Sink] = Counter()
 
+    def idle_for(self, number: int) -> float:
+        return 0 if self._is_due else next_sampled(number) - number
+
     def before_step(self, record: Record) -> None:
-        self._is_due = is_sampled(self._steps) and self._loop.precision.setting.dtype == torch.float16
-        self._steps, self._record = self._steps + 1, None
+        self._is_due = is_sampled(record.number) and self._loop.precision.setting.dtype == torch.float16
+        self._record = None
 
     def before_batch(self, record: Record, patches: Patches) -> None:
         if not self._is_due or self._record is not None or record.place.stage != "train":

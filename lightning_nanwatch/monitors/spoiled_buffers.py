@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.listener import Listener
-from lightning_nanwatch.guard.policy import is_sampled
+from lightning_nanwatch.guard.policy import is_sampled, next_sampled
 from lightning_nanwatch.incident import listed
 from lightning_nanwatch.numerics.spans import number, real_values, worst_of
 from lightning_nanwatch.replay.loop import Loop
@@ -24,7 +24,7 @@ class SpoiledBuffers(Listener):
 
     def __init__(self, loop: Loop, reporter: Reporter) -> None:
         self._loop, self._reporter = loop, reporter
-        self._steps, self._is_evaluating = 0, False
+        self._is_evaluating = False
         self._peaks: dict[str, float] = {}
         """The largest magnitude of each buffer that was finite at the last look."""
         self._last = ""
@@ -32,9 +32,11 @@ class SpoiledBuffers(Listener):
         self._told: set[str] = set()
         self._untold: list[str] = []
 
+    def idle_for(self, number: int) -> float:
+        return next_sampled(number) - number
+
     def before_step(self, record: Record) -> None:
-        self._steps += 1
-        if is_sampled(self._steps - 1):
+        if is_sampled(record.number):
             self._together(f"the start of step {record.place.step}")
 
     def before_batch(self, record: Record, patches: Patches) -> None:

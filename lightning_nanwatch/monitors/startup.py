@@ -1,5 +1,6 @@
 """Mistakes of set-up that make no NaN at first, or none at all. Each gets one warning with its fix."""
 
+import math
 import warnings
 
 import torch
@@ -27,6 +28,9 @@ class StartupChecks(Listener):
         self._updates = 0
         self._any_rate = False
         self._warned: set[str] = set()
+
+    def idle_for(self, number: int) -> float:
+        return math.inf if self._updates >= UPDATES else 0
 
     def before_step(self, record: Record) -> None:
         if self._updates >= UPDATES:

@@ -19,7 +19,7 @@ class Baseline:
     """
 
     def __init__(self, values: Iterable[float] = ()) -> None:
-        self.median = self._spread = math.nan
+        self.median = self.spread = math.nan
         self._values: deque[float] = deque(maxlen=_WINDOW)
         self._added = 0
         for value in values:
@@ -36,11 +36,11 @@ class Baseline:
             deviation = _median_distance(ordered, self.median)
             # Both estimate a normal's sigma. The second also covers the long upper tail of a converged loss.
             tail = (ordered[int(0.95 * (len(ordered) - 1))] - self.median) / 1.645
-            self._spread = max(1.4826 * deviation, tail, _LEAST_SPREAD * abs(self.median), 1e-30)
+            self.spread = max(1.4826 * deviation, tail, _LEAST_SPREAD * abs(self.median), 1e-30)
 
     def sigmas(self, value: float) -> float:
         """How far ``value`` is above the median. 0 until there are enough values to tell."""
-        return 0.0 if math.isnan(self.median) else (value - self.median) / self._spread
+        return 0.0 if math.isnan(self.median) else (value - self.median) / self.spread
 
 
 def _median_distance(ordered: list[float], centre: float) -> float:
@@ -80,11 +80,13 @@ class Outliers:
         ['loss', 'loss', None, None]
         """
         for far, value in values.items():
-            if self.usual[far].sigmas(value) > self._sigma:
+            usual = self.usual[far]
+            if value - usual.median > self._sigma * usual.spread:  # never while those are NaN
                 break
         else:
             self._recent.append(None)
-            self._accept(values)
+            for name, value in values.items():
+                self.usual[name].add(value)
             return None
         self._recent.append(values)
         if len(outliers := [each for each in self._recent if each]) <= self._longest:
@@ -92,9 +94,6 @@ class Outliers:
         self.usual.clear()
         self._recent.clear()
         for point in outliers:
-            self._accept(point)
+            for name, value in point.items():
+                self.usual[name].add(value)
         return None
-
-    def _accept(self, point: Mapping[str, float]) -> None:
-        for name, value in point.items():
-            self.usual[name].add(value)

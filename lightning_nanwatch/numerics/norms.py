@@ -30,25 +30,22 @@ class SumOfSquares:
         It is finite only if every element is. It also overflows on elements beyond 1e19, so confirm before blaming.
         A DTensor's shard is weighted so that the mean over the ranks is the whole tensor's sum.
         """
-        if tensors and tensors[0].requires_grad and torch.is_grad_enabled():
-            with torch.set_grad_enabled(False):
-                return self(tensors)
         if layout := self._layouts.get(len(tensors)):
             try:
-                return plain_sum(layout.sums(tensors), self._device)
+                return layout.total(tensors)
             except (RuntimeError, TypeError):  # as many tensors as last time, but not the same
                 pass
         if len(self._layouts) > 8:
             self._layouts.clear()
-        self._layouts[len(tensors)] = layout = _Layout(tensors)
-        return plain_sum(layout.sums(tensors), self._device)
+        self._layouts[len(tensors)] = layout = _Layout(tensors, self._device)
+        return layout.total(tensors)
 
 
 class _Layout:
     """The positions in a list of tensors, by the way in which each is summed."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        packing = _packing(tensors)
+    def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
+        self._device, packing = device, _packing(tensors)
         self._joined = [group for group in packing.groups if len(group) >= _MANY and tensors[group[0]].dim()]
         self._loose = [index for group in packing.groups if group not in self._joined for index in group]
         self._unusual, self._dotted = packing.unusual, []
@@ -61,20 +58,23 @@ class _Layout:
                 alike[tensor.device, tensor.dtype].append(index)
         self._fused = list(alike.values())
 
-    def sums(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        sums = []
+    @torch.no_grad()
+    def total(self, tensors: Sequence[Tensor]) -> Tensor:
+        sums, vectors = [], list(map(tensors.__getitem__, self._dotted))
         if self._loose or self._joined:
             small = list(map(tensors.__getitem__, self._loose))
             for group in self._joined:
                 small.append(torch.cat(list(map(tensors.__getitem__, group))))
-            sums.append(_dot(torch_internals.concatenated(small)))
-        for index in self._dotted:
-            sums.append(_dot(tensors[index].view(-1)))
+            vectors.append(torch_internals.concatenated(small))
+        for values in vectors:
+            vector = (values if values.dtype.itemsize >= 4 else values.float()).view(-1)
+            sums.append(torch.dot(vector, vector))
         for group in self._fused:
             sums.append(_squares(list(map(tensors.__getitem__, group))))
         if self._unusual:
             sums += _unusual_sums([tensors[index] for index in self._unusual])
-        return sums
+        is_ready = len(sums) == 1 and sums[0].dtype is torch.float32 and sums[0].device == self._device
+        return sums[0] if is_ready else plain_sum(sums, self._device)
 
 
 def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
@@ -83,20 +83,21 @@ def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     >>> sum_of_squares([torch.tensor([3.0]), torch.tensor([[300.0]]).half()], torch.device("cpu"))
     tensor(90009.)
     """
-    with torch.no_grad():
-        return SumOfSquares(device)(list(tensors))
+    return SumOfSquares(device)(list(tensors))
 
 
 def plain_sum(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """The sum of all elements, as a float32 scalar on ``device``."""
     if not tensors:
         return torch.zeros((), dtype=torch.float32, device=device)
-    if len(tensors) > 1:
-        return torch.stack([plain_sum((each,), device) for each in tensors]).sum()
-    total = tensors[0] if type(tensors[0]) is Tensor else torch_internals.local(tensors[0])
-    if total.dim():
-        total = total.sum()
-    return total if total.dtype is torch.float32 and total.device == device else total.to(device, torch.float32)
+    totals = []
+    for tensor in tensors:
+        total = tensor if type(tensor) is Tensor else torch_internals.local(tensor)
+        if total.dim():
+            total = total.sum()
+        is_ready = total.dtype is torch.float32 and total.device == device
+        totals.append(total if is_ready else total.to(device, torch.float32))
+    return totals[0] if len(totals) == 1 else torch.stack(totals).sum()
 
 
 def exact_norm(tensors: Sequence[Tensor], mean_over_ranks: Callable[[Tensor], Tensor]) -> float:
@@ -163,19 +164,12 @@ def _packing(tensors: Sequence[Tensor]) -> Packing:
     return Packing(tensors, _SMALL, on_host_only=True)
 
 
-def _dot(vector: Tensor) -> Tensor:
-    if vector.requires_grad:
-        vector = vector.detach()
-    if vector.dtype.itemsize < 4:
-        vector = vector.float()
-    return torch.dot(vector, vector)
-
-
 def _squares(tensors: list[Tensor]) -> Tensor:
     """Of one dtype, on one device."""
-    with torch.no_grad():
-        norms = torch_internals.foreach_norm(tensors, 2, torch.float32 if tensors[0].dtype.itemsize < 4 else None)
-    return _dot(torch.stack(norms))
+    norms = torch.stack(
+        torch_internals.foreach_norm(tensors, 2, torch.float32 if tensors[0].dtype.itemsize < 4 else None)
+    )
+    return torch.dot(norms, norms)
 
 
 def _unusual_sums(tensors: list[Tensor]) -> list[Tensor]:

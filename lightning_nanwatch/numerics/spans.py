@@ -41,6 +41,8 @@ class Span:
 
 def real_values(tensor: Tensor) -> Tensor | None:
     """The tensor's floating-point numbers as a dense, real view. ``None`` if it has none that can be read."""
+    if tensor.is_cuda and torch_internals.is_overwritten(tensor):
+        return None
     if type(tensor) is Tensor and tensor.dtype in _READABLE and tensor.layout is torch.strided:
         usual = not tensor.is_nested and not tensor.is_meta
         if usual:

@@ -54,6 +54,9 @@ class UnderCeiling(Listener):
         self._ceiling = ceiling
         self._lowered: list[tuple[dict[str, Any], Any, Any]] = []
 
+    def idle_for(self, number: int) -> float:
+        return 0 if self._ceiling.rates else float("inf")
+
     def before_update(self, update: Update) -> None:
         if not self._ceiling.rates or not update.finite:
             return

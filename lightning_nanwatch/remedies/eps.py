@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lightning_nanwatch.guard.listener import Update
-from lightning_nanwatch.guard.policy import is_sampled
+from lightning_nanwatch.guard.policy import next_sampled
 from lightning_nanwatch.guard.remedy import Plan, Remedy
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.numerics import eps as eps_rules
@@ -42,15 +42,17 @@ class TunedEps(Remedy):
         self._loop, self._reporter, self._take_precaution = loop, reporter, take_precaution
         self._changes, self._adapts, self._asked_for = changes, adapts, asked_for
         self._updates: Counter[int] = Counter()
+        self._next_look: Counter[int] = Counter()
         self._low_looks: Counter[tuple[int, int]] = Counter()
         self._first_dtypes: dict[tuple[int, int], torch.dtype] = {}
 
     def before_update(self, update: Update) -> None:
         """Here, and not at the start, since a step may cast its model, and groups may be added at any time."""
         index = update.index
+        is_due = self._updates[index] == self._next_look[index]
         for position, group in enumerate(update.optimizer.param_groups):
             first = group["params"][0].dtype if group["params"] else torch.float32
-            if self._first_dtypes.get((index, position)) != first or is_sampled(self._updates[index]):
+            if self._first_dtypes.get((index, position)) != first or is_due:
                 self._first_dtypes[index, position] = first
                 self._raise_if_needed(update, position, group)
 
@@ -58,6 +60,8 @@ class TunedEps(Remedy):
         index = update.index
         self._updates[index] += 1
         count = self._updates[index]
+        if count > self._next_look[index]:
+            self._next_look[index] = next_sampled(count)
         for position, group in enumerate(update.optimizer.param_groups):
             interval = _USUAL_INTERVAL if self._adapts else _ADVICE_INTERVAL
             if count <= _CLOSE_INTERVAL or self._low_looks[index, position]:

@@ -26,6 +26,9 @@ class CatchOutliers(Remedy):
     def __init__(self, gate: Gate) -> None:
         self._gate, self._usual, self._unexplained = gate, dict[int, Baseline](), 0
 
+    def idle_for(self, number: int) -> float:
+        return math.inf if self._gate.outlier_norm is None else 0
+
     def objects_to(self, update: Update) -> Objection | None:
         if self._gate.outlier_norm is None:
             return None

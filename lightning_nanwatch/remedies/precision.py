@@ -1,6 +1,7 @@
 """Go to a wider precision, when steps fail in 16 bits and are finite when replayed wider."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -46,7 +47,7 @@ class WiderPrecision(Remedy):
         self._take_precaution, self._fallen = take_precaution, fallen
         self._to, self._patience, self._window = to, patience, window
         self._evidence: list[int] = []
-        self._steps = self._no_trials_until = 0
+        self._no_trials_until = 0
 
     @property
     def is_narrow(self) -> bool:
@@ -71,8 +72,9 @@ class WiderPrecision(Remedy):
         collapsed = failure.replay is None and (failure.is_at_lowest_scale or otherwise.gives_up)
         if incident.phase == "unknown" and not collapsed:
             return
-        self._evidence = [*(step for step in self._evidence if self._steps - step < self._window), self._steps]
-        if not otherwise.gives_up and (len(self._evidence) < self._patience or self._steps < self._no_trials_until):
+        now = self._investigator.clock
+        self._evidence = [*(step for step in self._evidence if now - step < self._window), now]
+        if not otherwise.gives_up and (len(self._evidence) < self._patience or now < self._no_trials_until):
             return
         own_refusals: list[str] = []
         for setting, is_proven in self._candidates(failure, own_refusals):
@@ -80,7 +82,7 @@ class WiderPrecision(Remedy):
             if failure.replay is None and incident.phase == "unknown":
                 action += " (not confirmed, since nothing may be replayed)"
             yield Plan("fallback", action, Change(setting), is_proven, self._note_training, mends=True)
-        self._no_trials_until = self._steps + self._window
+        self._no_trials_until = now + self._window
         reasons = "; ".join([*refusals, *own_refusals])
         yield Pass(otherwise.adding(f"the run stays in {self._precision.name}, as nothing wider works ({reasons})"))
 
@@ -94,9 +96,11 @@ class WiderPrecision(Remedy):
         action = f"{HOOKS[record.place.stage]} does not run in bfloat16 ({error}), so {part} goes on in {_FLOAT32}."
         return Plan("fallback", action, Change(_FLOAT32), adopt=note)
 
+    def idle_for(self, number: int) -> float:
+        return math.inf if number else 0
+
     def before_step(self, record: Record) -> None:
-        self._steps += 1
-        if self._steps == 1 and self._precision.name == "16-true" and self._has_unsafe_eps():
+        if not record.number and self._precision.name == "16-true" and self._has_unsafe_eps():
             self._loop.ranks.together(self._take_master_weights, record)
 
     def evaluation_ended(self, stage: str) -> None:

@@ -64,6 +64,9 @@ class Recover(Remedy):
         elif way is not None:  # so that the last checkpoint holds a good state
             yield Plan("skipped", self._go_back.used_up, adopt=way[2], gives_up=True, mends=True)
 
+    def idle_for(self, number: int) -> float:
+        return 0 if self._ceiling.rates else math.inf
+
     def after_step(self, record: Record, *, passed: bool) -> None:
         ceiling = self._ceiling
         if not ceiling.rates or not passed:

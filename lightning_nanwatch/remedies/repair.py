@@ -47,6 +47,9 @@ class StableForms(Remedy):
         self._refuted: deque[tuple[int, object]] = deque(maxlen=WINDOW)
         reach.start_afresh(repairs)
 
+    def idle_for(self, number: int) -> float:
+        return 0 if self._repairs else float("inf")
+
     def before_batch(self, record: Record, patches: Patches) -> None:
         if not self._repairs:
             return

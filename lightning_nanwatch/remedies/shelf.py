@@ -1,7 +1,9 @@
 """One run's snapshots: when to take one, which to keep, and in which order to try them."""
 
+import math
 import statistics
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_nanwatch.base import memory
 from lightning_nanwatch.guard.listener import Listener, Update
+from lightning_nanwatch.guard.policy import FIRST_STEPS
 from lightning_nanwatch.numerics import sums
 from lightning_nanwatch.numerics.baseline import Outliers
 from lightning_nanwatch.replay.loop import Loop
@@ -19,9 +22,12 @@ from lightning_nanwatch.state.inventory import Inventory
 from lightning_nanwatch.state.record import Record
 from lightning_nanwatch.state.snapshot import Snapshot
 from lightning_nanwatch.state.soundness import Soundness
+from lightning_nanwatch.state.staging import Staging
 
 MOST_SNAPSHOTS = 3
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 20, 500
+SHARE_OF_TIME, BYTES_A_SECOND, SECONDS_A_BATCH = 0.005, 20e9, 0.05
+"""Snapshots may take this share of a run, at the speed of PCIe 4 and with a batch that is fast for a large model."""
 SHARE_OF_FREE_MEMORY = 0.2
 DOUBT_SIGMA = 8.0
 """A snapshot is in doubt if the loss just before or after it is this far above the usual..."""
@@ -34,13 +40,16 @@ REACH = 200
 _RECENT = 3
 
 
-def interval_after(steps: int) -> int:
-    """Until the next snapshot. It hangs on nothing but the count, so the same run always goes back to the same step.
+def interval_after(steps: int, size: float = 0, accumulation: int = 1) -> int:
+    """Until the next snapshot, of ``size`` bytes. No clock is read, so the same run always goes back to the same step.
 
     >>> [interval_after(steps) for steps in (0, 20, 40, 80, 320, 640, 10**6)]
     [20, 20, 40, 80, 320, 500, 500]
+    >>> interval_after(0, 13e9), interval_after(0, 13e9, accumulation=8)
+    (2600, 325)
     """
-    return min(max(steps, SHORTEST_INTERVAL), LONGEST_INTERVAL)
+    affordable = size / BYTES_A_SECOND / SHARE_OF_TIME / (SECONDS_A_BATCH * accumulation)
+    return max(min(max(steps, SHORTEST_INTERVAL), LONGEST_INTERVAL), math.ceil(affordable))
 
 
 @dataclass(eq=False)
@@ -61,14 +70,18 @@ class Shelf(Listener):
         reporter: Reporter,
         every_n_steps: int | None,
         budget: float | None,
+        writes_early: Callable[[], bool],
     ) -> None:
-        """``budget`` is in bytes, for the whole node."""
+        """``budget`` is in bytes, for the whole node. ``writes_early``: does a step move weights before its update?"""
         self._loop, self._ranks, self._inventory, self._survey = loop, loop.ranks, inventory, survey
         self._soundness, self._reporter, self._every_n_steps = soundness, reporter, every_n_steps
         for_node = SHARE_OF_FREE_MEMORY * memory.free_host_bytes() if budget is None else budget
         self._budget = for_node / loop.traits.ranks_on_node
         self._kept: list[Kept] = []
-        self._steps, self._due_at, self._has_passed = 0, 0, True
+        self._spare: list[Staging] = []
+        self._writes_early = writes_early
+        self._due_at, self._has_passed = 0, True
+        self._copying: Staging | None = None
         self._outliers, self._losses = Outliers(DOUBT_SIGMA, LONGEST_DOUBT), deque[float](maxlen=_RECENT)
 
     @property
@@ -91,44 +104,59 @@ class Shelf(Listener):
         return kept.snapshot.weights() if kept else None
 
     def take_soon(self) -> None:
-        self._due_at = self._steps
+        self._due_at = 0
 
     def restore(self, kept: Kept) -> list[str]:
         """Returns what could not be put back, on any rank."""
-        del self._kept[self._kept.index(kept) + 1 :]
+        for later in self._kept[self._kept.index(kept) + 1 :]:
+            self._evict(later)
         kept.was_restored = True
         self._losses.clear()
         return list(dict.fromkeys(name for left in self._ranks.gather(kept.snapshot.restore()) for name in left))
 
+    def idle_for(self, number: int) -> float:
+        return self._due_at - number if self._has_passed and self._copying is None else 0
+
     def before_step(self, record: Record) -> None:
         """At the start of a step, the schedulers and any weight averaging have finished with the last."""
-        if self._steps >= self._due_at and self._has_passed:
-            self._due_at = self._steps + (self._every_n_steps or interval_after(self._steps))
+        if record.number >= self._due_at and self._has_passed:
+            self._due_at = record.number + (self._every_n_steps or interval_after(record.number))  # also if it fails
             with self._inventory.standing_still():
-                self._ranks.together(self._take)
+                self._ranks.together(self._take, record.number)
+
+    def after_backward(self) -> None:
+        """From here on a hook may write to the weights, and the update will."""
+        if self._copying is not None:
+            self._copying.join()
+            self._copying = None
 
     def before_update(self, update: Update) -> None:
-        if update.loss is None or not update.finite or update.index:
-            return
-        self._losses.append(update.loss)
-        if self._outliers.add({"loss": update.loss}) and self.in_doubt:
+        self.after_backward()
+
+    def after_step(self, record: Record, *, passed: bool) -> None:
+        self.after_backward()
+        self._has_passed = passed
+
+    def saw_loss(self, loss: float) -> None:
+        self._losses.append(loss)
+        if self._outliers.add({"loss": loss}) and self.in_doubt:
             # The median of a few losses lags, so the damage may be in a snapshot that was taken just now.
             for kept in self._kept[1:]:
                 kept.in_doubt |= self._loop.step - kept.snapshot.step < _RECENT
 
-    def after_step(self, record: Record, *, passed: bool) -> None:
-        self._steps, self._has_passed = self._steps + 1, passed
-
     def training_ended(self) -> None:
-        self._kept.clear()  # an exception's traceback would keep them alive
+        self._free()  # an exception's traceback would keep them alive
 
-    def _take(self) -> None:
+    def _take(self, number: int) -> None:
         size, frozen = snapshot.size_of(self._inventory), snapshot.shared_size_of(self._inventory)
         shared = self._kept[-1].snapshot.shared() if self._kept else {}
         once = sum(part.nbytes for each in shared.values() for part in each.parts) if self._kept else frozen
-        room = min(MOST_SNAPSHOTS, *self._ranks.gather(max(int((self._budget - once) // max(size - once, 1)), 0)))
+        own_room = max(int((self._budget - once) // max(size - once, 1)), 0)
+        rooms, sizes = zip(*self._ranks.gather((own_room, size - once)), strict=True)
+        room = min(MOST_SNAPSHOTS, *rooms)
+        self._due_at = number + (self._every_n_steps or interval_after(number, max(sizes), self._loop.accumulation))
         if not room:
-            self._kept.clear()
+            self._free()
             self._reporter.say_once(
                 "no room",
                 f"NanWatch: a snapshot ({size / 1e9:.2g} GB a process) does not fit in {self._budget / 1e9:.2g} GB, so "
@@ -144,11 +172,33 @@ class Shelf(Listener):
         if doubt and room == 1 and self._kept:
             return
         while len(self._kept) >= room:
-            self._kept.remove(self._least_useful(step, doubt))
+            self._evict(self._least_useful(step, doubt))
         counters = [*self._loop.schedulers, *filter(None, [self._loop.scaler])]
-        taken = Snapshot(step, self._inventory, counters, self._survey.undo_point([], tensors=False), shared)
+        attributes, staging = self._survey.undo_point([], tensors=False), self._staging(room, size - frozen)
+        # Whether a step writes to its weights is learnt from the first few.
+        overlaps = number >= FIRST_STEPS and not self._writes_early()
+        self._copying = staging
+        taken = Snapshot(step, self._inventory, counters, attributes, staging, shared, overlaps=overlaps)
         self._ranks.meet()  # all ranks keep it, or none
         self._kept.append(Kept(taken, norm, doubt))
+
+    def _staging(self, room: int, size: int) -> Staging:
+        """The memory for all snapshots is taken with the first, and passes from one that is evicted to the next."""
+        pinned = any(device.type == "cuda" for device in self._survey.devices)
+        del self._spare[room - len(self._kept) :]
+        while len(self._spare) + len(self._kept) < room:
+            self._spare.append(Staging(pinned=pinned))
+            self._spare[-1].reserve(size if self._survey.devices else 0)
+        self._spare[-1].reuse()
+        return self._spare.pop()
+
+    def _evict(self, kept: Kept) -> None:
+        self._kept.remove(kept)
+        self._spare.append(kept.snapshot.staging)
+
+    def _free(self) -> None:
+        self._kept.clear()
+        self._spare.clear()
 
     def _least_useful(self, step: int, next_in_doubt: bool) -> Kept:
         """One in doubt goes first, so that the newest trusted one outlives any number of them."""
@@ -160,3 +210,14 @@ class Shelf(Listener):
         # The second is to become the oldest in its turn, once it is far enough from the first to be worth keeping.
         spaced = kept[1].snapshot.step - kept[0].snapshot.step >= REACH
         return kept[-1] if spaced and not next_in_doubt else kept[1]
+
+
+class ShelfLosses(Listener):
+    """Gives the shelf each loss, also while no snapshot is due."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+
+    def after_update(self, update: Update) -> None:
+        if update.loss is not None and not update.index:
+            self._shelf.saw_loss(update.loss)

@@ -14,7 +14,8 @@ _COUNTED_SIGMA = 6.0
 
 class Spikes(Remedy):
     def __init__(self, skips: Skips, sigma: float | None, longest: int) -> None:
-        self._skips, self._objects = skips, sigma is not None
+        self._skips = skips
+        self.ignores = ["objects_to" if sigma is None else "after_update"]
         self._outliers: defaultdict[int, Outliers] = defaultdict(lambda: Outliers(sigma or _COUNTED_SIGMA, longest))
 
     def objects_to(self, update: Update) -> Objection | None:
@@ -27,7 +28,11 @@ class Spikes(Remedy):
         self._skips.spikes += 1
         usual, value = outliers.usual[name], values[name]
         above = f"{usual.sigmas(value):,.0f} sigma above its recent median of {number(usual.median)}"
-        return Objection(name, f"the {name} was {number(value)}, which is {above}") if self._objects else None
+        return Objection(name, f"the {name} was {number(value)}, which is {above}")
+
+    def after_update(self, update: Update) -> None:
+        """Mere counting does not keep the device waiting for its update."""
+        self.objects_to(update)
 
     def decided(self, failure: Failure, plan: Plan | None) -> None:
         if plan is not None and plan.mends and not failure.is_evaluation:

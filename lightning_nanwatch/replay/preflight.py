@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.numerics import asserting_ops
 from lightning_nanwatch.numerics.spans import count_marked
 
 Arguments = dict[str, Any]
@@ -27,7 +28,24 @@ class Preflight(torch_internals.DispatchMode):
         check = _CHECKS.get(torch_internals.kernel_name(func))
         if check is not None and args and _is_on_a_device(args[0]):
             with torch_internals.no_function_modes():
+                args = asserting_ops.with_safe_arguments(func, args)  # as in the step itself
                 check(torch_internals.named_arguments(func, args, kwargs))
+        return func(*args, **kwargs)
+
+
+class AssertedArguments(torch_internals.DispatchMode):
+    """Shows what goes into the operators that assert. It lies above the observer, which runs them on other values."""
+
+    def __init__(self, show: Callable[[list[tuple[str, Tensor]]], None]) -> None:
+        super().__init__()
+        self._show = show
+
+    def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.is_inference_mode_enabled() and torch_internals.is_composite(func):
+            with self:
+                return torch_internals.run_composite(func, args, kwargs)
+        if asserted := asserting_ops.asserted_arguments(func, args):
+            self._show([(asserting_ops.symptom_name(func), arg) for arg in asserted.values()])
         return func(*args, **kwargs)
 
 

@@ -23,6 +23,7 @@ from lightning_nanwatch.replay.changes import NO_CHANGE, Change
 from lightning_nanwatch.replay.float32_layers import widened
 from lightning_nanwatch.replay.lockstep import Lockstep
 from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.replay.preflight import AssertedArguments
 from lightning_nanwatch.replay.widening import Setting
 from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.record import Portion, Record
@@ -91,6 +92,8 @@ class Take:
                     local.enter_context(mode())
                 if self._observer:
                     local.enter_context(self._observer.watching())
+                if self._survey.devices and self._looking_for in ("argument", None):
+                    local.enter_context(AssertedArguments(lambda named: self.look("argument", named.copy)))
                 if self._ranks.has_peers:
                     local.enter_context(self.lockstep)
                 self._loop.play(record, batch, self, last=self._position == played[-1])

@@ -48,6 +48,11 @@ class Reporter:
         interval = every_n_steps or self.sink.every_n_steps
         return bool(interval) and (self.sink.step + 1) % interval == 0
 
+    def until_logged(self, every_n_steps: int | None) -> float:
+        """How many steps come before the next of those."""
+        interval = every_n_steps or self.sink.every_n_steps
+        return -(self.sink.step + 1) % interval if interval else math.inf
+
     def incident(self, entry: Incident, step: int, *, news: bool, aloud: bool) -> None:
         """In full if there is ``news``. A mere repeat gets one line, when its count reaches a power of two."""
         self.keep(entry)

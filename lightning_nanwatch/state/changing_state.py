@@ -32,6 +32,7 @@ class Survey:
         self._changing: set[str] = set()
         self._tables: list[dict[str, Any]] = []
         self._slots: list[tuple[str, dict[str, Any], str, bool]] = []
+        self._all_buffers: list[tuple[str, dict[str, Any], str]] = []
         self._buffers: list[tuple[str, dict[str, Any], str]] = []
         self._trial_bytes, self._on_trial = 0, False
         self._root_looks: object = None
@@ -41,7 +42,7 @@ class Survey:
         """Walk the model. The next undo point also copies large tensors on trial."""
         self._tables, self._slots, self._buffers, self._trial_bytes = [], [], [], TRIAL_BYTES
         self.modules, self.parameters = dict(self._root.named_modules()), self._inventory.parameters()
-        self._idle_tables, self._on_trial = [], True
+        self._all_buffers, self._idle_tables, self._on_trial = [], [], True
         held = (*self.parameters.values(), *self._root.buffers())
         self.devices = tuple(dict.fromkeys(each.device for each in held if not each.is_cpu and not each.is_meta))
         for path, module in self.modules.items():
@@ -55,7 +56,7 @@ class Survey:
                     self._idle_tables.append(table)
                 else:
                     self._tables.append(table)
-            self._slots += [(prefix + key, buffers, key, False) for key in buffers]
+            self._all_buffers += [(prefix + key, buffers, key) for key in buffers]
             guarded = [key for key, each in buffers.items() if prefix + key not in self._unguarded and _is_finite(each)]
             self._buffers += [(prefix + key, buffers, key) for key in guarded]
             if isinstance(module, Metric):  # its forward() empties its lists, so they are always copied whole
@@ -67,6 +68,7 @@ class Survey:
         """The model's state and the tables in ``more``. ``whole`` also copies long containers."""
         idle = self._idle_tables if whole or self._on_trial else []
         point = UndoPoint(self._tables + idle + more, self._copies_large if tensors else None, len(more))
+        point.add_tensors([(name, table.get(key)) for name, table, key in self._all_buffers])
         for name, table, key, always_whole in self._slots:
             point.add(name, table.get(key), whole=whole or always_whole)
         own = vars(self._root)  # people add attributes to it at any time
@@ -91,7 +93,7 @@ class Survey:
 
     def learn(self, before: UndoPoint, by_content: bool) -> None:
         """Copy from now on what has changed since ``before``. Comparing by content reads from the device."""
-        if before.has_large:
+        if before.large_versions:
             self._changing |= before.changed_large(by_content=by_content)
         if self._on_trial:
             rebound, self._on_trial = before.rebound(), False
@@ -101,11 +103,10 @@ class Survey:
 
     def guarded_buffers(self) -> dict[str, Tensor]:
         """The buffers that every step checks: those that may change, and were finite at the survey."""
-        found = ((name, table.get(key)) for name, table, key in self._buffers)
         return {
             name: buffer
-            for name, buffer in found
-            if buffer is not None and (buffer.numel() <= SMALL or name in self._changing)
+            for name, table, key in self._buffers
+            if (buffer := table.get(key)) is not None and (buffer.numel() <= SMALL or name in self._changing)
         }
 
     def stop_guarding(self, names: set[str]) -> None:

@@ -33,6 +33,8 @@ class EarlyWrites:
         self._state_keys: set[object] = set()
         self._copied: dict[str, Tensor] = {}
         self._is_first = True
+        self.guarded: dict[str, Tensor] = {}
+        """The frozen parameters that serve as buffers."""
 
     @property
     def moves_weights(self) -> bool:
@@ -40,12 +42,6 @@ class EarlyWrites:
         if not self._written:
             return False
         return any(self._parameters[name].requires_grad for name in self._written & self._parameters.keys())
-
-    def guarded(self) -> dict[str, Tensor]:
-        """The frozen parameters that serve as buffers."""
-        if not self._written:
-            return {}
-        return {name: each for name, each in self._copied.items() if name in self._written and not each.requires_grad}
 
     def renew(self, parameters: Mapping[str, Tensor]) -> None:
         plain = {name: each for name, each in parameters.items() if type(each) is nn.Parameter and not each.is_meta}
@@ -57,12 +53,14 @@ class EarlyWrites:
         self._state_keys.update(state_keys)
         small = {name for name, each in self._parameters.items() if not each.requires_grad and each.numel() <= SMALL}
         self._copied = _within(MOST_BYTES, self._parameters, self._written | small)
+        written = [name for name in self._copied if name in self._written]
+        self.guarded = {name: self._copied[name] for name in written if not self._copied[name].requires_grad}
 
     def before_step(self, optimizers: Sequence[Optimizer], on_trial: bool) -> "WeightsBefore":
         to_host = _within(FIRST_STEP_BYTES, self._parameters, self._parameters) if self._is_first else {}
         self._is_first = False
         moving = []
-        if self.moves_weights or on_trial:
+        if on_trial or self._written and self.moves_weights:
             moving = [member for each in optimizers for member in family(each)]
         trial = _Trial(self._parameters, moving, self._device) if on_trial else None
         # State that its first step has only made is first written in the second, before any trial could show that.

@@ -12,6 +12,7 @@ from lightning_nanwatch.base.nesting import map_stored, unexpanded
 from lightning_nanwatch.diagnosis.journal import overwrite
 from lightning_nanwatch.numerics.sampling import sample
 from lightning_nanwatch.numerics.transfer import to_host
+from lightning_nanwatch.state.staging import Staging
 from lightning_nanwatch.state.undo_point import SMALL
 
 _MOST_SUMS = 1024
@@ -26,8 +27,10 @@ class HostCopy:
     """For a frozen weight, its ``marks_of`` at the time."""
 
     @classmethod
-    def of(cls, tensor: Tensor, mark: bytes | None = None) -> "HostCopy":
-        return cls(tuple(map_stored(part, lambda own: own.to("cpu", copy=True)) for part in _memory_of(tensor)), mark)
+    def of(cls, tensor: Tensor, staging: Staging | None = None, mark: bytes | None = None) -> "HostCopy":
+        """Without ``staging`` it waits for the device."""
+        copy = staging.copy if staging else lambda part: part.to("cpu", copy=True)
+        return cls(tuple(map_stored(part, copy) for part in _memory_of(tensor)), mark)
 
     def fits(self, tensor: Tensor) -> bool:
         return [each.shape for each in _memory_of(tensor)] == [each.shape for each in self.parts]
@@ -39,14 +42,16 @@ class HostCopy:
                 overwrite(live, old)
 
 
-def copies_of(tensors: Mapping[str, Tensor], earlier: Mapping[str, HostCopy]) -> dict[str, HostCopy]:
+def copies_of(tensors: Mapping[str, Tensor], earlier: Mapping[str, HostCopy], staging: Staging) -> dict[str, HostCopy]:
     """The ``earlier`` copies are known to hold still, and are used again."""
     marks, copies = marks_of({name: each for name, each in tensors.items() if name not in earlier}), {}
+    lasting = Staging(pinned=False)  # a frozen weight's copy outlives its snapshot, and is made once
     for name, tensor in tensors.items():
         if name in earlier:
             copies[name] = earlier[name]
         elif tensor.layout == torch.strided:
-            copies[name] = HostCopy.of(tensor, marks.get(name))
+            copies[name] = HostCopy.of(tensor, lasting if name in marks else staging, marks.get(name))
+    lasting.wait()
     return copies
 
 

@@ -150,6 +150,7 @@ class Shapes:
     def like_weights(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Of the tensors that one attribute or one entry of a checkpoint holds, those that copy the model's."""
         plain = {name: each for name, each in tensors.items() if not nn.parameter.is_lazy(each) and not each.is_nested}
+        plain = {name: tensor for name, tensor in plain.items() if not torch_internals.is_overwritten(tensor)}
         floats = [each for each in plain.values() if each.is_floating_point() and each.grad_fn is None]
         if not any(each.numel() > 1 and tuple(each.shape) in self._telling for each in floats):
             return {}

@@ -69,6 +69,8 @@ class Record:
     """Why it cannot be run again."""
     batch_id: int | None = None
     """The ``id`` of the batch itself, to which ``state`` may refer."""
+    number: int = 0
+    """How many training steps this run had begun before the batch's own."""
 
     def on_the_host(self) -> "Record":
         """The same, with its batch off the accelerator until it is run again."""

@@ -17,6 +17,7 @@ from lightning_nanwatch.numerics.spans import HALVES, worst_of
 from lightning_nanwatch.state import host_copies
 from lightning_nanwatch.state.host_copies import HostCopy
 from lightning_nanwatch.state.inventory import Inventory
+from lightning_nanwatch.state.staging import Staging
 from lightning_nanwatch.state.undo_point import UndoPoint
 
 _KEPT_SETTINGS = ("params", "eps")  # eps is the tuner's, whose reasons a rollback does not remove
@@ -57,19 +58,30 @@ class Snapshot:
         inventory: Inventory,
         counters: Sequence[Any],
         attributes: UndoPoint,
+        staging: Staging,
         earlier: Mapping[str, HostCopy] | None = None,
+        *,
+        overlaps: bool = False,
     ) -> None:
         """``counters`` are schedulers and scalers. ``attributes`` is for whatever else a bad state may poison.
 
-        ``earlier`` is what another snapshot has ``shared``.
+        ``earlier`` is what another snapshot has ``shared``. If it ``overlaps`` the step, the trainable weights and the
+        optimizers' state are copied meanwhile, and ``staging.join()`` has to come before the update.
         """
-        self.step, self._inventory, self._attributes = step, inventory, attributes
-        self._model = host_copies.copies_of(inventory.model_tensors(), earlier or {})
-        self._averages = host_copies.copies_of(inventory.averages(), {})
-        self._optimizers = [
-            (each, {key: _stored(state) for key, state in each.state.items()}, _settings(each))
-            for each in inventory.optimizers()
-        ]
+        self.step, self.staging, self._inventory, self._attributes = step, staging, inventory, attributes
+        model = inventory.model_tensors()
+        trainable = {name: tensor for name, tensor in model.items() if tensor.requires_grad}
+        others = {name: tensor for name, tensor in model.items() if name not in trainable}
+        self._model = host_copies.copies_of(others, earlier or {}, staging)
+        self._averages = host_copies.copies_of(inventory.averages(), {}, staging)
+        updated = [*trainable.values(), *(moment for *_, moment in inventory.moments())]
+        with staging.on_side_streams(updated if overlaps else []):
+            self._model |= host_copies.copies_of(trainable, {}, staging)
+            states = {
+                optimizer: {key: _stored(state, staging) for key, state in optimizer.state.items()}
+                for optimizer in inventory.optimizers()
+            }
+        self._optimizers = [(optimizer, state, _settings(optimizer)) for optimizer, state in states.items()]
         self._counters = [(each, copy.deepcopy(each.state_dict())) for each in counters]
         holders = inventory.holders()
         self._unfilled = {
@@ -86,6 +98,7 @@ class Snapshot:
 
     def weights(self) -> dict[Tensor, Tensor]:
         """The values of the model's tensors, on the host, but for frozen weights that still have them."""
+        self.staging.wait()
         changed = host_copies.changed_since(self._inventory.model_tensors(), self._model)
         return {
             each: unexpanded(self._model[name].parts[0]).to(each.dtype, copy=each.is_cpu).expand(each.shape)
@@ -96,7 +109,9 @@ class Snapshot:
     def restore(self) -> list[str]:
         """Returns what could not be put back. Whatever has been added since, such as a parameter group, stays."""
         inventory = self._inventory
+        self.staging.wait()
         inventory.reshard()
+        rates = [(group, group.get("lr")) for optimizer, _, _ in self._optimizers for group in optimizer.param_groups]
         model = inventory.model_tensors()
         left = _overwrite(model, self._model) + _overwrite(inventory.averages(), self._averages)
         left += [f"{name}, which the model no longer has" for name in self._model if name not in model]
@@ -110,6 +125,9 @@ class Snapshot:
                 counter.load_state_dict(copy.deepcopy(state))
             else:
                 left.append(f"the {type(counter).__name__}, since there are new parameter groups")
+        for group, rate in rates:
+            if isinstance(rate, Tensor):  # the user, or a captured graph, holds that tensor
+                group["lr"] = rate.fill_(float(group["lr"]))
         self._attributes.restore_poisoned()
         self._empty_later_averages()
         named = (inventory.model_tensors() | inventory.averages()).items()
@@ -156,15 +174,15 @@ def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
     return copy.deepcopy([{key: each for key, each in group.items() if key not in _KEPT_SETTINGS} for group in groups])
 
 
-def _stored(value: Any) -> Any:
+def _stored(value: Any, staging: Staging) -> Any:
     if isinstance(value, Tensor):
         local = torch_internals.local(value)
         wrapper = value if torch_internals.is_wrapper(local) else None
-        return _Stored(HostCopy.of(value), value.device, local is not value, wrapper)
+        return _Stored(HostCopy.of(value, staging), value.device, local is not value, wrapper)
     if isinstance(value, dict):
-        return {key: _stored(each) for key, each in value.items()}
+        return {key: _stored(each, staging) for key, each in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_stored, value))
+        return type(value)(_stored(item, staging) for item in value)
     return copy.deepcopy(value)
 
 

@@ -59,17 +59,19 @@ class UndoPoint:
         self._small = defaultdict(list)
         self._packed: list[Tensor] = []
         self._large: dict[str, Tensor] = {}
-        self._versions: dict[str, int] = {}
+        self.large_versions: dict[str, int] = {}
+        """Those of the large tensors, copied or not."""
 
     def add(self, name: str, value: Any, *, whole: bool = False, depth: int = 0) -> None:
         """Keep what is inside ``value``. ``whole`` copies a container however long it is."""
         if isinstance(value, Tensor):
-            self._add_tensor(name, value)
+            self.add_tensors([(name, value)])
         elif isinstance(value, _CONTAINERS):
             if len(value) > LONG and not whole and not isinstance(value, tuple | set):
                 self._ends.append((value, len(value), next(reversed(value))))
             elif isinstance(value, dict):
-                self._add_table(value)
+                self._tables.append(value)
+                self._bindings.append(dict(value))
             elif not isinstance(value, tuple) and (whole or len(value) <= LONG):
                 self._containers.append((value, list(value)))
             if 0 < len(value) <= _WALKED and depth < _DEPTH and not isinstance(value, set):
@@ -83,9 +85,27 @@ class UndoPoint:
             if value.size <= SMALL and value.flags.writeable and self._copies_large:
                 self._containers.append((value, value.copy()))
         elif is_mutable(value) and hasattr(value, "__dict__") and depth < _DEPTH:
-            self._add_table(vars(value))
+            self._tables.append(vars(value))
+            self._bindings.append(dict(vars(value)))
             for key, item in vars(value).items():
                 self.add(f"{name}.{key}", item, whole=whole, depth=depth + 1)
+
+    def add_tensors(self, named: Iterable[tuple[str, Any]]) -> None:
+        """Anything but a plain, dense tensor is passed over."""
+        for name, tensor in named:
+            if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+                continue
+            if tensor.is_cuda and torch_internals.is_overwritten(tensor):
+                continue
+            self.tensors[name] = tensor
+            if self._copies_large is None or tensor.is_quantized:
+                continue
+            if tensor.numel() <= SMALL:
+                self._small[tensor.device, tensor.dtype].append((name, tensor, tensor.shape))
+                continue
+            self.large_versions[name] = torch_internals.version(tensor)
+            if self._copies_large(name, tensor):
+                self._large[name] = map_stored(tensor.detach(), Tensor.clone)
 
     def seal(self) -> None:
         """Copy the small tensors. Nothing is added afterwards."""
@@ -119,13 +139,11 @@ class UndoPoint:
             found |= {name: piece.view(shape) for (name, _, shape), piece in zip(group, pieces, strict=True)}
         return found
 
-    @property
-    def has_large(self) -> bool:
-        return bool(self._versions)
-
     def changed_large(self, *, by_content: bool = False) -> set[str]:
         """The large tensors that have been written since."""
-        found = {name for name, old in self._versions.items() if torch_internals.version(self.tensors[name]) != old}
+        found = {
+            name for name, old in self.large_versions.items() if torch_internals.version(self.tensors[name]) != old
+        }
         if by_content:
             found |= {name for name, old in self._large.items() if not same_values(self.tensors[name], old)}
         return found
@@ -170,29 +188,14 @@ class UndoPoint:
             if worst_of(self.tensors[name]) and not worst_of(values):
                 put_back(self.tensors[name], values)
 
-    def _add_table(self, table: dict[Any, Any]) -> None:
-        self._tables.append(table)
-        self._bindings.append(dict(table))
-
-    def _add_tensor(self, name: str, tensor: Tensor) -> None:
-        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-            return
-        self.tensors[name] = tensor
-        if self._copies_large is None or tensor.is_quantized:
-            return
-        if tensor.numel() <= SMALL:
-            self._small[tensor.device, tensor.dtype].append((name, tensor, tensor.shape))
-            return
-        self._versions[name] = torch_internals.version(tensor)
-        if self._copies_large(name, tensor):
-            self._large[name] = map_stored(tensor.detach(), Tensor.clone)
-
 
 def _differs(table: dict[Any, Any], old: dict[Any, Any]) -> bool:
     return len(table) != len(old) or not all(map(is_, table.values(), old.values())) or not all(map(is_, table, old))
 
 
 def same_values(tensor: Tensor, old: Tensor) -> bool:
+    if tensor.is_cuda and torch_internals.is_overwritten(tensor):  # nobody can read it, or write to it
+        return True
     if tensor.shape != old.shape or tensor.dtype != old.dtype:
         return False
     old = old.to(tensor.device)

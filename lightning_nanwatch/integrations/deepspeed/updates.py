@@ -37,7 +37,7 @@ class EngineUpdates:
         self._engine: Any = trainer.strategy.model
         self._veto, self._can_veto = Patches(), True
         self._before: _BeforeStep | None = None
-        self._has_ended = False
+        self.has_ended: bool | None = False
 
     def install(self, patches: Patches) -> None:
         wrap(patches, self._trainer, "trainer.strategy.optimizer_step", torch.compiler.disable(self._optimizer_step))
@@ -55,16 +55,13 @@ class EngineUpdates:
         wrap(patches, self._trainer, "trainer.precision_plugin._clip_gradients", torch.compiler.disable(self._clip))
 
     def gradients_changed(self) -> None:
-        self._has_ended = False
-
-    def has_ended(self) -> bool | None:
-        return self._has_ended
+        self.has_ended = False
 
     def _clip(self, clip: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Before ``engine.step()``, which is called on every micro-batch."""
         engine = self._engine
         if self.is_watching and engine.is_gradient_accumulation_boundary():
-            self._has_ended = True
+            self.has_ended = True
             visible = () if internals.checks_gradients(engine) else self._trainer.lightning_module.named_parameters()
             gradients = {name: each.grad for name, each in visible if each.grad is not None}
             verdict, reading = self._guard.before_update(None, None, gradients)
@@ -100,7 +97,8 @@ class EngineUpdates:
         norm = math.nan if overflowed or verdict.drop or norm is None else float(norm)
         loss = (before.reading.loss or 0.0) / trainer.accumulate_grad_batches
         place = place_of(trainer, "train", trainer.fit_loop.epoch_loop.batch_idx)
-        update = Update(optimizer, 0, place, loss, norm, before.scale, 1.0, False, before.parameter_norms)
+        finite = math.isfinite(loss + norm)
+        update = Update(optimizer, 0, place, loss, norm, before.scale, 1.0, False, before.parameter_norms, finite)
         guard.crew.tell("before_update", update)
 
     def _norms(self) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -70,7 +71,7 @@ def logged_tables(trainer: Trainer) -> list[dict[Any, Any]]:
     connector, results = trainer._logger_connector, trainer._results
     tables = [vars(connector), connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics]
     if results is not None:
-        tables += [results, vars(results), *(vars(result) for result in results.values())]
+        tables += [results, vars(results), *map(attrgetter("__dict__"), results.values())]
     return tables
 
 
@@ -91,8 +92,8 @@ def logging_step(trainer: Trainer) -> int:
 
 def is_logging_step(trainer: Trainer) -> bool:
     """Whether Lightning sends this training batch's values to the loggers."""
-    waits = trainer.lightning_module.automatic_optimization and is_accumulating(trainer)
-    return trainer._logger_connector.should_update_logs and not waits
+    is_automatic = trainer.lightning_module.automatic_optimization
+    return trainer._logger_connector.should_update_logs and not (is_automatic and is_accumulating(trainer))
 
 
 def is_compiled(module: object) -> bool:

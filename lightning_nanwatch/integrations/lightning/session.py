@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations.lightning import internals, strategies
 from lightning_nanwatch.integrations.lightning.evaluation import Evaluation
@@ -33,7 +32,7 @@ class Session(Setup):
                 "Choose a DDP, FSDP or model-parallel strategy, or a single device."
             )
         super().__init__(TrainerLoop(trainer), Reporter(TrainerSink(trainer)))
-        self._trainer, self._patches = trainer, Patches()
+        self._trainer = trainer
         self._callbacks = set(map(id, internals.callbacks_of(trainer)))
         self._loaders: Loaders | None = None
         self._guard: Guard | None = None
@@ -84,7 +83,7 @@ class Session(Setup):
 
     def _is_active(self) -> bool:
         """False while the Tuner has taken the callbacks away, for its searches diverge on purpose."""
-        return any(id(each) in self._callbacks for each in internals.callbacks_of(self._trainer))
+        return not self._callbacks.isdisjoint(map(id, internals.callbacks_of(self._trainer)))
 
     def _before(self, work: Callable[[], None]) -> Callable[..., Any]:
         def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Where the guard meets Lightning's training loop: around each batch, and at its end."""
 
+import functools
 import math
 from collections import OrderedDict
 from collections.abc import Callable
@@ -43,7 +44,8 @@ class Training:
         self._patches, self._is_active = patches, is_active
         self._batch_patches, self._hook_patches = Patches(), patches.enter_context(Patches())
         self._go_on, self._is_weightless, self._has_raised = GoOn(), False, False
-        self._has_hook_patches = False
+        self._has_hook_patches = self._is_guarded = False
+        self._is_manual = loop.traits.is_manual
         self._rates: UndoPoint | None = None
         trainer = self._trainer
         self._updates: Updates | EngineUpdates
@@ -75,21 +77,17 @@ class Training:
 
     def _batch(self, run: Callable[..., Any], *args: Any) -> Any:
         """The last argument holds those of ``training_step``, by name."""
-        self._go_on = _GO_ON
-        if not self._is_active():
+        self._go_on, self._is_guarded = _GO_ON, self._is_active()
+        if not self._is_guarded:
             return run(*args)
         trainer, (batch, *rest) = self._trainer, args[-1].values()
         place = internals.place_of(trainer, "train", trainer.fit_loop.epoch_loop.batch_idx)
-        if self._loop.traits.is_manual and not self._guard.is_in_a_step:
+        if self._is_manual and not self._guard.is_in_a_step:
             self._rates = retry.rates_point(self._loop)
-
-        def run_batch(place: Place, portion: Portion, rest: tuple[Any, ...]) -> Ran:
-            return self._run(run, args, place, portion, rest)
-
-        ran = run_batch(place, Portion(batch, self._loaders.contents(batch, "train")), tuple(rest))
+        ran = self._run(run, args, place, Portion(batch, self._loaders.contents(batch, "train")), tuple(rest))
         while isinstance(ran.outcome, Retry):
-            ran = retry.take_again(trainer, ran.outcome, run_batch, self._rates)
-        self._go_on = self.obey(ran.outcome)
+            ran = retry.take_again(trainer, ran.outcome, functools.partial(self._run, run, args), self._rates)
+        self._go_on = ran.outcome if isinstance(ran.outcome, GoOn) else self.obey(ran.outcome)
         if ran.has_raised or ran.batch is not batch:
             self._has_hook_patches = True
             without_output = self._guard.reporter if ran.has_raised else None
@@ -99,7 +97,7 @@ class Training:
     def _run(
         self, run: Callable[..., Any], args: tuple[Any, ...], place: Place, given: Portion, rest: tuple[Any, ...]
     ) -> Ran:
-        guard, is_manual, self._has_raised = self._guard, self._loop.traits.is_manual, False
+        guard, is_manual, self._has_raised = self._guard, self._is_manual, False
         try:
             with self._batch_patches as patches:
                 portion = guard.begin_batch(place, given, rest, patches)
@@ -116,8 +114,8 @@ class Training:
             guard.abandon()
             raise
         self._updates.is_watching = False
-        has_ended = self._updates.has_ended()
-        more_follow = not is_manual and self._loop.is_accumulating if has_ended is None else not has_ended
+        has_ended = self._updates.has_ended
+        more_follow = not is_manual and internals.is_accumulating(self._trainer) if has_ended is None else not has_ended
         loss = output.get("loss") if is_manual else None
         return Ran(portion.batch, output, guard.end_batch(more_follow=more_follow, loss=loss), self._has_raised)
 
@@ -146,7 +144,7 @@ class Training:
             ((_, portion),) = outcome.batches
             assert portion is not None
             return step(portion.batch, *args[1:])
-        if not self._loop.traits.is_manual:
+        if not self._is_manual:
             return strategies.stand_in_loss(self._trainer)
         internals.untoggle(self._loop.module)
         internals.finish_manual_step(self._trainer)
@@ -161,21 +159,21 @@ class Training:
         try:
             return backward(loss, *args, **kwargs)
         except Exception as error:
-            if self._loop.traits.is_manual or self._raised(error, "backward") is None:  # a manual step may catch it
+            if self._is_manual or self._raised(error, "backward") is None:  # a manual step may catch it
                 raise
         return loss.detach()
 
     def _survives_in_update(self, error: Exception) -> bool:
-        return not self._loop.traits.is_manual and self._raised(error, "update") is not None
+        return not self._is_manual and self._raised(error, "update") is not None
 
     def _post_backward(self, post_backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._updates.is_watching:
+        if self._updates.is_watching and self._guard.crew.hearers["after_backward"]:
             self._guard.crew.tell("after_backward")
         return post_backward(*args, **kwargs)
 
     def _hold_manual_schedulers(self) -> None:
         """For the rest of a dropped step that steps its schedulers itself."""
-        if self._loop.traits.is_manual and self._guard.crew.holds_schedulers:
+        if self._is_manual and self._guard.crew.holds_schedulers:
             is_last = self._trainer.is_last_batch  # there it may be the epoch's step
             held = [each for each in self._trainer.lr_scheduler_configs if each.interval == "step" or not is_last]
             hold_schedulers(self._batch_patches, [config.scheduler for config in held])
@@ -187,7 +185,7 @@ class Training:
             update(interval, update_plateau_schedulers)
 
     def _batch_end(self, batch_end: Callable[[], None]) -> None:
-        if self._trainer.training and self._is_active():
+        if self._trainer.training and self._is_guarded:
             if self._has_hook_patches:
                 self._has_hook_patches = False
                 self._hook_patches.close()

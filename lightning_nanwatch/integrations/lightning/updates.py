@@ -33,6 +33,10 @@ class Updates:
         self._in_strategy_step = False
         self._drops: dict[int, bool] = {}
         """For the optimizers that have been checked since the last backward pass, whether they may not step."""
+        self.gradients_changed = self._drops.clear
+        self.has_ended: bool | None = None
+        """Whether the optimizer step is over. ``None``, since Lightning knows that."""
+        self._scaler: Any = None
 
     def install(self, patches: Patches) -> None:
         wrap(patches, self._trainer, "trainer.strategy.optimizer_step", eager(self._optimizer_step))
@@ -46,13 +50,6 @@ class Updates:
     def install_in_plugin(self, patches: Patches) -> None:
         wrap(patches, self._trainer, "trainer.precision_plugin._clip_gradients", eager(self._clip))
 
-    def gradients_changed(self) -> None:
-        self._drops.clear()
-
-    def has_ended(self) -> bool | None:
-        """Whether the optimizer step is over. ``None`` if Lightning knows that."""
-        return None
-
     def _optimizer_step(
         self, step: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> Any:
@@ -64,7 +61,8 @@ class Updates:
             results.append(closure())
             return results[-1]
 
-        self._in_strategy_step, scaler = True, self._guard.loop.scaler
+        self._in_strategy_step = True
+        self._scaler = scaler = self._guard.loop.scaler
         self._drops.pop(id(optimizer), None)
         try:
             output = step(optimizer, remembering, *args, **kwargs)
@@ -81,7 +79,7 @@ class Updates:
         return output
 
     def _clip(self, clip: Callable[..., None], module: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        if self._in_strategy_step and self._check(optimizer, self._guard.loop.scaler):
+        if self._in_strategy_step and self._check(optimizer, self._scaler):
             raise _Dropped
         clip(module, optimizer, *args, **kwargs)
 
@@ -95,7 +93,8 @@ class Updates:
 
         def checked() -> Any:
             result = closure()
-            self._ensure_checked(outer)
+            if self._drops.get(id(outer)) is not False:
+                self._ensure_checked(outer)
             return result
 
         return ((args[0], checked, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": checked})

@@ -47,7 +47,7 @@ class PlainRun(Setup):
         self._folder = (
             next((str(each.log_dir) for each in loggers if getattr(each, "log_dir", None)), ".") + "/nanwatch"
         )
-        self._patches, self._batches = Patches(), Batches(None, Patches(), None, None)
+        self._batches = Batches(None, Patches(), None, None)
         self._started: tuple[Guard, Stepper] | None = None
         self._in_this_step = 0
         self._scheduled: object = None
