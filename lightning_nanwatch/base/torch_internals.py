@@ -6,7 +6,7 @@ import inspect
 import math
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -55,6 +55,9 @@ class _AsKernel:
 def _unwraps_itself(cls: type) -> bool:
     """A sharded tensor, the result of a collective, or another library's wrapper, such as a quantised weight."""
     return cls.__name__ in ("DTensor", "AsyncCollectiveTensor") or cls.__module__.partition(".")[0] != "torch"
+
+
+leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 
 
 def flatten(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
@@ -236,6 +239,10 @@ def takes_step_hooks(optimizer: Any) -> bool:
     return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
+def step_pre_hooks(optimizer: Any) -> list[Any]:
+    return list(optimizer._optimizer_step_pre_hooks.values()) if takes_step_hooks(optimizer) else []
+
+
 def forget_scaler_step(scaler: Any) -> None:
     """End a step without ``update()``, which would change the scale or count toward its growth."""
     scaler._per_optimizer_states.clear()
@@ -330,9 +337,11 @@ def dispatch_flags_kept() -> Iterator[None]:
             module.set_is_in_mode_without_ignore_compile_internals(False)
 
 
-def versions(tensors: Iterable[Tensor]) -> list[int]:
-    """``version``, for many tensors of which none was made in inference mode."""
-    return list(map(_VERSION, tensors))
+def versions(tensors: Collection[Tensor]) -> list[int]:
+    try:
+        return list(map(_VERSION, tensors))
+    except RuntimeError:  # some were made in inference mode
+        return list(map(version, tensors))
 
 
 def is_norm_layer(module: nn.Module) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_nanwatch.base import arguments
 from lightning_nanwatch.callbacks.part import StatefulPart
+from lightning_nanwatch.data.record_id import rank_of
 from lightning_nanwatch.guard.account import Account
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations.setup import Setup
@@ -41,8 +42,8 @@ class SampleFilter(StatefulPart):
 
     @property
     def records(self) -> list[int | str]:
-        """The guilty training records, sorted: those whose fault is their own, whatever the weights."""
-        return [record.value for record in self._filtered.guilty.records]
+        """The training records that were bad when they were last seen, sorted. Their fault is their own."""
+        return sorted({record.value for record in self._filtered.guilty.records}, key=rank_of)
 
     @property
     def filtered_records(self) -> int:
@@ -59,7 +60,7 @@ class SampleFilter(StatefulPart):
 
     def _bring(self, session: Setup) -> None:
         self._filtered.is_screening = False
-        session.id_key, session.banned = self.id_key, self._filtered
+        session.id_key = self.id_key
 
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
         filtered, recent, reporter = self._filtered, RecentShare(self.max_share), guard.reporter

@@ -7,7 +7,7 @@ from lightning_nanwatch.base import arguments
 from lightning_nanwatch.callbacks.part import StatefulPart
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations.setup import Setup
-from lightning_nanwatch.remedies.skip import Skip, Skips
+from lightning_nanwatch.remedies.skip import CONSECUTIVE, Skip, Skips
 from lightning_nanwatch.remedies.spikes import Spikes
 
 
@@ -15,11 +15,12 @@ class StepSkipper(StatefulPart):
     """Skip a step whose loss, gradients or buffers are not finite, and undo what it touched.
 
     Args:
-        max_consecutive: Give up at this many failed steps in a row. It also gives up when more than half of the
-            recent steps have failed.
+        max_consecutive: Give up at this many failed steps in a row, or when more than half of the recent steps have
+            failed. By default the run goes on for as long as other steps may still train: 10 failed steps in a row end
+            it if the weights may be at fault, 200 if the batches are, and up to 1,000 where failures are common.
         spike_sigma: Also skip a step whose loss or gradient norm is this many robust standard deviations above its
-            recent median. After ``max_consecutive`` such steps the new level is accepted. With ``None``, spikes
-            are only counted.
+            recent median. After ``max_consecutive`` or 10 such steps the new level is accepted. With ``None``,
+            spikes are only counted.
         hold_schedulers: Keep per-step learning-rate schedulers from counting a skipped step.
 
     Attributes:
@@ -30,12 +31,12 @@ class StepSkipper(StatefulPart):
     _KEPT_IN_STATE = ("_skips",)
 
     def __init__(
-        self, *, max_consecutive: int = 10, spike_sigma: float | None = None, hold_schedulers: bool = False
+        self, *, max_consecutive: int | None = None, spike_sigma: float | None = None, hold_schedulers: bool = False
     ) -> None:
-        arguments.integer("max_consecutive", max_consecutive, least=1)
+        arguments.integer("max_consecutive", max_consecutive, least=1, optional=True)
         arguments.number("spike_sigma", spike_sigma, least=1, optional=True)
         arguments.boolean("hold_schedulers", hold_schedulers)
-        self.max_consecutive, self.hold_schedulers = int(max_consecutive), hold_schedulers
+        self.max_consecutive, self.hold_schedulers = max_consecutive and int(max_consecutive), hold_schedulers
         self.spike_sigma = spike_sigma
         self._forget()
 
@@ -67,7 +68,7 @@ class StepSkipper(StatefulPart):
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
         skips = self._skips
         guard.crew.add(Skip(skips, self.max_consecutive, holds_schedulers=self.hold_schedulers))
-        guard.crew.add(Spikes(skips, self.spike_sigma, self.max_consecutive))
+        guard.crew.add(Spikes(skips, self.spike_sigma, self.max_consecutive or CONSECUTIVE))
         guard.reporter.counters.append(lambda: {"nanwatch/skipped_steps": skips.steps, "nanwatch/spikes": skips.spikes})
 
     def _forget(self) -> None:

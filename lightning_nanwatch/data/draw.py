@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,21 +16,69 @@ from lightning_nanwatch.data.record_id import LoaderName, RecordId, look_underne
 from lightning_nanwatch.diagnosis.randomness import Randomness
 
 
+class Fetcher:
+    """Makes further batches as a loader would. If that has workers, so has this, and the dataset here is not touched.
+
+    Many datasets open their file at the first item. Opened in this process, later workers would share its offset.
+    """
+
+    def __init__(self, loader: DataLoader) -> None:
+        self.loader = loader
+        self._request: list[Any] = [None]
+        self._with_a_worker: DataLoader | None = None
+
+    def fetch(self, keys: Any) -> Any:
+        """The global random state stays as it is."""
+        loader, dataset = self.loader, self.loader.dataset
+        with forked_randomness():
+            if loader.num_workers:
+                self._request[0] = keys
+                (batch,) = self._worker()
+                return batch
+            if loader.batch_sampler is None:
+                return loader.collate_fn(dataset[keys])
+            if fetch_many := getattr(dataset, "__getitems__", None):
+                return loader.collate_fn(fetch_many(keys))
+            return loader.collate_fn([dataset[key] for key in keys])
+
+    def close(self) -> None:
+        """End the worker, whose copy of the dataset is of this epoch."""
+        self._with_a_worker = None
+
+    def _worker(self) -> DataLoader:
+        if self._with_a_worker is None:
+            loader = self.loader
+            is_batched = loader.batch_sampler is not None
+            self._with_a_worker = DataLoader(
+                loader.dataset,
+                batch_size=1 if is_batched else None,
+                sampler=None if is_batched else self._request,
+                batch_sampler=self._request if is_batched else None,
+                collate_fn=loader.collate_fn,
+                num_workers=1,
+                persistent_workers=True,
+                timeout=loader.timeout,
+                worker_init_fn=loader.worker_init_fn,
+                multiprocessing_context=loader.multiprocessing_context,
+                generator=torch.Generator(),
+            )
+        return self._with_a_worker
+
+
 @dataclass(frozen=True)
 class Draw:
-    loader: DataLoader
+    fetcher: Fetcher
     name: LoaderName
     keys: Any
     """One for each record, in a list, an array or a tensor, as the dataset expects them."""
-    left_out: tuple[RecordId, ...] = ()
 
     @classmethod
-    def of(cls, loader: DataLoader, name: LoaderName, drawn: Any) -> "Draw | None":
+    def of(cls, fetcher: Fetcher, name: LoaderName, drawn: Any) -> "Draw | None":
         """``None`` if the sampler gave a single key: that item of the dataset is a batch of unknown records."""
         if isinstance(drawn, Tensor | np.ndarray):
-            return cls(loader, name, drawn[list(range(len(drawn)))]) if drawn.ndim == 1 else None
-        if isinstance(drawn, list) or (loader.batch_sampler is not None and isinstance(drawn, Sequence)):
-            return cls(loader, name, list(drawn))  # a copy, since a sampler may fill the same list again
+            return cls(fetcher, name, drawn[list(range(len(drawn)))]) if drawn.ndim == 1 else None
+        if isinstance(drawn, list) or (fetcher.loader.batch_sampler is not None and isinstance(drawn, Sequence)):
+            return cls(fetcher, name, list(drawn))  # a copy, since a sampler may fill the same list again
         return None
 
     def ids(self) -> list[RecordId] | None:
@@ -42,29 +90,12 @@ class Draw:
         keys = [self.keys[at] for at in positions] if isinstance(self.keys, list) else self.keys[list(positions)]
         return dataclasses.replace(self, keys=keys)
 
-    def less_banned(self, banned: Collection[RecordId]) -> "Draw":
-        values = plain_ids(self.keys) or []
-        is_banned = [RecordId(self.name, value) in banned for value in values]
-        if not any(is_banned):
-            return self
-        kept = [at for at, gone in enumerate(is_banned) if not gone]
-        # Ranks must make equally many steps, so the batch has to stay. And batch norm raises on a batch of one.
-        if len(kept) < 2:
-            return self
-        left_out = tuple(self._id(value) for value, gone in zip(values, is_banned, strict=True) if gone)
-        return dataclasses.replace(self.only(kept), left_out=left_out)
-
     def collate(self) -> Any:
-        """The batch, made as torch's fetcher makes it. It draws random numbers if the dataset does."""
-        dataset = self.loader.dataset
-        if self.loader.batch_sampler is None:
-            return self.loader.collate_fn(dataset[self.keys])
-        if fetch_many := getattr(dataset, "__getitems__", None):
-            return self.loader.collate_fn(fetch_many(self.keys))
-        return self.loader.collate_fn([dataset[key] for key in self.keys])
+        """The batch, made anew."""
+        return self.fetcher.fetch(self.keys)
 
     def _id(self, value: int | str) -> RecordId:
-        underneath = look_underneath(self.loader.dataset, value) if isinstance(value, int) else None
+        underneath = look_underneath(self.fetcher.loader.dataset, value) if isinstance(value, int) else None
         return RecordId(self.name, value, underneath)
 
 

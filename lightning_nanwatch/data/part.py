@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
+from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import map_stored, tensors_in, unexpanded
-from lightning_nanwatch.data import slicing
-from lightning_nanwatch.data.draw import Draw, forked_randomness, plain_ids
+from lightning_nanwatch.data import rows, slicing
+from lightning_nanwatch.data.draw import Draw, plain_ids
 from lightning_nanwatch.data.record_id import LoaderName, RecordId
+from lightning_nanwatch.data.rows import Delivery
 
 MOST_COLUMNS = 20
 _FIX = "set id_key to a field of the batch that identifies a record"
@@ -43,41 +47,59 @@ class Part:
     """Whether it is known that row i of every tensor is record i."""
     id_key: str | int | None = None
     id_field: Any = None
+    loader: Any = None
+    deliveries: Sequence[Delivery] = ()
+    """If the batch was moved or changed after the loader gave it, those among whose rows its own have to be found."""
 
     @classmethod
     def of(
         cls,
         batch: Any,
         loader: object,
-        draw: Draw | str,
+        delivery: Delivery | str,
         *,
         name: LoaderName = None,
         place: tuple[Any, ...] = (),
         id_key: str | int | None = None,
         transformed: bool = False,
+        earlier: Sequence[Delivery] = (),
     ) -> "Part":
-        """``draw`` may be the reason that there is none. ``transformed`` says that ``batch`` isn't as collated."""
+        """``delivery`` may be the reason that there is none. ``transformed`` says that hooks have had ``batch``.
+
+        If it is not certain that the batch comes of this delivery, ``earlier`` are the others that it may come of.
+        """
         id_field = None if id_key is None else slicing.field_named(batch, id_key)
         if isinstance(id_field, list | tuple):
             id_field = list(id_field)
         elif not (isinstance(id_field, Tensor | np.ndarray) and id_field.ndim):
             id_field = None
-        known, why = (None, f"{draw}; {_FIX}") if isinstance(draw, str) else (draw, "")
+        draw, why = (None, f"{delivery}; {_FIX}") if isinstance(delivery, str) else (delivery.draw, "")
+        deliveries: Sequence[Delivery] = ()
+        if isinstance(delivery, Delivery) and delivery.tensors and not transformed and id_field is None:
+            tensors = rows.stacked_tensors(batch)
+            is_same = len(tensors) == len(delivery.tensors) and all(map(is_, tensors, delivery.tensors))
+            if is_same and draw and torch_internals.versions(tensors) == delivery.versions:
+                return cls(name, place, len(draw.keys), draw, why, True, id_key, None, loader)
+            deliveries = (delivery, *earlier)
         # A subclass's own __iter__ may do anything to a batch, unless a tap has seen that it doesn't.
-        as_collated = not transformed and (known or getattr(type(loader), "__iter__", None) is DataLoader.__iter__)
+        as_collated = not transformed and (draw or getattr(type(loader), "__iter__", None) is DataLoader.__iter__)
         stacked = bool(as_collated) and _stacks(loader)
-        if id_field is not None:
-            size: int | None = len(id_field)
-        elif known:
-            size = len(known.keys)
-        else:
-            size = slicing.leading_length(batch) if stacked else None
-        if stacked and size != slicing.leading_length(batch):
-            stacked = False
-        return cls(name, place, size, known, why, stacked, id_key, id_field)
+        length = slicing.leading_length(batch) if stacked else None
+        if deliveries and draw and length != len(draw.keys):
+            draw, why = None, f"the batch has other rows than the loader gave; {_FIX}"
+        size = len(id_field) if id_field is not None else len(draw.keys) if draw else length
+        return cls(name, place, size, draw, why, stacked and size == length, id_key, id_field, loader, deliveries)
+
+    @property
+    def keeps_size(self) -> bool:
+        """Whether the loader promises full batches, on which a queue or a compiled shape may rely."""
+        # With batch_size=None it is the sampler that makes the batches. Otherwise its drop_last is about the ranks.
+        batching = getattr(self.loader, "batch_sampler", None)
+        batching = getattr(self.loader, "sampler", None) if batching is None else batching
+        return getattr(batching, "drop_last", False) is True
 
     def ids(self) -> list[RecordId] | str:
-        """By position, or why they aren't known."""
+        """In the order in which they were drawn, or why they aren't known."""
         if self.size == 0:
             return []
         if self.id_key is None:
@@ -90,6 +112,36 @@ class Part:
         if values is None:
             return f"the field {self.id_key!r} doesn't hold one integer or string for each record; {_FIX}"
         return [RecordId(self.name, value) for value in values]
+
+    def named(self, batch: Any, positions: Collection[int]) -> dict[int, RecordId]:
+        """The ids of those records whose rows are certain."""
+        if not self.deliveries or self.id_key is not None:
+            ids = self.ids()
+            return {} if isinstance(ids, str) else {position: ids[position] for position in positions}
+        tensors, found = rows.stacked_tensors(batch), dict[int, RecordId]()
+        for delivery in self.deliveries:
+            if len(found) == len(positions) or not (drawn := delivery.draw and delivery.draw.ids()):
+                continue
+            reference = delivery.reference()
+            for position in sorted(set(positions) - found.keys()):
+                matches = rows.matching_rows(tensors, position, reference)
+                if matches and (_has_a_flaw(tensors, position) or rows.are_alike(matches, reference)):
+                    unused = [drawn[row] for row in matches if drawn[row] not in found.values()]
+                    found[position] = drawn[position] if position in matches else (unused or [drawn[matches[0]]])[0]
+        return found
+
+    def alone(self, batch: Any, position: int) -> Any:
+        """A batch of this record alone, or ``None``."""
+        return next(itertools.chain(self.slices(batch, [position]), self.collated([position])), None)
+
+    def peaks(self, batch: Any, path: str) -> dict[str, list[float]]:
+        """For each floating-point field, each record's largest magnitude."""
+        if self.stacked:
+            found = rows.row_peaks(batch, path).items()
+            return {name: peaks.tolist() for name, peaks in found if len(peaks) == self.size}
+        singles = [rows.row_peaks(self.alone(batch, position), path) for position in range(self.size or 0)]
+        names = dict.fromkeys(name for single in singles for name in single)
+        return {name: [single[name].max().item() if name in single else 0.0 for single in singles] for name in names}
 
     def only(self, kept: Sequence[int]) -> "Part":
         draw = self.draw and self.draw.only(self._in_draw(self.draw, kept))
@@ -114,11 +166,8 @@ class Part:
 
     def collated(self, kept: Sequence[int]) -> Iterator[Any]:
         """One, if the records can be fetched again."""
-        if self.draw:
-            smaller = self.draw.only(self._in_draw(self.draw, kept))
-            with forked_randomness():
-                batch = smaller.collate()
-            yield batch
+        if self.draw and not self.deliveries:
+            yield self.draw.only(self._in_draw(self.draw, kept)).collate()
 
     def flaws(self, batch: Any, path: str, fields: Collection[str] | None) -> Iterator[tuple[int, Flaw]]:
         tensors = {name: tensor for name, tensor in tensors_in(batch, path) if fields is None or name in fields}
@@ -137,21 +186,18 @@ class Part:
                     has_columns = own.ndim > 1 and own.shape[-1] == spoiled[name].shape[-1]
                     yield position, Flaw(name, _columns(~own.isfinite()) if has_columns else ())
 
-    def coming_again(self, batch: Any, path: str, flaws: Mapping[int, Flaw | None]) -> list[int]:
+    def coming_again(self, batch: Any, named: Mapping[int, RecordId]) -> list[int]:
         """A batch that is not stacked was collated anew for its trials, which has shown that already."""
-        if self.draw is None or not self.stacked:
-            return list(flaws)
-        now, again = (dict(tensors_in(each, path)) for each in (batch, next(self.collated(list(flaws)))))
-
-        def is_the_same(position: int, row: int) -> bool:
-            pairs = [(now[name][position], again[name][row]) for name in now.keys() & again.keys()]
-            return all(torch.allclose(one, other.to(one), 0, 0, equal_nan=True) for one, other in pairs)
-
-        return [
-            position
-            for row, (position, flaw) in enumerate(flaws.items())
-            if (_is_spoiled(again[flaw.field][row]) if flaw else is_the_same(position, row))
-        ]
+        draw = self.deliveries[0].draw if self.deliveries else self.draw
+        if draw is None or not self.stacked:
+            return list(named)
+        if self.id_key is None and self.deliveries:
+            draw = dataclasses.replace(draw, keys=[record.value for record in named.values()])
+        else:
+            draw = draw.only(list(named))
+        now, again = rows.stacked_tensors(batch), rows.stacked_tensors(draw.collate())
+        alone = [[tensor[row : row + 1] for tensor in again if tensor.dim()] for row in range(len(named))]
+        return [position for position, own in zip(named, alone, strict=True) if _is_again(now, position, own)]
 
     def _axis(self, batch: Any, tensor: Tensor) -> int | None:
         """The one that runs over the records, if that is beyond doubt."""
@@ -186,13 +232,23 @@ def _stacks(loader: object) -> bool:
     return isinstance(loader, DataLoader) and loader.batch_sampler is not None and loader.collate_fn is default_collate
 
 
+def _has_a_flaw(tensors: Sequence[Tensor], row: int) -> bool:
+    return any(_is_spoiled(tensor[row]) for tensor in tensors if tensor.dim() and row < len(tensor))
+
+
+def _is_again(tensors: Sequence[Tensor], row: int, again: Sequence[Tensor]) -> bool:
+    """An augmentation may move a NaN about, but a finite record has to be the very same."""
+    if _has_a_flaw(tensors, row):
+        return any(map(_is_spoiled, again))
+    return bool(rows.matching_rows(tensors, row, again))
+
+
 def _each_alone(draw: Draw) -> list[Any]:
     """``None`` for a record that can't be collated alone, such as one that the collate_fn drops."""
     singles: list[Any] = [None] * len(draw.keys)
-    with forked_randomness():
-        for at in range(len(singles)):
-            with contextlib.suppress(Exception):
-                singles[at] = draw.only([at]).collate()
+    for at in range(len(singles)):
+        with contextlib.suppress(Exception):
+            singles[at] = draw.only([at]).collate()
     return singles
 
 

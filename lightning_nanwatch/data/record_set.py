@@ -38,6 +38,15 @@ class RecordSet:
             return False
         return True
 
+    def discard(self, record: RecordId) -> None:
+        if record not in self:
+            return
+        if _fits_an_array(record.value):
+            numbers = self._numbers[record.loader]
+            del numbers[bisect.bisect_left(numbers, record.value)]
+        else:
+            self._strings[record.loader].remove(record.value)
+
     def __contains__(self, record: object) -> bool:
         if not isinstance(record, RecordId):
             return False

@@ -15,17 +15,21 @@ import operator
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, dataloader
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler, dataloader, default_collate
 
+from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.data.draw import Draw
-from lightning_nanwatch.data.record_id import LoaderName, RecordId
+from lightning_nanwatch.data.draw import Draw, Fetcher
+from lightning_nanwatch.data.record_id import LoaderName
+from lightning_nanwatch.data.rows import Delivery, stacked_tensors
 
 _MOST_UNCLAIMED = 4
 """How many batches a loop may fetch ahead of the one that it asks about."""
+_WHOLE_BATCHES = "the loader has batch_size=None, so an item of its dataset is a whole batch"
 _CLASS_LOCK = threading.RLock()
 
 
@@ -35,22 +39,23 @@ class Tap:
     A batch is recognised by its identity, so a subclass that skips or reorders batches can't cause a wrong name.
     """
 
-    def __init__(self, loader: DataLoader, name: LoaderName, banned: Collection[RecordId] | None = None) -> None:
-        self._loader, self._name, self._banned = loader, name, banned
+    def __init__(self, loader: DataLoader, name: LoaderName) -> None:
+        self._loader, self._name, self._fetcher = loader, _name_on_this_rank(loader, name), Fetcher(loader)
         self._iterators: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._unclaimed: deque[tuple[Any, Draw | None]] = deque(maxlen=_MOST_UNCLAIMED)
+        self.waiting: deque[Delivery] = deque(maxlen=_MOST_UNCLAIMED)
+        """The batches that have been delivered and not claimed, the oldest first."""
         self._why_unseen = (
             f"{type(loader).__name__} doesn't hand on the batches of torch's iterator as they are, "
             "or began to fetch before it was watched"
         )
 
-    def claim(self, batch: Any) -> Draw | str:
+    def claim(self, batch: Any) -> Delivery | str:
         """What was drawn for this batch, or why that isn't known. It can be asked once."""
-        for age, (delivered, draw) in enumerate(reversed(self._unclaimed)):
-            if delivered is batch:
-                for _ in range(len(self._unclaimed) - age):
-                    self._unclaimed.popleft()
-                return draw or "the loader has batch_size=None, so an item of its dataset is a whole batch"
+        for age, delivery in enumerate(reversed(self.waiting)):
+            if delivery.batch is batch:
+                for _ in range(len(self.waiting) - age):
+                    self.waiting.popleft()
+                return delivery if delivery.draw else _WHOLE_BATCHES
         return self._why_unseen
 
     def adopt(self, iterator: Any) -> None:
@@ -59,16 +64,12 @@ class Tap:
             if isinstance(iterator, dataloader._BaseDataLoaderIter) and iterator not in self._iterators:
                 self._attach(iterator)
 
-    @property
-    def waiting(self) -> list[Any]:
-        """The batches that have been delivered and not claimed, the oldest first."""
-        return [batch for batch, _ in self._unclaimed]
-
     def stay_on(self, patches: Patches) -> None:
         """For a loop that iterates over the loader itself."""
 
         def get_iterator(original: Callable[[], Any]) -> Any:
-            self._unclaimed.clear()
+            self.waiting.clear()
+            self._fetcher.close()
             with self._adopting():
                 return original()
 
@@ -81,9 +82,11 @@ class Tap:
             vars(iterator).pop("_next_index", None)
             vars(iterator).pop("_next_data", None)
         self._iterators.clear()
-        self._unclaimed.clear()
+        self.waiting.clear()
+        self._fetcher.close()
 
     def __iter__(self) -> Iterator[Any]:
+        self._fetcher.close()
         self.adopt(getattr(self._loader, "_iterator", None))
         with self._adopting():
             iterator = iter(self._loader)
@@ -131,29 +134,31 @@ class Tap:
         iterator = weakref.ref(strong)
         next_index, next_data = type(strong)._next_index, type(strong)._next_data
         has_workers = self._loader.num_workers > 0
+        is_stacked = self._loader.batch_sampler is not None and self._loader.collate_fn is default_collate
         pending: dict[int, Draw | None] = {}
 
         def watched_next_index() -> Any:
             this: Any = iterator()
             drawn = next_index(this)
-            with self._never_raising():
+            try:
                 task = this._send_idx if has_workers else 0
-                for stale in [number for number in pending if number >= task]:  # from before a reset
-                    del pending[stale]
-                draw = Draw.of(self._loader, self._name, drawn)
-                pending[task] = draw = draw.less_banned(self._banned) if draw and self._banned else draw
-                if draw and draw.left_out:
-                    return draw.only(range(len(draw.keys))).keys
+                while pending and next(reversed(pending)) >= task:  # from before a reset
+                    pending.popitem()
+                pending[task] = Draw.of(self._fetcher, self._name, drawn)
+            except Exception as error:
+                self._failed(error)
             return drawn
 
         def watched_next_data() -> Any:
             this: Any = iterator()
             batch = next_data(this)
-            with self._never_raising():
-                waiting = this._task_info if has_workers else ()
-                done = [pending.pop(task) for task in list(pending) if task not in waiting]
+            try:
+                done = list(map(pending.pop, pending.keys() - (this._task_info if has_workers else ())))
                 if len(done) == 1:
-                    self._unclaimed.append((batch, done[0]))
+                    tensors = stacked_tensors(batch) if is_stacked else []
+                    self.waiting.append(Delivery(batch, done[0], tensors, torch_internals.versions(tensors)))
+            except Exception as error:
+                self._failed(error)
             return batch
 
         self._iterators.add(strong)
@@ -164,4 +169,16 @@ class Tap:
         try:
             yield
         except Exception as error:
-            self._why_unseen = f"the loader's sampler could not be observed ({type(error).__name__}: {error})"
+            self._failed(error)
+
+    def _failed(self, error: Exception) -> None:
+        self._why_unseen = f"the loader's sampler could not be observed ({type(error).__name__}: {error})"
+
+
+def _name_on_this_rank(loader: DataLoader, name: LoaderName) -> LoaderName:
+    """Without a ``DistributedSampler``, each rank may number a shard of its own from 0."""
+    has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)
+    if not has_peers or any(isinstance(sampler, DistributedSampler) for sampler in samplers):
+        return name
+    return f"rank {dist.get_rank()}" if name is None else f"{name}, rank {dist.get_rank()}"

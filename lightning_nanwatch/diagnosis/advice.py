@@ -16,7 +16,7 @@ def suggestion(advice: str | None) -> str | None:
     return advice and f"{UNTRIED}: {advice}"
 
 
-def complete(incident: Incident, proven: Sequence[Repair], fields: Sequence[str]) -> Incident:
+def complete(incident: Incident, proven: Sequence[Repair], fields: Sequence[str] | None) -> Incident:
     """``incident`` has the advice of its cause. ``fields`` are the batch's tensors that its culprit descends from."""
     general = _proven(proven) if proven else suggestion(incident.advice)
     wider = _wider(incident)
@@ -45,7 +45,9 @@ def _wider(incident: Incident) -> str | None:
     return f"{TRIED}, where it removed the fault: set precision='{precision}'"
 
 
-def _in_the_users_hands(incident: Incident, fields: Sequence[str]) -> str:
+def _in_the_users_hands(incident: Incident, fields: Sequence[str] | None) -> str:
+    if fields is None:
+        return f"check what the model gives to the call at {incident.caller}, and that call's settings"
     data = listed(fields, most=3) or "the data"
     if incident.samples:
         data = f"{'sample' if len(incident.samples) == 1 else 'samples'} {listed(incident.samples)} of {data}"

@@ -29,11 +29,10 @@ class Call:
         is_template = func.namespace == "aten" and (self.kernel.endswith("_like") or self.kernel.startswith("new_"))
         if self.kernel in _IGNORES_SELF and self.written or is_template:
             unread += args[:1]
-        self.inputs = [
-            index
-            for index, leaf in enumerate(self.live)
-            if isinstance(leaf, Tensor) and real_values(leaf) is not None and not any(leaf is each for each in unread)
-        ]
+        read = [at for at, leaf in enumerate(self.live) if isinstance(leaf, Tensor) and id(leaf) not in map(id, unread)]
+        self.read: list[Tensor] = [self.live[at] for at in read]
+        """The tensors whose values the operator reads, of any dtype."""
+        self.inputs = [at for at in read if real_values(self.live[at]) is not None]
         """The positions of the floating-point tensors that the operator reads."""
         self._randomness = None
         if torch.Tag.nondeterministic_seeded in func.tags:

@@ -272,6 +272,8 @@ def _far_outside(clues: Clues) -> Explanation | None:
     elif source is not None and source.site is not None:
         cause += f". The argument comes from {source.site}" + (f": {source.site.source}" if source.site.source else "")
         advice = f"check the formula, from {source.site} on; forcing its result into range would hide the mistake"
+    if source is not None and source.name is None and source.from_weights:
+        cause += ". It is computed from the weights"
     return Explanation("domain", cause, advice)
 
 

@@ -61,6 +61,8 @@ class Diagnosis:
     incident: Incident
     candidates: tuple[Repair, ...] = ()
     """The stable forms that the culprit calls for."""
+    is_of_the_batch: bool = False
+    """Whether the failing value owes nothing to the weights."""
 
 
 def diagnose(replay: Replay, original: Original, blank: Incident, known: Known) -> Diagnosis:
@@ -86,9 +88,10 @@ def diagnose(replay: Replay, original: Original, blank: Incident, known: Known) 
     first_look = from_owner(lambda it: it.explained(it.located(original.here, original.batch_indices, replay.module)))
     if first_look.phase == "unknown":
         return Diagnosis(first_look)
+    is_of_the_batch = from_owner(Finding.is_of_the_batch)
     if (earlier := known(first_look)) and not earlier.finite_in:
         repeat = dataclasses.replace(first_look, fails_in=earlier.fails_in, advice=earlier.advice, patch=earlier.patch)
-        return Diagnosis(repeat, from_owner(Finding.candidates))
+        return Diagnosis(repeat, from_owner(Finding.candidates), is_of_the_batch)
     notes = (f"ranks {listed(ranks)} each had such a fault",) if len(ranks) > 1 else ()
     incident = dataclasses.replace(first_look, notes=notes)
     if incident.tensor is None:
@@ -100,7 +103,7 @@ def diagnose(replay: Replay, original: Original, blank: Incident, known: Known) 
         lambda it: (it.explained(incident), it.candidates(incident.finite_in), it.fields())
     )
     proven = () if known(explained) else prove(replay, candidates, explained)
-    return Diagnosis(advice.complete(explained, proven, fields), candidates)
+    return Diagnosis(advice.complete(explained, proven, fields), candidates, is_of_the_batch)
 
 
 def prove(replay: Replay, candidates: Sequence[Repair], incident: Incident) -> tuple[Repair, ...]:

@@ -4,7 +4,7 @@ import dataclasses
 
 from torch import nn
 
-from lightning_nanwatch.diagnosis import causes, proof, story
+from lightning_nanwatch.diagnosis import causes, dependence, proof, story
 from lightning_nanwatch.diagnosis.forms.repair import Repair
 from lightning_nanwatch.diagnosis.forms.signs import Scene
 from lightning_nanwatch.diagnosis.graph import Origin, Value
@@ -72,8 +72,15 @@ class Finding:
         """The stable forms that are worth a replay."""
         return proof.candidates(self._read(finite_in)[0])
 
-    def fields(self) -> list[str]:
-        """The tensors of the batch that the failing operator's arguments descend from, nearest first."""
+    def is_of_the_batch(self) -> bool:
+        """Whether the failing value owes nothing to the weights."""
+        scene, explanation = self._read(())
+        return dependence.is_of_the_batch(scene.clues.origin, scene.forward, explanation.kind)
+
+    def fields(self) -> list[str] | None:
+        """The tensors of the batch that the failing value descends from, nearest first, unless it is the model's."""
+        if not self.is_of_the_batch():
+            return None
         return story.fields(self._tracer.forward_value(self.origin.value))
 
     @property

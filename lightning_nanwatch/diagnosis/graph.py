@@ -43,6 +43,9 @@ class Value:
     """Where its non-finite elements were born."""
     number: int = 0
     """That of the operator that made or first read it, counted from the start of the replay."""
+    from_weights: bool = False
+    selected_by_weights: bool = False
+    """As ``dependence.Dependence`` has them."""
 
     def ancestors(self, through: frozenset[str], depth: int = 8) -> Iterator["Value"]:
         """The makers of its operands, nearest first, and theirs as long as the kernel is one of ``through``."""

@@ -60,6 +60,9 @@ def source_of(value: Value) -> Value | None:
     found = value.operands[0].maker if value.operands else None
     while found is not None and found.name is None and (_is_on_the_line_of(found, value) or found.kernel == "to_copy"):
         largest = max(found.operands, key=lambda operand: operand.span.peak, default=None)
+        ends_or_leaves_the_weights = largest and (largest.maker.name is not None or not largest.maker.from_weights)
+        if found.from_weights and len(found.operands) > 1 and ends_or_leaves_the_weights:
+            break  # here the weights meet another tensor, and neither holds the result
         found = largest.maker if largest else None
     return found
 

@@ -14,6 +14,7 @@ from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.diagnosis import blame
 from lightning_nanwatch.diagnosis.blame import Labels, Taint
 from lightning_nanwatch.diagnosis.call import Call
+from lightning_nanwatch.diagnosis.dependence import WeightFlow
 from lightning_nanwatch.diagnosis.exchange import Parcel, received_labels
 from lightning_nanwatch.diagnosis.graph import Operand, Origin, Value
 from lightning_nanwatch.diagnosis.origins import Origins
@@ -53,7 +54,7 @@ class Tracer(torch_internals.DispatchMode):
         self._locator = Locator(module)
         self._spelling = Spelling(self._on_spelled_result, self._on_export)
         self._use_spelling = spelling
-        self._provenance = Provenance()
+        self._provenance, self._weights = Provenance(), WeightFlow()
         self._outside = Outside([])
         self._forward: dict[int, Value | None] = {}
         self._allocations = Allocations()
@@ -88,6 +89,7 @@ class Tracer(torch_internals.DispatchMode):
 
     def begin_batch(self, batch: Any, state: dict[str, Tensor]) -> None:
         self._outside = Outside(named_tensors(self._module, batch, state))
+        self._weights.add(self._module.parameters())
         self._batch += 1
         self.origins.batch_size = batch_size_of(batch)
 
@@ -130,6 +132,8 @@ class Tracer(torch_internals.DispatchMode):
                     self._phase, self._batch, floats[0].dtype, Span(), kernel, self._locator.here(None, kernel)
                 )
                 self._received.add(value)
+                value.from_weights = True  # whatever the other ranks have sent, it is not this batch's own
+                self._weights.add(floats)
                 labels = received_labels(floats, parcels, self.origins, value, kernel)
                 for values, own in zip(floats, labels, strict=True):
                     self._provenance.write(values, value, own, measured=False)
@@ -150,6 +154,8 @@ class Tracer(torch_internals.DispatchMode):
     def _traced(self, func: Any, kernel: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kernel in _NO_VALUES or func.is_view and kernel != "lift_fresh":
             self._forward.setdefault(torch_internals.newest_node_number(), None)
+            if args and isinstance(args[0], nn.Parameter):  # it may have been bound since the batch began
+                self._weights.add(args[:1])
             return func(*args, **kwargs)
         if kernel == "copy" and self._completes_a_collective(*args[:2]):
             return func(*args, **kwargs)
@@ -194,11 +200,13 @@ class Tracer(torch_internals.DispatchMode):
         if origins and (not floats or len(floats) < len(results)) and not self._done:
             self._note_examination(call, operands, taints, origins)
         phase, derivative_of, site = self._place(site)
+        dependence = self._weights.follow(call, results)
         experiments = blame.Experiments(call, taints, self.origins.by_guilt(origins))
         shown: set[int] = set()
         for (index, values), span in zip(floats, spans, strict=True):
             value = Value(phase, self._batch, values.dtype, span, call.kernel, site, None, operands, call.scalars)
             value.derivative_of, value.number = derivative_of, self._calls
+            value.from_weights, value.selected_by_weights = dependence
             self._forward.setdefault(torch_internals.newest_node_number(), value)
             labels = None
             if span.worst:
@@ -213,6 +221,8 @@ class Tracer(torch_internals.DispatchMode):
             return
         floats = [each for each in map(real_values, at_hand) if each is not None and each.numel()]
         # An earlier result of the same kernel has not been written yet.
+        if any(map(self._weights.is_derived, floats)):
+            self._weights.add([values])
         known = [each for each in floats if self._provenance.maker(each) or self._outside.find(each)]
         site = self._locator.here(CUSTOM_KERNEL, "")
         read = [(each, *self._read(each, each, site, recheck=False)) for each in known]
@@ -299,6 +309,7 @@ class Tracer(torch_internals.DispatchMode):
             named = self._outside.find(live)
             maker = Value(named.phase if named else "forward", self._batch, values.dtype, span, number=self._calls)
             maker.name, maker.site = (named.name, None) if named else (None, reader)
+            maker.from_weights = self._weights.is_derived(live)
             maker.kernel = "lift_fresh" if fresh and not named else ""
             if span.worst and not named and fresh and values.numel() == 1 and self._number_read is not None:
                 labels = self._number_read.labels if span.worst == "nan" else None

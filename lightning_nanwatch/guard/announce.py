@@ -106,6 +106,7 @@ class Announcer:
         news = (
             not earlier
             or plan.mends
+            or bool(plan.may_go_on)
             or plan.outcome in ("raised", "stopped")
             or (entry.key, entry.outcome) not in self._told
         )
@@ -146,4 +147,4 @@ class Announcer:
 
 def _words(plan: Plan) -> Plan:
     """What can be sent to another rank."""
-    return Plan(plan.outcome, plan.action, mends=plan.mends)
+    return Plan(plan.outcome, plan.action, mends=plan.mends, may_go_on=plan.may_go_on)

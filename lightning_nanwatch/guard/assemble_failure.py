@@ -1,10 +1,12 @@
 """Put together all that is known of one failed step: its diagnosis, the state of the weights, and what may be tried."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_nanwatch.guard import extreme_inputs
 from lightning_nanwatch.guard.flight import FlightRecorder
 from lightning_nanwatch.guard.investigate import Investigator
 from lightning_nanwatch.guard.open_step import OpenStep
@@ -36,6 +38,7 @@ class Examiner:
         self._loop, self._ranks, self._investigator = loop, loop.ranks, investigator
         self._updates, self._early, self._attempt = updates, early, reporter.attempt
         self._probe, self.search = OverflowProbe(), RecordSearch()
+        self.extreme_inputs = extreme_inputs.ExtremeInputs()
         self.root_cause = RootCause(loop, flight, investigator.replayer, lambda: self.search.guilty["train"])
 
     def hides_a_fault(self, step: OpenStep, overflow: Fault) -> bool:
@@ -57,13 +60,19 @@ class Examiner:
         innocent = frozenset() if keeps else frozenset(name for name, each in named.items() if not worst_of(each))
         return dataclasses.replace(fault, weights=weights, innocent=innocent)
 
-    def examine(self, step: OpenStep, fault: Fault, undone: Undone | None, *, may_retry: bool) -> Failure:
+    def examine(
+        self, step: OpenStep, fault: Fault, undone: Undone | None, *, may_retry: bool, is_cleaned: bool
+    ) -> Failure:
         """A failure of its own leaves the incident unknown."""
         failure = self._attempt("examining a step", self._ranks.together, self._examine, step, fault, undone, may_retry)
         blank = step.records[-1].place.blank_incident(self._ranks, fault.symptom, fault.step)
         if failure is None:
             return Failure(blank, undone, fault=fault, records=step.records)
-        failure = self.with_root_cause(dataclasses.replace(failure, is_a_retry=step.retries > 0))
+        failure = dataclasses.replace(failure, is_a_retry=step.retries > 0, is_cleaned=is_cleaned)
+        if is_cleaned and fault.symptom.kind == "gradient":
+            return failure
+        if not fault.is_harmless:
+            failure = self.with_root_cause(failure)
         is_explained = failure.incident.kind in ("divergence", "outlier")
         return failure if is_explained else self.with_records(self._investigator, failure)
 
@@ -76,13 +85,29 @@ class Examiner:
         replay = alone.replay_of([record])
         incident = alone.investigate([record], fault, replay)
         may_retry = leeway.retries < MOST_RETRIES and replay is not None
-        failure = Failure(incident, None, False, fault, [record], replay, may_retry, leeway.retries > 0, leeway.may_go)
+        failure = Failure(incident, None, False, fault, [record], replay, may_retry, leeway.retries > 0, leeway)
         return self.with_records(alone, failure)
 
+    def of_extreme_inputs(
+        self, alone: Investigator, record: Record, peaks: Mapping[str, Tensor], leeway: Leeway
+    ) -> Failure | None:
+        """For a validation batch whose values are finite."""
+        fields = self.extreme_inputs.suspects(record.place.dataloader_idx, peaks)
+        replay = alone.replay_of([record]) if fields and leeway.retries < MOST_RETRIES else None
+        found = replay and self.extreme_inputs.examine(replay, fields, self.search.guilty["validate"])
+        if not found:
+            return None
+        fault = Fault(extreme_inputs.SYMPTOM, record.place.step)
+        return Failure(found[0], None, False, fault, [record], replay, True, leeway.retries > 0, leeway, True, found[1])
+
     def with_records(self, investigator: Investigator, failure: Failure) -> Failure:
-        replay = failure.replay or investigator.replayer.of(failure.records)
-        together = investigator.ranks.together
-        return self._attempt("looking for the records", together, self.search, failure, replay) or failure
+        def search() -> Failure:
+            replay = failure.replay or investigator.replayer.of(failure.records)
+            usual = self.extreme_inputs.usual(failure.records[0].place.dataloader_idx) if failure.is_evaluation else {}
+            traced = dataclasses.replace(failure, is_of_the_batch=investigator.is_of_the_batch(failure.incident))
+            return self.search(traced, replay, usual)
+
+        return self._attempt("looking for the records", investigator.ranks.together, search) or failure
 
     def retry(self, failure: Failure, change: Change | None) -> Retry:
         """Go back to where the step began."""

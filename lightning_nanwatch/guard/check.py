@@ -158,7 +158,8 @@ class Check:
         if all(each.kind == "buffer" and each.worst == "inf" for _, each, _ in found) and self._is_meant(step):
             self._survey.stop_guarding(set(spoiled))
             return None
-        is_harmless = optimizer is not None and all(each.kind == "loss" for _, each, _ in found)
+        kinds = {symptom.kind for _, symptom, _ in found}
+        is_harmless = optimizer is not None and kinds == {"loss"}
         # An automatic step whose update went past the optimizer is checked when the loop has counted it.
         is_counted = optimizer is None and not self._loop.traits.is_manual
         return Fault(
@@ -168,7 +169,8 @@ class Check:
             spoiled,
             bad_gradients,
             is_harmless,
-            tuple(total_of(loss) for _, loss in reversed(step.losses)) if step.updated else None,
+            may_be_cleaned=bool(bad_gradients) and scaler is None and kinds <= {"loss", "gradient"},
+            losses=tuple(total_of(loss) for _, loss in reversed(step.losses)) if step.updated else None,
             scaler_state=scaler.state_dict() if scaler is not None and symptom.kind == "gradient" else None,
             bad_losses=bad_losses,
         )

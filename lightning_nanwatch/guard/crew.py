@@ -44,6 +44,10 @@ class Crew:
     def holds_schedulers(self) -> bool:
         return any(remedy.holds_schedulers for remedy in self.remedies)
 
+    @property
+    def filters_validation(self) -> bool:
+        return any(remedy.filters_validation for remedy in self.remedies)
+
     def add(self, listener: Listener, *, first: bool = False) -> None:
         self._listeners.insert(0 if first else len(self._listeners), listener)
         self._everyone = {event: [it for it in self._listeners if _overrides(it, event)] for event in _EVENTS}

@@ -1,5 +1,6 @@
 """Decide: go down the ladder, take the first plan that a replay confirms, and apply it."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from lightning_nanwatch.base.ranks import Ranks
@@ -23,11 +24,13 @@ class Decider:
         otherwise: Plan | None = None
         for skipper in (*skippers, *stand_ins):
             otherwise = otherwise or self._ask(skipper, failure, None, ranks)[0]
-        chosen: Plan | None = None
+        skipping, chosen = otherwise, None
         for remedy in (remedy for rung in higher for remedy in rung):
             chosen, otherwise = self._ask(remedy, failure, otherwise, ranks)
             if chosen is not None:
                 break
+        if chosen is None and skipping is not None and skipping.may_go_on:
+            chosen = dataclasses.replace(skipping.adding(skipping.may_go_on), gives_up=False)
         for remedy in self._remedies:
             self._attempt(type(remedy).__name__, remedy.decided, failure, chosen or otherwise)
         return chosen or otherwise

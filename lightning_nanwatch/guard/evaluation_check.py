@@ -1,7 +1,7 @@
 """The check of validation, test and prediction steps. Each rank checks its own."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -12,7 +12,8 @@ from lightning_nanwatch.diagnosis.protocols import SymptomKind, spoiled_name
 from lightning_nanwatch.diagnosis.symptoms import symptoms
 from lightning_nanwatch.guard.verdicts import Fault
 from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.numerics import sums
+from lightning_nanwatch.numerics.norms import sum_of_squares
+from lightning_nanwatch.numerics.transfer import to_host
 from lightning_nanwatch.state.record import Place
 
 BirthOf = Callable[[str, Incident], Incident | None]
@@ -37,18 +38,24 @@ class EvaluationCheck:
         self._ranks = ranks
         self._left_spoiled: set[str] = set()
 
-    def __call__(self, place: Place, values: Values, asserted: Sequence[tuple[str, Tensor]]) -> Fault | None:
-        """``asserted`` are the flags of the operators that assert."""
+    def __call__(
+        self, place: Place, values: Values, asserted: Sequence[tuple[str, Tensor]], peaks: Mapping[str, Tensor]
+    ) -> tuple[Fault | None, dict[str, Tensor]]:
+        """``asserted`` are the flags of the operators that assert. ``peaks`` come to the host with the same wait."""
         self.last = place
         known = self._left_spoiled.intersection(values.cumulative)
         tensors = [(name, value) for name, value in values.tensors if name not in known]
+        if not tensors and not asserted:
+            return None, {}
         watched = [value for _, value in (*tensors, *asserted)]
-        if not watched or not sums.any_suspicious(watched, self._ranks):
-            return None
+        total, *arrived = to_host([sum_of_squares(watched, self._ranks.device), *peaks.values()])
+        on_host = dict(zip(peaks, arrived, strict=True))
+        if total.isfinite():
+            return None, on_host
         found = [symptom for symptom, _ in symptoms("argument", asserted)]
         found = found or [symptom for symptom, _ in symptoms(values.kind, tensors)]
         spoiled = frozenset() if known else frozenset(spoiled_name(each, self._ranks.rank, 0) for each in found)
-        return Fault(found[0], place.step, spoiled=spoiled) if found else None
+        return Fault(found[0], place.step, spoiled=spoiled) if found else None, on_host
 
     def left_as_it_was(self, values: Values) -> None:
         self._left_spoiled.update(symptom.name for symptom, _ in symptoms(values.kind, values.tensors))

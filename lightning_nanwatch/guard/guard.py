@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_nanwatch.base.nesting import copy_nested
 from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.data import rows
 from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.guard import dead_device, undo
 from lightning_nanwatch.guard.account import Account
@@ -31,6 +32,7 @@ from lightning_nanwatch.guard.policy import Policy
 from lightning_nanwatch.guard.recorder import Recorder
 from lightning_nanwatch.guard.remedy import Plan
 from lightning_nanwatch.guard.spoiled_weights import WeightAudit
+from lightning_nanwatch.guard.tolerance import Tolerance, with_its_gradients_judged
 from lightning_nanwatch.guard.update_watch import UpdateWatch
 from lightning_nanwatch.guard.verdicts import (
     MOST_RETRIES,
@@ -73,8 +75,11 @@ class Guard:
         self.inventory = Inventory(loop.module, lambda: loop.optimizers, loop.keepers, sharded=sharded)
         self.survey, self.soundness = Survey(self.inventory), Soundness(self.inventory, loop.ranks)
         self.audit = WeightAudit(self.inventory, loop.ranks, loop.step)
+        of_the_batch: dict[Hashable, bool] = {}
         self.together, self.alone = (
-            Investigator(loop, Replayer(loop, self.survey, ranks, allowed=self.policy.replay), ledger.find)
+            Investigator(
+                loop, Replayer(loop, self.survey, ranks, allowed=self.policy.replay), ledger.find, of_the_batch
+            )
             for ranks in (loop.ranks, loop.ranks.alone())
         )
         self._recorder = Recorder(loop, self.survey, reporter)
@@ -85,6 +90,7 @@ class Guard:
         self._examiner = Examiner(loop, self.together, self._updates, early, self.flight, reporter)
         self.search, self.root_cause = self._examiner.search, self._examiner.root_cause
         self.loss_watch = LossWatch(loop, self.flight, self.root_cause, self.together)
+        self._tolerance = Tolerance(loop, self.survey, self.inventory)
         self.account = Account(self.flight)
         self._decider = Decider(self.crew.remedies, loop.precision, reporter)
         self.announcer = Announcer(loop, reporter, ledger, self.policy, folder, self.soundness)
@@ -173,6 +179,7 @@ class Guard:
                 self.reporter.failed("checking the weights", error)
         if reading.fault is not None:
             crew.wake()
+            reading = self._unless_tolerated(step, reading, reading.fault)
         if reading.update is not None:
             crew.tell("before_update", reading.update)
         is_usual = reading.fault is None and not crew.hearers["objects_to"]
@@ -204,6 +211,19 @@ class Guard:
         self._step.verdict = verdict
         self.crew.wake()
 
+    def _unless_tolerated(self, step: OpenStep, reading: Reading, fault: Fault) -> Reading:
+        if reading.update is None:
+            return reading
+        fault = with_its_gradients_judged(fault, reading.update.norm, self.flight.points)
+        known = self._tolerance.find(fault)
+        finite = known and self._attempt(
+            "checking a step", self.loop.ranks.together, self._tolerance.as_if_finite, reading
+        )
+        if not known or not finite:
+            return reading._replace(fault=fault)
+        step.tolerated.append(known)
+        return finite
+
     def _judge(self, step: OpenStep, reading: Reading, optimizer: Optimizer | None) -> Verdict:
         fault, update = reading.fault, reading.update
         can_drop = not isinstance(optimizer, LBFGS)  # it has moved the weights by now
@@ -215,6 +235,12 @@ class Guard:
         if fault.scaler_state is not None:
             return Verdict(overflow=fault)
         if can_drop and self.crew.drops(fault):
+            # Of a NaN loss a skip is the better cure, so its update is tried only if skipping may get nowhere.
+            if optimizer and self.crew.rescues and (fault.symptom.kind == "gradient" or self._follows_a_drop):
+                step.dropped = (
+                    optimizer,
+                    self._attempt("checking a step", self._tolerance.gradients_to_try, fault, optimizer),
+                )
             return Verdict(fault, drop=True)
         return Verdict(self._examiner.before_it_is_applied(step, fault, optimizer))
 
@@ -265,7 +291,11 @@ class Guard:
 
     def _settle_passed(self, step: OpenStep, go_on: GoOn) -> GoOn | Retry | Stop:
         self._follows_a_drop = False
-        point = self.flight.step_ended(step.records, passed=True)
+        has_a_loss = not step.tolerated or all(known.bad_gradients for known in step.tolerated)
+        point = self.flight.step_ended(step.records, passed=has_a_loss)
+        for known in () if step.retries else step.tolerated:
+            repeat = dataclasses.replace(known.incident, step=step.records[0].place.step)
+            self.announcer.report(repeat, Plan("reported", known.action))
         if step.is_surveyed:
             self._attempt("checking a step", self.together.learn_harmless, step.records[0])
         failures = self._news() if self._updates.has_news else []
@@ -284,13 +314,25 @@ class Guard:
             return self._respond(self._news(), go_on)
         self._check.asserts.take()  # those of a pass after the one that failed
         undone = self._undo(step, follows_a_drop) if verdict.drop else None
-        failure = self._examiner.examine(step, verdict.fault, undone, may_retry=step.retries < MOST_RETRIES)
+        is_cleaned = self._is_cleaned(step, verdict.fault)
+        failure = self._examiner.examine(
+            step, verdict.fault, undone, may_retry=step.retries < MOST_RETRIES, is_cleaned=is_cleaned
+        )
         if failure.fault is not None:
             replay = self.together.replayer.of(step.records, failure.fault.weights)
             self._attempt("saving an incident", self.announcer.keep_for_replay, failure.incident, replay)
         if undone is not None:
             go_on = GoOn(True, after_hooks=self.leave_out())
         return self._respond([failure], go_on)
+
+    def _is_cleaned(self, step: OpenStep, fault: Fault) -> bool:
+        """Before the replays, which need the memory of the gradients."""
+        dropped, step.dropped = step.dropped, None
+        if dropped is None or not dropped[1]:
+            return False
+        return bool(
+            self._attempt("trying an update", self.loop.ranks.together, self._tolerance.is_cleaned, fault, *dropped)
+        )
 
     def _undo(self, step: OpenStep, follows_a_drop: bool) -> Undone:
         # A fault may hang on what a module's generator draws, and must not be drawn again for ever.
@@ -313,6 +355,8 @@ class Guard:
             had_half_weights = self.loop.precision.has_half_weights
             plan = self._decider.decide(failure, self.loop.ranks)
             self.account.note(failure, plan)
+            if plan is not None and plan.tolerates and failure.fault is not None:
+                self._tolerance.add(failure.fault, failure.incident, plan.tolerates)
             if stop := self.announcer.training(failure, plan):
                 self.account.gave_up = True
                 return dataclasses.replace(stop, meanwhile=go_on)
@@ -441,13 +485,19 @@ class Guard:
         self._recorder.learn_state(record, by_content=is_first)
         asserted = self._evaluation_asserts.take()
         values = values if self.crew.detects else Values(values.kind, ())
-        fault = self._attempt("checking a step", self._evaluation, record.place, values, asserted)
-        if fault is None:
+        fault, peaks = self._attempt("checking a step", self._check_evaluation, record, values, asserted) or (None, {})
+        if fault is not None:
+            failure = self._examiner.examine_evaluation(self.alone, record, fault, leeway)
+        else:
             if is_first:
                 self._attempt("checking a step", self.alone.learn_harmless, record)
+            failure = self._attempt(
+                "checking a step", self._examiner.of_extreme_inputs, self.alone, record, peaks, leeway
+            )
+        if failure is None:
             return _GO_ON
-        failure, plan = self._decide_alone(record, fault, leeway)
-        if fault.symptom.kind == "argument" and not (plan is not None and plan.retries):
+        plan = self._decide_alone(failure)
+        if fault is not None and fault.symptom.kind == "argument" and not (plan is not None and plan.retries):
             # The step's results come from numbers of ours. On a CPU the operator would have raised.
             error = RuntimeError(f"{fault.symptom}, which would have been a failed assertion on the device")
             self._attempt("explaining an exception", self.announcer.exception, failure, error)
@@ -457,6 +507,12 @@ class Guard:
             return self._examiner.retry(failure, plan.change)
         self._evaluation.left_as_it_was(values)
         return _GO_ON
+
+    def _check_evaluation(
+        self, record: Record, values: Values, asserted: Sequence[tuple[str, Tensor]]
+    ) -> tuple[Fault | None, dict[str, Tensor]]:
+        may_filter = bool(values.tensors) and self.crew.filters_validation and record.contents is not None
+        return self._evaluation(record.place, values, asserted, rows.row_peaks(record.copy.batch) if may_filter else {})
 
     def evaluation_raised(self, record: Record, error: Exception, leeway: Leeway) -> Retry | None:
         """``None``: let the exception go on."""
@@ -468,18 +524,18 @@ class Guard:
         incident, is_sure = self._explain([record], error)
         if incident is not None and is_sure:
             fault = Fault(Symptom("exception", type(error).__name__), record.place.step, incident=incident)
-            failure, plan = self._decide_alone(record, fault, leeway)
+            failure = self._examiner.examine_evaluation(self.alone, record, fault, leeway)
+            plan = self._decide_alone(failure)
             if plan is not None and plan.retries:
                 self.announcer.evaluation(failure, plan)
                 return self._examiner.retry(failure, plan.change)
         self._let_go(incident, [record], error)
         return None
 
-    def _decide_alone(self, record: Record, fault: Fault, leeway: Leeway) -> tuple[Failure, Plan | None]:
-        failure = self._examiner.examine_evaluation(self.alone, record, fault, leeway)
-        replay = self.alone.replayer.of([record])
+    def _decide_alone(self, failure: Failure) -> Plan | None:
+        replay = self.alone.replayer.of(failure.records)
         self._attempt("saving an incident", self.announcer.keep_for_replay, failure.incident, replay)
-        return failure, self._decider.decide(failure, self.alone.ranks)
+        return self._decider.decide(failure, self.alone.ranks)
 
     def leave_out(self) -> Callable[[], None] | None:
         """For a batch of which nothing is left. Returns what is to be called after its hooks."""

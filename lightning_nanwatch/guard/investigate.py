@@ -28,18 +28,26 @@ _SPEAKS_OF_NAN = re.compile(r"\b(nans?|infs?|(non-?|in)?finite)\b", re.IGNORECAS
 
 
 class Investigator:
-    def __init__(self, loop: Loop, replayer: Replayer, known: Known) -> None:
+    def __init__(
+        self, loop: Loop, replayer: Replayer, known: Known, of_the_batch: dict[Hashable, bool] | None = None
+    ) -> None:
+        """``of_the_batch`` is by culprit, and is shared with the run's other investigator."""
         self.clock = 0
         """Steps so far."""
         self.replayer, self.ranks = replayer, replayer.ranks
         self._loop, self._known = loop, known
         self._budget = ReplayBudget()
         self._harmless: set[str] = set()
+        self._of_the_batch = {} if of_the_batch is None else of_the_batch
         self._candidates: dict[Hashable, tuple[Repair, ...]] = {}
 
     def candidates(self, incident: Incident) -> tuple[Repair, ...]:
         """The stable forms that this culprit called for when it was last traced."""
         return self._candidates.get(incident.key, ())
+
+    def is_of_the_batch(self, incident: Incident) -> bool:
+        """Whether this culprit is known to owe nothing to the weights. It holds a collective."""
+        return incident.phase == "input" or self.ranks.any(self._of_the_batch.get(incident.key, False))
 
     def replay_of(self, records: Sequence[Record], fault: Fault | None = None) -> Replay | None:
         """``None`` if some rank may not run these batches again."""
@@ -148,8 +156,10 @@ class Investigator:
         self._candidates.pop(diagnosis.incident.key, None)
         if diagnosis.candidates:
             self._candidates[diagnosis.incident.key] = diagnosis.candidates
-        if len(self._candidates) > _MOST_CULPRITS:
-            del self._candidates[next(iter(self._candidates))]
+        self._of_the_batch[diagnosis.incident.key] = diagnosis.is_of_the_batch
+        for table in (self._candidates, self._of_the_batch):
+            if len(table) > _MOST_CULPRITS:
+                del table[next(iter(table))]
         return diagnosis.incident
 
     def _inspect(

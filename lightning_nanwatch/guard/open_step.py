@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nanwatch.guard.verdicts import PASSED, Verdict
+from lightning_nanwatch.guard.verdicts import PASSED, Tolerated, Verdict
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.state.early_writes import WeightsBefore
 from lightning_nanwatch.state.record import Record
@@ -34,6 +34,10 @@ class OpenStep:
     """Why a batch raised on this rank, if the step went on without it."""
     let_go: Exception | None = None
     """An exception that has been looked at, and is on its way out."""
+    tolerated: list[Tolerated] = field(default_factory=list)
+    """The known faults with which its updates have been applied all the same."""
+    dropped: tuple[Optimizer, dict[Tensor, Tensor]] | None = None
+    """The optimizer whose update was dropped, with its gradients, if it is to be tried with them."""
     verdict: Verdict = PASSED
 
     @property

@@ -44,7 +44,7 @@ def find_outliers(
 ) -> tuple[Incident, Guilt] | None:
     """``norm`` is that of the whole step with these weights."""
     subsets = Subsets(replay)
-    roster = Roster.gathered(replay, blank, subsets.spots)
+    roster = Roster.gathered(replay, blank, subsets.spots, guilty)
     trials = Trials(replay, subsets, Symptom("spike", ""), guilty, weights, (1 - SHARE) * norm)
     sifted = sift(trials, [], roster.spots, lambda spot, failed: False) if len(roster.spots) > 1 else None
     if not sifted or not 0 < len(sifted.guilty) <= max(_MOST_OF_A_STEP * len(roster.spots), 1):
@@ -53,30 +53,25 @@ def find_outliers(
         return None
     extremes = {spot: replay.gather(_extreme(replay, spot))[spot.rank] for spot in sifted.guilty}
     first, extreme = next(iter(extremes.items()))
-    who = listed([roster.ids[spot].describe() if spot in roster.ids else "a record" for spot in sifted.guilty], most=3)
+    blank = dataclasses.replace(as_outlier(blank, ""), tensor=extreme.field if extreme else None)
+    named = dataclasses.replace(roster, incident=blank).accuse(sifted.guilty, guilty)
+    who = listed([named[spot].record.describe() if spot in named else "a record" for spot in sifted.guilty], most=3)
     cause = f"over {SHARE:.0%} of that step's gradient, whose norm was {number(norm)}, came from {who}"
     if extreme is not None:
         columns = f", column {listed(extreme.columns)}," if extreme.columns else ""
         cause += f". {extreme.field}{columns} reaches {number(extreme.peak)} there, and {number(extreme.usual)} without"
     incident = dataclasses.replace(
-        as_outlier(blank, cause),
-        tensor=extreme.field if extreme else None,
+        blank,
+        cause=cause,
         rank=replay.gather(replay.ranks.rank)[first.rank],
         batch_idx=replay.records[first.batch].place.batch_idx,
-        records=tuple(roster.ids[spot].value for spot in sifted.guilty if spot in roster.ids),
-        about_records=roster.why_unknown and f"unknown: {roster.why_unknown}",
+        records=tuple(entry.record.value for entry in named.values()),
+        about_records=None if len(named) == len(sifted.guilty) else roster.why_unnamed,
     )
-    named, roster = (
-        [spot for spot in sifted.guilty if spot in roster.ids],
-        dataclasses.replace(roster, incident=incident),
-    )
-    for spot in roster.lasting(named):
-        guilty.records.add(roster.ids[spot])
-    entries = [roster.entry(spot) for spot in named]
-    for at, found in enumerate(extremes[spot] for spot in named):
-        entries[at] = (
-            dataclasses.replace(entries[at], field=found.field, columns=found.columns) if found else entries[at]
-        )
+    entries = [
+        dataclasses.replace(entry, field=found.field, columns=found.columns) if (found := extremes[spot]) else entry
+        for spot, entry in named.items()
+    ]
     change, kept = trials.change(sifted.innocent)
     return incident, Guilt(tuple(entries), len(roster.spots) - kept, len(roster.spots), True, change)
 

@@ -2,25 +2,21 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-
-from torch import Tensor
 
 from lightning_nanwatch.data.guilty import Guilty
 from lightning_nanwatch.guard.hints import Hints
-from lightning_nanwatch.guard.roster import Roster, described
-from lightning_nanwatch.guard.sifting import Sifted, Trials, in_place_of_one, sift
-from lightning_nanwatch.guard.verdicts import Failure, Fault, Guilt
+from lightning_nanwatch.guard.roster import Roster, described, stage_of
+from lightning_nanwatch.guard.sifting import Trials, in_place_of_one, sift
+from lightning_nanwatch.guard.verdicts import Failure, Guilt
+from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.replay.subsets import Spot, Subsets
 from lightning_nanwatch.reporting.ledger import CAPACITY
 
-SHRINKING = 1 / 32
-"""A fault is a record's own if it stays when the weights are this much smaller."""
 LONGEST_PAUSE = 64
 """Each search that finds nothing doubles the number of strikes that go unsearched, up to this."""
-_OF_THE_RECORD_ALONE = ("bad_data", "empty_reduction", "ctc_lengths", "masked_softmax")
 
 
 @dataclass
@@ -28,7 +24,6 @@ class _Culprit:
     """What earlier searches have shown."""
 
     hints: Hints = field(default_factory=Hints)
-    is_own: bool = True
     fruitless: int = 0
     pause: int = 0
 
@@ -39,112 +34,126 @@ class RecordSearch:
         """By stage. The sanity check's are those of ``"validate"``."""
         self._culprits: dict[tuple[object, ...], _Culprit] = {}
 
-    def __call__(self, failure: Failure, replay: Replay) -> Failure:
-        """With its ``guilt``, and the records in its incident. No trial is run unless ``failure.replay`` allows it."""
+    def __call__(self, failure: Failure, replay: Replay, usual: Mapping[str, float]) -> Failure:
+        """With its ``guilt``, and the records in its incident. No trial is run unless ``failure.replay`` allows it.
+
+        ``usual`` is the largest magnitude that each field has in other batches, as far as that is known.
+        """
         incident, guilt = failure.incident, None
         if incident.phase not in ("input", "forward", "backward") or failure.fault is None:
             return failure
-        subsets = Subsets(replay)
-        roster = Roster.gathered(replay, incident, subsets.spots)
+        subsets, guilty = Subsets(replay), self.guilty[stage_of(incident)]
+        roster = Roster.gathered(replay, incident, subsets.spots, guilty)
+        # A value that is computed from the weights is a sample's own only if that sample is far larger than the others.
+        may_be_bad = roster.spots if failure.is_of_the_batch else roster.extreme(usual)
+        search = _Search(roster, guilty, frozenset(may_be_bad))
         if roster.spots and failure.replay is None:
-            guilt = self._by_inspection(roster, None)
-        elif roster.spots:
-            trials = Trials(replay, subsets, failure.fault.symptom, self.guilty[roster.stage])
-            guilt = self._of_the_known(roster, trials) or self._search(
-                roster, trials, failure.fault, failure.is_a_retry
-            )
+            guilt = search.by_inspection()
+        elif may_be_bad or roster.spots and not failure.is_evaluation:
+            trials = Trials(replay, subsets, failure.fault.symptom, guilty)
+            guilt = search.of_the_known(trials) or search.by_trials(trials, self._culprit(incident), failure)
         entries = guilt.entries if guilt else ()
         note = described(entries[0]) if entries else None
-        if roster.why_unknown and (guilt or incident.samples):
-            note = f"unknown: {roster.why_unknown}"
+        if guilt is not None and not guilt.is_own and not failure.is_of_the_batch:
+            note = "none is named: the failing value is computed from the weights, so it is not a sample's own"
+        elif not entries and (guilt and guilt.is_own or incident.samples and roster.why_no_ids):
+            note = roster.why_unnamed
         incident = dataclasses.replace(
-            incident, records=tuple(each.record.value for each in entries), about_records=note
+            incident, records=tuple(dict.fromkeys(entry.record.value for entry in entries)), about_records=note
         )
         return dataclasses.replace(failure, incident=incident, guilt=guilt)
 
-    def _is_known(self, roster: Roster, spot: Spot) -> bool:
-        guilty = self.guilty[roster.stage]
-        return roster.ids.get(spot) in guilty.records or any(map(guilty.flaws.is_harmful, roster.flaws.get(spot, ())))
+    def _culprit(self, incident: Incident) -> _Culprit:
+        culprit = self._culprits.get(incident.key) or _Culprit()
+        if len(self._culprits) < CAPACITY:
+            self._culprits[incident.key] = culprit
+        return culprit
 
-    def _of_the_known(self, roster: Roster, trials: Trials) -> Guilt | None:
+
+@dataclass(frozen=True)
+class _Search:
+    """For one failed step."""
+
+    roster: Roster
+    guilty: Guilty
+    may_be_bad: frozenset[Spot]
+    """Any others that fail are good samples, on which the model does."""
+
+    def of_the_known(self, trials: Trials) -> Guilt | None:
         """If they account for it."""
-        known = [spot for spot in roster.spots if self._is_known(roster, spot)]
-        kept = roster.all_but(known)
+        known = list(filter(self._is_known, self.roster.spots))
+        kept = self.roster.all_but(known)
         if not known or kept and not trials.is_finite(kept):
             return None
-        return self._guilt(roster, roster.fitting(known), trials, kept, is_own=True)
+        return self._guilt(self.roster.fitting(known), trials, kept, is_own=True)
 
-    def _search(self, roster: Roster, trials: Trials, fault: Fault, is_a_retry: bool) -> Guilt | None:
-        key, guilty = roster.incident.key, self.guilty[roster.stage]
-        culprit = self._culprits.get(key) or _Culprit()
-        if len(self._culprits) < CAPACITY:
-            self._culprits[key] = culprit
+    def by_trials(self, trials: Trials, culprit: _Culprit, failure: Failure) -> Guilt | None:
+        roster, guilty, incident = self.roster, self.guilty, self.roster.incident
         if culprit.pause:
             culprit.pause -= 1
             return None
-        if roster.incident.phase == "input":
+        if incident.phase == "input":
             hinted = sorted(spot for spot, flaws in roster.flaws.items() if not all(map(guilty.flaws.is_masked, flaws)))
         else:
-            hinted = culprit.hints.suspects(roster, fault.bad_losses)
+            hinted = culprit.hints.suspects(roster, failure.fault.bad_losses if failure.fault else ())
         others = roster.all_but(hinted)
         sizes_are_free = roster.replay.ranks.size == 1 or guilty.sizes_may_differ
-        if culprit.hints.are_proven and hinted and not is_a_retry and sizes_are_free and trials.is_plain(others):
-            return self._guilt(roster, hinted, trials, others, is_own=culprit.is_own)
-
-        def judge(spot: Spot, failed: bool | None) -> bool:
-            if failed and (flaw := roster.own_flaw(spot)):
-                guilty.flaws.failed_with(flaw)
-            elif failed is False:
-                guilty.flaws.passed_with(roster.flaws.get(spot, ()))
-            return failed is None and self._is_known(roster, spot)
-
-        sifted = sift(trials, hinted, others, judge)
+        if (
+            culprit.hints.are_proven
+            and hinted
+            and not failure.is_a_retry
+            and sizes_are_free
+            and trials.is_plain(others)
+        ):
+            return self._of_the_failing(hinted, trials, others)
+        sifted = sift(trials, hinted, others, self._judge)
         culprit.hints.judge(sifted.guilty)
         if sifted.guilty:
-            # One that was not hinted at may have failed at another line. It is named when it strikes by itself.
-            named = roster.fitting([spot for spot in sifted.guilty if spot in hinted] or sifted.guilty)
-            is_own = _is_own(roster, trials, sifted, named)
-            culprit.fruitless, culprit.is_own = 0, culprit.is_own and is_own
-            kept = sifted.innocent if trials.is_finite(sifted.innocent) else []
-            return self._guilt(roster, named, trials, kept, is_own=is_own)
-        guilt = None if sifted.innocent else self._by_inspection(roster, trials)
-        if guilt is None:
+            # One may have failed at another line. It is named when it strikes by itself.
+            suspects = roster.fitting([spot for spot in sifted.guilty if spot in hinted] or sifted.guilty)
+            if incident.phase != "input" and len(suspects) > 1:
+                suspects = [
+                    spot
+                    for spot in suspects
+                    if spot in self.may_be_bad and trials.fails_as(incident, in_place_of_one(spot, sifted.company))
+                ]
+            culprit.fruitless = 0
+            return self._of_the_failing(suspects, trials, sifted.innocent if trials.is_finite(sifted.innocent) else [])
+        guilt = None if sifted.innocent else self.by_inspection()
+        if guilt is None and not failure.is_evaluation:
             culprit.pause, culprit.fruitless = min(2**culprit.fruitless - 1, LONGEST_PAUSE), culprit.fruitless + 1
+        if guilt is not None and failure.is_evaluation:  # the others may fail for the model's sake
+            return self._of_the_failing(self._flawed() or self.roster.spots, trials, [])
         return guilt
 
-    def _by_inspection(self, roster: Roster, trials: Trials | None) -> Guilt | None:
+    def by_inspection(self) -> Guilt | None:
         """With nothing to compare them with: the records that hold the bad input, or the step's only one."""
-        named = [spot for spot in roster.spots if roster.own_flaw(spot)]
-        if not named and len(roster.spots) > 1:
+        if not self._flawed() and len(self.roster.spots) > 1:
             return None
-        is_own = trials is not None and roster.incident.kind in _OF_THE_RECORD_ALONE
-        if trials is not None and not is_own and roster.stage != "train":  # there a wrong formula fails in every batch
-            is_own = (weights := _shrunk(roster)) is not None and trials.fails(roster.spots, weights)
-        return self._guilt(roster, named or roster.spots, None, [], is_own=is_own)
+        return self._of_the_failing(self._flawed() or self.roster.spots, None, [])
 
-    def _guilt(
-        self, roster: Roster, named: Sequence[Spot], trials: Trials | None, kept: Sequence[Spot], *, is_own: bool
-    ) -> Guilt:
-        change, count = trials.change(kept) if trials and kept else (None, len(roster.spots) - len(named))
-        named = [spot for spot in named if spot in roster.ids]
-        if not is_own and roster.incident.kind == "probability_underflow":
-            named = []  # a sample that the model is very sure of has done nothing wrong
-        lasting = roster.lasting(named) if is_own else []
-        for spot in lasting:
-            self.guilty[roster.stage].records.add(roster.ids[spot])
-        return Guilt(tuple(map(roster.entry, named)), len(roster.spots) - count, len(roster.spots), is_own, change)
+    def _flawed(self) -> list[Spot]:
+        return [spot for spot in self.roster.spots if self.roster.own_flaw(spot)]
 
+    def _is_known(self, spot: Spot) -> bool:
+        return spot in self.roster.known or any(map(self.guilty.flaws.is_harmful, self.roster.flaws.get(spot, ())))
 
-def _is_own(roster: Roster, trials: Trials, sifted: Sifted, named: Sequence[Spot]) -> bool:
-    if roster.incident.kind in _OF_THE_RECORD_ALONE:
-        return True
-    weights = _shrunk(roster)
-    is_usable = weights is not None and trials.is_finite(sifted.company, weights)
-    return is_usable and all(trials.fails(in_place_of_one(spot, sifted.company), weights) for spot in named)
+    def _judge(self, spot: Spot, failed: bool | None) -> bool:
+        if failed and (flaw := self.roster.own_flaw(spot)):
+            self.guilty.flaws.failed_with(flaw)
+        elif failed is False:
+            self.guilty.flaws.passed_with(self.roster.flaws.get(spot, ()))
+        return failed is None and self._is_known(spot)
 
+    def _of_the_failing(self, failing: Sequence[Spot], trials: Trials | None, kept: Sequence[Spot]) -> Guilt:
+        """Training goes on with those that are ``kept``. An evaluation keeps every sample that is not bad itself."""
+        bad = [spot for spot in failing if spot in self.may_be_bad]
+        if self.roster.stage != "train":
+            kept = self.roster.all_but(bad) if bad else []
+        return self._guilt(bad or failing, trials, kept, is_own=bool(bad))
 
-def _shrunk(roster: Roster) -> dict[Tensor, Tensor] | None:
-    traits, parameters = roster.replay.loop.traits, roster.replay.module.parameters()
-    if traits.shards_the_model or traits.keeps_weights:
-        return None
-    return {each: each.detach() * SHRINKING for each in parameters if each.requires_grad}
+    def _guilt(self, failing: Sequence[Spot], trials: Trials | None, kept: Sequence[Spot], *, is_own: bool) -> Guilt:
+        size = len(self.roster.spots)
+        change, count = trials.change(kept) if trials and kept else (None, size - len(failing))
+        entries = self.roster.accuse(failing, self.guilty) if is_own else {}
+        return Guilt(tuple(entries.values()), size - count, size, is_own, change)

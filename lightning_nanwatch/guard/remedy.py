@@ -24,7 +24,11 @@ class Plan:
     """Whether the step is taken again, under the change."""
     mends: bool = False
     """Whether it removes the cause, so that earlier failures no longer count."""
+    tolerates: str = ""
+    """If later steps with the same symptoms do no harm, and are to be applied: what to say of them."""
     gives_up: bool = False
+    may_go_on: str = ""
+    """For a plan that ``gives_up`` only to call on the other remedies: what to say if none has anything to offer."""
 
     def adding(self, remark: str | None) -> "Plan":
         return dataclasses.replace(self, action=f"{self.action}; {remark}") if remark else self
@@ -49,7 +53,7 @@ class Remedy(Listener):
 
     rung: str | None = None
     """Its place in ``decide.LADDER``. Without one it only takes precautions, and is not asked about failures."""
-    holds_schedulers = False
+    holds_schedulers = filters_validation = False
 
     def propose(self, failure: Failure, otherwise: Plan | None, refusals: Sequence[str]) -> Iterator[Plan | Pass]:
         """The best first. ``otherwise`` is the skipper's plan, and ``refusals`` grows by why each was passed over."""

@@ -1,14 +1,20 @@
 """What all ranks know of the records in a failed step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
+from lightning_nanwatch.data.guilty import Guilty
 from lightning_nanwatch.data.part import Flaw
 from lightning_nanwatch.data.record_id import RecordId
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.replay.subsets import Spot
 from lightning_nanwatch.reporting.record_list import Entry
+from lightning_nanwatch.state.record import Record
+
+T = TypeVar("T")
+_UNMATCHED = "the batch was changed after the loader gave it, and its rows could not be matched to the dataset's"
 
 
 @dataclass(frozen=True)
@@ -16,14 +22,15 @@ class Roster:
     replay: Replay
     incident: Incident
     spots: Sequence[Spot]
-    ids: dict[Spot, RecordId]
+    known: frozenset[Spot]
+    """Those that hold what has been seen to fail before."""
     flaws: dict[Spot, tuple[Flaw, ...]]
     """Only if the culprit is in the batch."""
-    why_unknown: str | None
+    why_no_ids: str | None
 
     @classmethod
-    def gathered(cls, replay: Replay, incident: Incident, spots: Sequence[Spot]) -> "Roster":
-        ids: dict[Spot, RecordId] = {}
+    def gathered(cls, replay: Replay, incident: Incident, spots: Sequence[Spot], guilty: Guilty) -> "Roster":
+        known: set[Spot] = set()
         flaws: dict[Spot, tuple[Flaw, ...]] = {}
         why = None
         for at, record in enumerate(replay.records):
@@ -33,16 +40,21 @@ class Roster:
                 why = "the loop was not given its dataloader"
                 continue
             why = why or record.contents.why_unknown
-            ids |= {Spot(replay.rank, at, position): each for position, each in enumerate(record.contents.ids() or ())}
+            still_bad = guilty.still_bad(record.contents, record.copy.batch)
+            known |= {Spot(replay.rank, at, position) for position, is_bad in still_bad.items() if is_bad}
             found = record.contents.non_finite(record.copy.batch) if incident.phase == "input" else {}
             flaws |= {Spot(replay.rank, at, position): each for position, each in found.items()}
-        for other_ids, other_flaws, other_why in reversed(replay.gather((ids, flaws, why))):
-            ids, flaws, why = ids | other_ids, flaws | other_flaws, other_why or why
-        return cls(replay, incident, spots, ids, flaws, why)
+        for other_known, other_flaws, other_why in reversed(replay.gather((known, flaws, why))):
+            known, flaws, why = known | other_known, flaws | other_flaws, other_why or why
+        return cls(replay, incident, spots, frozenset(known), flaws, why)
+
+    @property
+    def why_unnamed(self) -> str:
+        return f"unknown: {self.why_no_ids or _UNMATCHED}"
 
     @property
     def stage(self) -> str:
-        return "validate" if self.incident.stage == "sanity_check" else self.incident.stage
+        return stage_of(self.incident)
 
     def all_but(self, spots: Sequence[Spot]) -> list[Spot]:
         gone = set(spots)
@@ -56,18 +68,46 @@ class Roster:
         """Those that can have struck as this culprit."""
         return [spot for spot in spots if self.incident.phase != "input" or self.own_flaw(spot)]
 
-    def entry(self, spot: Spot) -> Entry:
-        flaw, incident = self.own_flaw(spot), self.incident
-        where = (flaw.field, flaw.columns) if flaw else ()
-        return Entry(self.ids[spot], self.stage, incident.culprit, incident.step, *where)
+    def extreme(self, usual: Mapping[str, float]) -> list[Spot]:
+        """Those whose own values are far larger than the others'. It holds a collective."""
+        return list(self._asked(self.spots, lambda record, _: record.contents.extreme(record.copy.batch, usual)))
 
-    def lasting(self, spots: Sequence[Spot]) -> list[Spot]:
-        """Those that come the same when they are fetched again, and so did not fail by a random augmentation."""
-        own, rank = [], self.replay.rank
+    def accuse(self, spots: Sequence[Spot], guilty: Guilty) -> dict[Spot, Entry]:
+        """Those of these bad samples that can be named. It holds a collective.
+
+        ``guilty`` learns of those that come the same when they are fetched again, and so did not fail by chance.
+        """
+
+        def look(record: Record, positions: list[int]) -> dict[int, tuple[RecordId, bool, int | None]]:
+            contents, batch = record.contents, record.copy.batch
+            ids, fingerprints = contents.named(batch, positions), contents.fingerprints(batch, positions)
+            at = next(at for at, other in enumerate(self.replay.records) if other is record)
+            new = {row: found for row, found in ids.items() if Spot(self.replay.rank, at, row) not in self.known}
+            lasting = contents.coming_again(batch, new)
+            return {row: (found, row in lasting, fingerprints.get(row)) for row, found in ids.items()}
+
+        entries, incident = {}, self.incident
+        for spot, (record, is_lasting, fingerprint) in self._asked(spots, look).items():
+            if is_lasting:
+                guilty.add(record, fingerprint)
+            flaw = self.own_flaw(spot)
+            where = (flaw.field, flaw.columns) if flaw else ()
+            entries[spot] = Entry(record, self.stage, incident.culprit, incident.step, *where)
+        return entries
+
+    def _asked(self, spots: Sequence[Spot], ask: Callable[[Record, list[int]], Mapping[int, T]]) -> dict[Spot, T]:
+        """Each rank is asked about its own, batch by batch, and all get all the answers."""
+        own, rank = dict[Spot, T](), self.replay.rank
         for at, record in enumerate(self.replay.records):
-            if flaws := {spot.position: self.own_flaw(spot) for spot in spots if spot[:2] == (rank, at)}:
-                own += [Spot(rank, at, each) for each in record.contents.coming_again(record.copy.batch, flaws)]
-        return [spot for each in self.replay.gather(own) for spot in each]
+            if positions := [spot.position for spot in spots if spot[:2] == (rank, at)]:
+                own |= {Spot(rank, at, position): answer for position, answer in ask(record, positions).items()}
+        everyone = {spot: answer for answers in self.replay.gather(own) for spot, answer in answers.items()}
+        return {spot: everyone[spot] for spot in sorted(everyone)}
+
+
+def stage_of(incident: Incident) -> str:
+    """The sanity check runs on the records of validation."""
+    return "validate" if incident.stage == "sanity_check" else incident.stage
 
 
 def described(entry: Entry) -> str | None:

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from lightning_nanwatch.data.guilty import Guilty
 from lightning_nanwatch.diagnosis.protocols import Outcome, Symptom
+from lightning_nanwatch.incident import Incident
+from lightning_nanwatch.replay import spotter
 from lightning_nanwatch.replay.changes import Change
 from lightning_nanwatch.replay.lockstep import UNEQUAL_SIZES
 from lightning_nanwatch.replay.replayer import Replay
@@ -41,22 +43,24 @@ class Trials:
         self._replay, self._subsets, self._symptom, self._guilty = replay, subsets, symptom, guilty
         self._passed: set[frozenset[Spot]] = set()
 
-    def verdict(self, spots: Sequence[Spot], weights: Mapping[Tensor, Tensor] | None = None) -> bool | None:
+    def verdict(self, spots: Sequence[Spot]) -> bool | None:
         """Whether it fails as the step did. ``None`` for any other exception: it cannot take such a batch."""
-        if weights is None and frozenset(spots) in self._passed:
+        if frozenset(spots) in self._passed:
             return False
-        outcome = self._run(spots, weights)
+        outcome = self._run(spots)
         if outcome.finite:
-            self._passed.update([frozenset(spots)] if weights is None else [])
+            self._passed.add(frozenset(spots))
             return False
         raised_alike = self._symptom.kind == "exception" and (outcome.error or "").startswith(self._symptom.name)
         return True if outcome.symptom is not None or raised_alike and self.is_plain(spots) else None
 
-    def is_finite(self, spots: Sequence[Spot], weights: Mapping[Tensor, Tensor] | None = None) -> bool:
-        return self.verdict(spots, weights) is False
+    def is_finite(self, spots: Sequence[Spot]) -> bool:
+        return self.verdict(spots) is False
 
-    def fails(self, spots: Sequence[Spot], weights: Mapping[Tensor, Tensor] | None = None) -> bool:
-        return self.verdict(spots, weights) is True
+    def fails_as(self, culprit: Incident, spots: Sequence[Spot]) -> bool:
+        """For records that are known to fail: whether they do so at this culprit's line."""
+        change = self.change(spots)[0] if culprit.file else None
+        return change is None or spotter.fails_at_the_line(self._replay, culprit, change)
 
     def is_plain(self, spots: Sequence[Spot]) -> bool:
         """Whether a step of these records needs no trial to show that it runs."""
@@ -69,23 +73,23 @@ class Trials:
         kept = self._subsets.arranged(spots, evenly=self._guilty.sizes_may_differ is False)
         return self._subsets.change(kept), sum(map(len, kept.values()))
 
-    def _run(self, spots: Sequence[Spot], weights: Mapping[Tensor, Tensor] | None) -> Outcome:
+    def _run(self, spots: Sequence[Spot]) -> Outcome:
         self.left -= 1
         subsets, guilty = self._subsets, self._guilty
         kept = subsets.arranged(spots, evenly=guilty.sizes_may_differ is False)
         if (change := subsets.change(kept)) is None:
             return Outcome(error="such a batch cannot be made")
-        change = dataclasses.replace(change, weights=weights or self._weights)
+        change = dataclasses.replace(change, weights=self._weights)
         outcome = self._replay.run(looking_for="spike" if self._symptom.kind == "spike" else None, change=change)
         if outcome.finite and outcome.norm > self._highest_norm:
             return Outcome(self._symptom)
         if outcome.error == UNEQUAL_SIZES and guilty.sizes_may_differ is not False:
             guilty.sizes_may_differ = False
-            return self._run(spots, weights)
+            return self._run(spots)
         is_in_doubt = not subsets.axis_choice and not self._passed and any(self._replay.gather(subsets.has_choices))
         if outcome.error and is_in_doubt:
             subsets.axis_choice = 1
-            return self._run(spots, weights)
+            return self._run(spots)
         if outcome.finite and change.is_uneven and guilty.sizes_may_differ is None:
             guilty.sizes_may_differ = True
         return outcome

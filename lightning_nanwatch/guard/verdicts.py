@@ -1,5 +1,6 @@
 """What each stage hands to the next, and what the guard hands back to the loop."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,8 @@ class Leeway:
     """So far."""
     may_go: bool = False
     """Whether the loop has, or may yet get, values from another batch."""
+    batches: float = math.inf
+    """How many this dataloader gives in this loop."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,10 @@ class Fault:
     bad_gradients: tuple[str, ...] = ()
     is_harmless: bool = False
     """Whether only the loss is non-finite, so that the update would have been a good one."""
+    has_gradients: bool = False
+    """In that case, whether they are not all zero."""
+    may_be_cleaned: bool = False
+    """Whether gradients are non-finite, and nothing else that lasts, and no scaler is about to skip them."""
     losses: tuple[float, ...] | None = None
     """The failed update's losses, newest first, if an earlier optimizer had moved weights in the same batch."""
     weights: Mapping[Tensor, Tensor] = field(default_factory=dict)
@@ -78,6 +85,15 @@ PASSED = Verdict()
 
 
 @dataclass(frozen=True)
+class Tolerated:
+    """A fault that has been seen to do the weights no harm."""
+
+    incident: Incident
+    action: str
+    bad_gradients: frozenset[str]
+
+
+@dataclass(frozen=True)
 class Undone:
     """What remains of a dropped step."""
 
@@ -109,9 +125,9 @@ class Guilt:
     left_out: int
     size: int
     is_own: bool
-    """Whether they fail whatever the weights."""
+    """Whether the failing value is their own. If not they are good samples, on which the model fails."""
     change: Change | None = None
-    """The step without them, if that is known to be finite."""
+    """The step without them, if that is known to be rid of this fault."""
 
 
 @dataclass(frozen=True)
@@ -144,11 +160,15 @@ class Failure:
     """``None`` if the step may not be run again."""
     may_retry: bool = False
     is_a_retry: bool = False
-    is_dispensable: bool = False
-    """Whether the evaluation still has values without this batch."""
+    leeway: Leeway = Leeway()
+    """For an evaluation's batch."""
+    is_of_the_batch: bool = False
+    """Whether the failing value is known to owe nothing to the weights."""
     guilt: Guilt | None = None
     onset: Onset | None = None
     """If the weights have grown into it."""
+    is_cleaned: bool = False
+    """Whether the user's own clipping or optimizer has been seen to keep the gradients from the weights."""
 
     @property
     def is_dropped(self) -> bool:

@@ -1,10 +1,9 @@
 """What the callbacks of one run agree on before its guard exists, whoever runs the loop."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.data.record_id import RecordId
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.policy import Policy
 from lightning_nanwatch.monitors.lookouts import post_lookouts
@@ -25,7 +24,6 @@ class Setup:
         self.hosted: list[Any] = []
         """The parts of ``NanWatch``, of which the loop does not know."""
         self.id_key: str | int | None = None
-        self.banned: Collection[RecordId] | None = None
 
     def is_hosted(self, callback: object) -> bool:
         """Whether the callback came with ``NanWatch``, and was not asked for by name."""

@@ -1,5 +1,6 @@
 """Leave known records, and those with a NaN where it is known to do harm, out of a batch before its step."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from lightning_nanwatch.data.contents import Contents
@@ -36,31 +37,40 @@ class Screen(Remedy):
         self._steps = self._unshared_count = 0
         self._unshared: list[Entry] = []
         self._unshared_lasting: list[RecordId] = []
+        self._unshared_mended: list[RecordId] = []
         self._refresh()
 
     def screened(self, place: Place, portion: Portion) -> Portion:
         contents: Contents | None = portion.contents
         if contents is None or not contents.size:
             return portion
-        self._recent.saw(contents.size + len(contents.left_out))
+        self._recent.saw(contents.size)
+        if not self._filtered.is_active and not self._filtered.guilty.records:
+            return portion
         self._forget_another_dataset(contents)
+        guilty, batch = self._filtered.guilty, portion.batch
+        flawed = self._flawed(portion, contents) if self._filtered.is_screening else {}
+        still_bad = guilty.still_bad(contents, batch)
+        self._forget(contents, [at for at, is_bad in still_bad.items() if not is_bad and at not in flawed])
         if not self._filtered.is_screening:
             return portion
-        flawed = self._flawed(portion, contents)
-        ids, known = contents.ids(), self._filtered.guilty.records
-        gone = flawed.keys() | {at for at, each in enumerate(ids or ()) if each in known}
+        gone = flawed.keys() | {at for at, is_bad in still_bad.items() if is_bad}
         other = self._without(place, portion, contents, gone) if gone else None
         self._has_a_real_batch |= other is None or not other.weightless
-        count = len(contents.left_out) + (0 if other is None else len(gone))
-        self._recent.lost(count)
-        self._unshared_count += count
-        if other is None or ids is None:
-            return other or portion
-        new = {at: flaw for at, flaw in flawed.items() if ids[at] not in known}
-        for at, flaw in new.items():
-            self._unshared.append(Entry(ids[at], "train", flaw.field, place.step, flaw.field, flaw.columns))
-        self._unshared_lasting += [ids[at] for at in contents.coming_again(portion.batch, new)]
+        if other is None:
+            return portion
+        self._recent.lost(len(gone))
+        self._unshared_count += len(gone)
+        new = contents.named(batch, flawed.keys() - still_bad.keys())
+        for at, record in new.items():
+            self._unshared.append(
+                Entry(record, "train", flawed[at].field, place.step, flawed[at].field, flawed[at].columns)
+            )
+        self._unshared_lasting += [new[at] for at in contents.coming_again(batch, new)]
         return other
+
+    def idle_for(self, number: int) -> float:
+        return 0 if self._filtered.is_active else math.inf
 
     def after_step(self, record: Record, *, passed: bool) -> None:
         self._steps, self._has_a_real_batch = self._steps + 1, False
@@ -75,17 +85,28 @@ class Screen(Remedy):
     def caught_up(self) -> None:
         if not self._filtered.is_active:
             return
-        everyone = self._loop.ranks.gather((self._unshared_count, self._unshared, self._unshared_lasting))
-        self._unshared_count, self._unshared, self._unshared_lasting = 0, [], []
-        for count, entries, lasting in everyone:
+        records = self._filtered.guilty.records
+        mended = [record for record in self._unshared_mended if record not in records]  # else it has failed since
+        everyone = self._loop.ranks.gather((self._unshared_count, self._unshared, self._unshared_lasting, mended))
+        self._unshared_count, self._unshared, self._unshared_lasting, self._unshared_mended = 0, [], [], []
+        for count, entries, lasting, mended in everyone:
             self._filtered.count += count
+            for record in mended:
+                records.discard(record)
             for record in lasting:
-                self._filtered.guilty.records.add(record)
+                records.add(record)
             if entries:
                 self._announce(entries)
 
     def training_ended(self) -> None:
         self._spare = None
+
+    def _forget(self, contents: Contents, positions: list[int]) -> None:
+        """Datasets are reshuffled and mended. A record that is bad after all is found again when its step fails."""
+        ids = contents.ids() if positions else None
+        for record in [ids[at] for at in positions] if ids else ():
+            self._filtered.guilty.records.discard(record)
+            self._unshared_mended += [record] if self._filtered.is_active else []
 
     def _forget_another_dataset(self, contents: Contents) -> None:
         guilty = self._filtered.guilty

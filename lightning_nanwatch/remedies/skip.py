@@ -1,14 +1,25 @@
-"""Skip a failed step, and know when that gets nowhere."""
+"""Skip a failed step, let one through that does no harm, and know when skipping gets nowhere."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lightning_nanwatch.guard.remedy import Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Failure
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.reporting.ledger import CAPACITY
+from lightning_nanwatch.state.record import Place, Record
 
+CONSECUTIVE = 10
+"""After so many failed steps in a row the other remedies do what they can. By default the run may still go on."""
+CONSECUTIVE_FOR_THE_DATA, MOST_CONSECUTIVE = 200, 1000
+"""It waits for so long if the batches are at fault, which says nothing of the weights; and never for longer."""
+_CHANCE = 1e-9
+"""Where failures are common, a streak has to be as unlikely as this to end the run."""
 _MOST_CONSECUTIVE_ON_BAD_STATE = 3
+_REMEMBERED = 200
+_SOUND = "only the loss is non-finite, and its gradients are sound, so such steps are applied"
+_CLEANED = "in a trial, your clipping or optimizer kept these gradients from the weights, so such steps are applied"
 
 
 @dataclass
@@ -24,26 +35,46 @@ class Skips:
 class _Streak:
     def __init__(self, longest: int) -> None:
         self.consecutive, self._longest = 0, longest
+        self.began: Place | None = None
         self._recent: deque[bool] = deque(maxlen=max(50, 5 * longest))
+        self._earlier: deque[bool] = deque(maxlen=_REMEMBERED)
+        """The steps up to the last that passed."""
 
-    def add(self, *, failed: bool) -> None:
-        self.consecutive = self.consecutive + 1 if failed else 0
-        self._recent.append(failed)
+    @property
+    def is_over(self) -> bool:
+        return not self.consecutive and True not in self._earlier and True not in self._recent
+
+    def failed(self, place: Place) -> None:
+        self.began = self.began if self.consecutive else place
+        self.consecutive += 1
+        self._recent.append(True)
+
+    def passed(self, count: int = 1) -> None:
+        count = min(count, max(_REMEMBERED, self._recent.maxlen or 0))
+        if count > 0:
+            self._earlier.extend([True] * min(self.consecutive, _REMEMBERED) + [False] * count)
+            self._recent.extend([False] * count)
+            self.consecutive = 0
 
     def why_one_more_is_too_many(self) -> str | None:
         if self.consecutive + 1 >= self._longest:
-            return f"{self.consecutive + 1} steps in a row have failed (max_consecutive={self._longest})"
+            return f"{self.consecutive + 1} steps in a row have failed"
         recent = deque([*self._recent, True], self._recent.maxlen)
         if len(recent) >= max(20, 3 * self._longest) and sum(recent) > len(recent) // 2 + 1:
             return f"{sum(recent)} of the last {len(recent)} steps have failed"
         return None
+
+    def longest_by_chance(self) -> int:
+        """If steps go on failing as often as they did before this streak."""
+        share = sum(self._earlier) / max(len(self._earlier), 1)
+        return math.ceil(math.log(_CHANCE) / math.log(share)) if share else 0
 
 
 class Skip(Remedy):
     def __init__(
         self,
         skips: Skips,
-        max_consecutive: int = 10,
+        max_consecutive: int | None = None,
         *,
         holds_schedulers: bool = False,
         stands_in: Callable[[], bool] | None = None,
@@ -52,6 +83,9 @@ class Skip(Remedy):
         self._skips, self._max_consecutive, self._applies = skips, max_consecutive, stands_in or (lambda: True)
         self.rung = "stand-in skip" if stands_in else "skip"
         self.holds_schedulers = holds_schedulers
+        self._heard_until = 0
+        """The number of the first step that the streaks know nothing of."""
+        self._harmless_culprits: set[tuple[object, ...]] = set()
         self._start_afresh()
 
     def propose(self, failure: Failure, otherwise: Plan | None, refusals: Sequence[str]) -> Iterator[Plan]:
@@ -59,52 +93,102 @@ class Skip(Remedy):
             return
         if failure.is_damaged:
             yield Plan("skipped", "the weights are no longer finite, which no skip can mend", gives_up=True)
+        elif not failure.is_dropped and _is_harmless(failure) and self._skips.applies_bad_losses:
+            yield Plan("reported", _SOUND, tolerates=_SOUND)
         elif not failure.is_dropped:
             yield Plan("reported", "nothing was skipped; training goes on")
-        elif _is_finite(failure) or not (reason := self._reason_to_give_up(failure)):
+        elif _is_finite(failure):
             yield Plan("skipped", failure.skipped)
-        elif _is_harmless(failure):
-            action = (
-                f"{failure.skipped}; but {reason}. Their gradients are finite, so such steps are applied from now on"
-            )
-            yield Plan("skipped", action, mends=True)
         else:
-            yield Plan("skipped", f"{failure.skipped}; but {reason}", gives_up=True)
+            self._catch_up(failure.records[0].number)
+            yield self._tolerating(failure) or self._skipping(failure)
 
     def decided(self, failure: Failure, plan: Plan | None) -> None:
-        if failure.is_evaluation or plan is not None and plan.retries:
+        if failure.is_evaluation:
+            return
+        self._skips.applies_bad_losses |= plan is not None and bool(plan.tolerates) and _is_harmless(failure)
+        if plan is not None and plan.retries:
             return
         if failure.is_dropped:
             self._skips.steps += 1
         if failure.is_dropped and not _is_finite(failure):
-            gave_way = _is_harmless(failure) and plan is not None and plan.mends and plan.outcome == "skipped"
-            self._skips.applies_bad_losses |= gave_way
-            self._streak_of(failure).add(failed=True)
+            self._catch_up(number := failure.records[0].number)
+            self._streak_of(failure).failed(failure.records[0].place)
+            if _is_harmless(failure) and len(self._harmless_culprits) < CAPACITY:
+                self._harmless_culprits.add(failure.incident.key)
+            if plan is not None and plan.may_go_on:
+                self._pause *= 2
+                self._quiet_until = number + self._pause
         if plan is not None and plan.mends:
             self._start_afresh()
 
+    def idle_for(self, number: int) -> float:
+        return math.inf if self._harmful.is_over and self._harmless.is_over else 0
+
     def after_step(self, record: Record, *, passed: bool) -> None:
-        if passed:
-            self._harmful.add(failed=False)
-            self._harmless.add(failed=False)
+        self._catch_up(record.number + passed)
+        self._heard_until = record.number + 1
 
     def tolerates_bad_loss(self) -> bool:
         return self._skips.applies_bad_losses
 
-    def _reason_to_give_up(self, failure: Failure) -> str | None:
+    def _catch_up(self, number: int) -> None:
+        """The steps that it has not heard of, up to this one, have passed."""
+        for streak in (self._harmful, self._harmless):
+            streak.passed(number - self._heard_until)
+        self._heard_until = max(self._heard_until, number)
+
+    def _tolerating(self, failure: Failure) -> Plan | None:
+        """A stray NaN loss is skipped. So is one that leaves nothing to learn from, for as long as others train."""
+        fault, is_stuck = failure.fault, self._streak_of(failure).why_one_more_is_too_many() is not None
+        if fault is None or failure.onset is not None:
+            return None
+        if failure.is_cleaned and (fault.symptom.kind == "gradient" or is_stuck):
+            action = _CLEANED
+        elif fault.is_harmless and (
+            is_stuck or fault.has_gradients and failure.incident.key in self._harmless_culprits
+        ):
+            action = _SOUND
+        else:
+            return None
+        if failure.may_retry and not (fault.is_harmless and is_stuck):
+            return Plan("reported", action, retries=True, tolerates=action)
+        return Plan("skipped", f"{failure.skipped}; but {action} from now on", mends=True, tolerates=action)
+
+    def _skipping(self, failure: Failure) -> Plan:
         streak = self._streak_of(failure)
-        if reason := streak.why_one_more_is_too_many():
-            return reason
-        on_bad_state = failure.incident.phase in ("parameter", "buffer")
-        if on_bad_state and streak.consecutive + 1 >= _MOST_CONSECUTIVE_ON_BAD_STATE:
-            return f"{streak.consecutive + 1} steps in a row have failed on a value that skipping does not remove"
-        return None
+        count, reason = streak.consecutive + 1, streak.why_one_more_is_too_many()
+        if failure.incident.phase in ("parameter", "buffer") and count >= _MOST_CONSECUTIVE_ON_BAD_STATE:
+            reason = f"{count} steps in a row have failed on a value that skipping does not remove"
+        elif reason is None:
+            return Plan("skipped", failure.skipped)
+        elif self._max_consecutive is not None:
+            reason += f" (max_consecutive={self._max_consecutive})" if count >= self._max_consecutive else ""
+        elif count < (limit := self._limit(failure, streak)):
+            if failure.records[0].number < self._quiet_until:
+                return Plan("skipped", failure.skipped)
+            going_on = f"training goes on for as long as fewer than {limit} fail in a row"
+            return Plan("skipped", f"{failure.skipped}; but {reason}", gives_up=True, may_go_on=going_on)
+        return Plan("skipped", f"{failure.skipped}; but {reason}", gives_up=True)
+
+    def _limit(self, failure: Failure, streak: _Streak) -> int:
+        """How many steps may fail in a row. Once all of an epoch's have, more of the same data would not help."""
+        place, began = failure.records[-1].place, streak.began
+        has_lasted_an_epoch = began is not None and (began.epoch < place.epoch or began.batch_idx == 0)
+        if place.is_last_batch and streak.consecutive and has_lasted_an_epoch:
+            return CONSECUTIVE
+        least = CONSECUTIVE_FOR_THE_DATA if failure.is_of_the_batch else CONSECUTIVE
+        return min(max(least, streak.longest_by_chance()), MOST_CONSECUTIVE)
 
     def _streak_of(self, failure: Failure) -> _Streak:
         return self._harmless if _is_harmless(failure) else self._harmful
 
     def _start_afresh(self) -> None:
-        self._harmful, self._harmless = _Streak(self._max_consecutive), _Streak(self._max_consecutive)
+        longest = self._max_consecutive or CONSECUTIVE
+        self._harmful, self._harmless = _Streak(longest), _Streak(longest)
+        self._quiet_until: int = 0
+        self._pause: int = CONSECUTIVE
+        """The other remedies have been asked in vain, and are asked again after ever longer pauses."""
 
 
 def _is_finite(failure: Failure) -> bool:

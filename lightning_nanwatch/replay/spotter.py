@@ -26,11 +26,20 @@ def spot(replay: Replay, culprit: Incident, at: int) -> dict[int, list[int]]:
     return spotter.positions
 
 
+def fails_at_the_line(replay: Replay, culprit: Incident, change: Change) -> bool:
+    """Whether the step, so changed, has a non-finite value at the culprit's line on any rank."""
+    spotter = _Spotter(culprit, None)
+    replay.run(observer=spotter, change=change)
+    return any(replay.gather(spotter.has_failed))
+
+
 class _Spotter(torch_internals.DispatchMode):
     """An ``Observer``. It reads no tensor but those that are made at the culprit's line, or in its backward pass."""
 
-    def __init__(self, culprit: Incident, size: int) -> None:
+    def __init__(self, culprit: Incident, size: int | None) -> None:
+        """Given the ``size`` of the batch, it ends the replay once it has found their positions."""
         super().__init__()
+        self.has_failed = False
         self.positions: dict[int, list[int]] = {}
         self._culprit, self._size = culprit, size
 
@@ -59,11 +68,14 @@ class _Spotter(torch_internals.DispatchMode):
 
     def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        is_written = isinstance(result, Tensor) and torch_internals.writes_values(func)
-        if is_written and self._is_at_the_culprit() and worst_of(result):
-            self.positions = _owners(result, self._size)
-            if self.positions:
-                raise Found
+        results = result if isinstance(result, tuple | list) else [result]
+        is_there = "c10d" not in func.namespace and torch_internals.writes_values(func) and self._is_at_the_culprit()
+        for tensor in results if is_there and not torch_internals.is_faking() else ():
+            if isinstance(tensor, Tensor) and worst_of(tensor):
+                self.has_failed = True
+                self.positions = _owners(tensor, self._size) if self._size else {}
+                if self.positions:
+                    raise Found
         return result
 
     def _is_at_the_culprit(self) -> bool:

@@ -57,7 +57,7 @@ class Take:
         self._looking_for, self._observer, self._change, self._setting = looking_for, observer, change, setting
         self._widens = setting is not None and loop.precision.has_half_weights
         self._stand_ins: Mapping[Tensor, Tensor] = {}
-        self._position = 0
+        self._position, self._is_evaluation = 0, False
 
     def suspect(self, suspicion: Suspicion) -> None:
         def on_call(sink: Sink, argument: Tensor, is_infinite: Tensor) -> None:
@@ -69,6 +69,7 @@ class Take:
 
     def play(self, patches: Patches, records: Sequence[Record], edit_batch: Callable[[int, Any], None] | None) -> None:
         module, portions = self._loop.module, self._change.portions or {}
+        self._is_evaluation = records[0].place.stage != "train"
         if self._widens:
             self._stand_ins = patches.enter_context(widening.stand_in_parameters(module, widened))
         elif self._loop.traits.watches_gradients:
@@ -117,6 +118,8 @@ class Take:
             self.norms |= {name: each.float().norm().item() for name, each in named if each is not None}
 
     def look(self, kind: SymptomKind, tensors: Callable[[], Iterable[tuple[str, Tensor]]]) -> None:
+        if self._looking_for == "spike" and kind == "loss" and self._is_evaluation:
+            self.losses += [total_of(value) for _, value in tensors()]
         if self._looking_for not in (kind, None) or self.symptom:
             return
         with self._paused():

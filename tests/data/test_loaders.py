@@ -28,9 +28,9 @@ from torch.utils.data import (
 )
 
 from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.data.draw import Draw
 from lightning_nanwatch.data.part import Flaw
 from lightning_nanwatch.data.record_id import RecordId, Underneath
-from lightning_nanwatch.data.record_set import RecordSet
 from lightning_nanwatch.integrations.lightning.loaders import Loaders, transfer
 
 
@@ -272,18 +272,13 @@ def test_a_record_is_taken_from_the_loader_that_gave_it():
     assert not list(contents.without(batch, [0, 1]))
 
 
-def test_evaluation_is_named_and_has_its_own_banned_records():
-    loaders = [DataLoader(Records(6), 3), DataLoader(Records(4), 4)]
-    watch = Watch(banned={RecordId(None, 0)}, banned_in_validation={RecordId(1, 2)})
+def test_evaluation_is_named():
+    loaders, watch = [DataLoader(Records(6), 3), DataLoader(Records(4), 4)], Watch()
     options = {"val_check_interval": 2, "num_sanity_val_steps": 1}
     assert_named(watched(DataLoader(Records(), 3), watch, module=Evaluating(), validation=loaders, **options))
     trainer(watch).test(Evaluating(), loaders, verbose=False)
     trainer(watch).predict(Evaluating(), loaders)
     assert_named(watch.seen)
-    assert {(stage, record) for _, contents, stage in watch.seen for record in contents.left_out} == {
-        ("train", RecordId(None, 0)),
-        ("validation", RecordId(1, 2)),
-    }
     assert {stage for _, _, stage in watch.seen} == {"train", "validation", "test", "predict"}
 
 
@@ -325,37 +320,18 @@ def test_the_loader_stays_clean_and_its_workers_end():
         assert vars(loader) == before
         assert b"nanwatch" not in pickle.dumps(combined)
         assert sum(len(batch["x"]) for batch in copy.copy(loader)) == 12
+        assert contents.coming_again(batch, contents.named(batch, [1])) == [1]  # which takes a further worker
 
     children = set(multiprocessing.active_children())
     loader = DataLoader(Records(), 4, num_workers=1)
     combined, before = CombinedLoader([loader]), dict(vars(loader))
     gc.disable()
     try:
-        watched(combined, Watch(check, banned={RecordId(None, 1)}), max_epochs=2, limit_train_batches=1)
+        watched(combined, Watch(check), max_epochs=2, limit_train_batches=1)
         assert set(multiprocessing.active_children()) <= children
     finally:
         gc.enable()
     assert vars(loader) == before and combined.flattened == [loader]
-
-
-@pytest.mark.parametrize("name", ["shuffled", "persistent", "lists", "no length"])
-def test_banned_records_are_not_fetched_and_the_batches_stay_as_many(name):
-    def ban(watch, batch, contents):
-        banned.add(RecordId(None, 7))
-
-    banned, loader = RecordSet(), LOADERS[name]()
-    if name == "persistent":
-        loader = DataLoader(Records(), 3, shuffle=True, num_workers=1, persistent_workers=True)
-    seen = watched(loader, Watch(ban, banned=banned), max_epochs=2)
-    assert_named(seen)
-    second = seen[len(seen) // 2 :]
-    assert sorted(value for _, contents, _ in second for value in values(contents)) == [*range(7), *range(8, 12)]
-    assert [record for _, contents, _ in second for record in contents.left_out] == [RecordId(None, 7)]
-
-
-def test_a_batch_is_not_cut_to_fewer_than_two_records():
-    seen = watched(DataLoader(Records(6), 3), Watch(banned={RecordId(None, index) for index in range(5)}))
-    assert [(values(each), each.left_out) for _, each, _ in seen] == [([0, 1, 2], ()), ([3, 4, 5], ())]
 
 
 def test_a_stacked_batch_is_sliced_and_keeps_its_augmentations():
@@ -489,8 +465,9 @@ def test_a_dataset_that_fails_the_second_time_costs_only_the_answer():
     assert contents.non_finite(batch) == {} and not list(contents.without(batch, [1]))
 
 
-def test_a_failure_while_observing_does_not_end_the_fit():
-    seen = watched(DataLoader(Records(), 4), Watch(banned=1))
+def test_a_failure_while_observing_does_not_end_the_fit(monkeypatch):
+    monkeypatch.setattr(Draw, "of", None)
+    seen = watched(DataLoader(Records(), 4))
     assert len(seen) == 3 and all("TypeError" in contents.why_unknown for _, contents, _ in seen)
 
 

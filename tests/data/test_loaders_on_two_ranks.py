@@ -9,14 +9,13 @@ from kit import Toy, seed, trainer
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.data.record_id import RecordId
 from lightning_nanwatch.integrations.lightning.loaders import Loaders
 
 
 def run(rank, watches):
     class Note(pl.Callback):
         def setup(self, trainer, module, stage):
-            self.loaders = watches and Loaders(trainer, patches, banned={RecordId(None, 5)})
+            self.loaders = watches and Loaders(trainer, patches)
 
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
             held.append(batch[0][:, 0].int().tolist())
@@ -34,5 +33,5 @@ def run(rank, watches):
 def test_each_rank_names_its_own_records_in_the_order_of_a_bare_run(job, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent)
     for (bare, _), (held, named) in zip(job.run(run, False), job.run(run, True), strict=True):
-        assert named == held == [[index for index in batch if index != 5] for batch in bare]
+        assert named == held == bare
         assert bare[:2] != bare[2:]

@@ -1,6 +1,7 @@
 """Where the guard meets Lightning's validation, test and prediction steps."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -58,8 +59,9 @@ class Evaluation:
         may_go = hook == "validation_step" and (
             place.dataloader_idx in self._with_values or not internals.is_last_evaluation_batch(trainer)
         )
+        batches = internals.evaluation_batches(trainer, place.dataloader_idx) if hook == "validation_step" else math.inf
         for retries in range(MOST_RETRIES + 1):
-            watched, leeway = WatchedValues(trainer, hook), Leeway(retries, may_go)
+            watched, leeway = WatchedValues(trainer, hook), Leeway(retries, may_go, batches)
             outcome: GoOn | Retry | None
             try:
                 with Patches() as patches:

@@ -177,6 +177,11 @@ def is_last_evaluation_batch(trainer: Trainer) -> bool:
     return bool(trainer._active_loop.batch_progress.is_last_batch)  # type: ignore[union-attr]
 
 
+def evaluation_batches(trainer: Trainer, dataloader_idx: int) -> float:
+    """How many this dataloader gives in the running loop. It is infinite for one without a length."""
+    return trainer._active_loop.max_batches[dataloader_idx]  # type: ignore[union-attr,index]
+
+
 def impose_batch_position(patches: Patches, trainer: Trainer, place: Place) -> None:
     progress = trainer.fit_loop.epoch_loop.batch_progress
     replace(patches, progress.current, "progress.ready", place.batches_ready)

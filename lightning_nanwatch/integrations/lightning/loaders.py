@@ -16,17 +16,18 @@ If one is missing, the records are unknown, and the error is given as the reason
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.data.contents import Contents
-from lightning_nanwatch.data.draw import Draw, forked_randomness
+from lightning_nanwatch.data.draw import forked_randomness
 from lightning_nanwatch.data.part import Part
-from lightning_nanwatch.data.record_id import LoaderName, RecordId
+from lightning_nanwatch.data.record_id import LoaderName
+from lightning_nanwatch.data.rows import Delivery
 from lightning_nanwatch.data.slicing import part_at, with_part
 from lightning_nanwatch.data.tap import Tap
 from lightning_nanwatch.diagnosis.randomness import TorchRandomness
@@ -42,24 +43,13 @@ _STEPS = {"train": "training_step", "validation": "validation_step", "test": "te
 class Loaders:
     """For one call of ``fit``, ``validate``, ``test`` or ``predict``. Closing ``patches`` takes all of it off.
 
-    Make it in ``setup``. By ``on_fit_start``, workers may have been given their first batches, which stay unknown.
-    Records in ``banned`` and ``banned_in_validation`` are dropped before they are fetched, unless there is an
-    ``id_key``. Both may grow during the run.
-    """
+    Make it in ``setup``. By ``on_fit_start``, workers may have been given their first batches, which stay unknown."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        patches: Patches,
-        id_key: str | int | None = None,
-        banned: Collection[RecordId] | None = None,
-        banned_in_validation: Collection[RecordId] | None = None,
-    ) -> None:
+    def __init__(self, trainer: Trainer, patches: Patches, id_key: str | int | None = None) -> None:
         self._trainer, self._id_key = trainer, id_key
-        self._banned = {"train": banned, "validation": banned_in_validation} if id_key is None else {}
         self._lineups: dict[str, _Lineup] = {}
         self._iterating: dict[str, bool] = {}
-        self._fetched: dict[tuple[str, int], Callable[[Any], Contents]] = {}
+        self._fetched: dict[tuple[str, int], _Fetched] = {}
         self._failure: str | None = None
         self._hooks_write = False
         patches.callback(self._close)
@@ -73,10 +63,10 @@ class Loaders:
             return Contents.unknown(self._failure)
         if self._iterating.get(stage):
             return Contents.unknown(f"{_STEPS[stage]} fetches its own batches; let it take batch, not dataloader_iter")
-        if (describe := self._fetched.get((stage, dataloader_idx))) is None:
+        if (fetched := self._fetched.get((stage, dataloader_idx))) is None:
             return Contents.unknown(f"Lightning's own loop wasn't seen to fetch this {stage} batch")
         try:
-            return describe(batch)
+            return self._describe(fetched, batch)
         except Exception as error:
             return Contents.unknown(_reason(error))
 
@@ -141,7 +131,7 @@ class Loaders:
             return known
         if known:
             known.close()
-        self._lineups[stage] = _Lineup(combined, self._banned.get(stage))
+        self._lineups[stage] = _Lineup(combined)
         return self._lineups[stage]
 
     def _loop(self, stage: str) -> Any:
@@ -152,32 +142,33 @@ class Loaders:
 
     def _note(self, stage: str, fetched: tuple[Any, ...]) -> None:
         """Before any hook gets the batch, since one may change it in place."""
-        with self._never_raising():
+        try:
             collated, _, dataloader_idx, *_ = fetched
-            lineup = self._lineups[stage]
-            places = {dataloader_idx: ()} if lineup.is_sequential else dict(enumerate(lineup.places))
-            shares = {at: part_at(collated, place) for at, place in places.items()}
-            draws = {at: lineup.claim(at, share) for at, share in shares.items()}
-            frame = functools.reduce(lambda frame, place: with_part(frame, place, None), places.values(), collated)
-
+            lineup, shares, frame = self._lineups[stage], [], collated
+            for at, place in [(dataloader_idx, ())] if lineup.is_sequential else enumerate(lineup.places):
+                share, iterable = part_at(collated, place) if place else collated, lineup.iterables[at]
+                delivery = iterable.claim(share) if isinstance(iterable, Tap) else lineup.why_no_indices[at]
+                shares.append(_Share(lineup.names[at], lineup.loaders[at], place, share, delivery))
+                frame = with_part(frame, place, None) if place else None
             before = self._before_the_hooks(collated, dataloader_idx) if self._transformed else None
+            self._fetched[stage, dataloader_idx] = _Fetched(shares, frame, before)
+        except Exception as error:
+            self._failure = _reason(error)
 
-            def part(at: int, batch: Any) -> Part:
-                name, place, share = lineup.names[at], places[at], shares[at]
-                if share is None:  # in the mode max_size, a loader that has run out
-                    return Part(name, place, 0)
-                # Ids are best read on the host. But a hook may have added them, or moved the rows.
-                if self._transformed:
-                    with contextlib.suppress(LookupError, TypeError):
-                        share = part_at(batch, place)
-                options: dict[str, Any] = {"id_key": self._id_key, "transformed": self._transformed}
-                return Part.of(share, lineup.loaders[at], draws[at], name=name, place=place, **options)
-
-            def describe(batch: Any) -> Contents:
-                self._hooks_write |= before is not None and not before.copy.is_intact()
-                return HookedContents(tuple(part(at, batch) for at in places), self._transformed, frame, before)
-
-            self._fetched[stage, dataloader_idx] = describe
+    def _describe(self, fetched: "_Fetched", batch: Any) -> Contents:
+        self._hooks_write |= fetched.before is not None and not fetched.before.copy.is_intact()
+        parts = []
+        for name, loader, place, share, delivery in fetched.shares:
+            if share is None:  # in the mode max_size, a loader that has run out
+                parts.append(Part(name, place, 0))
+                continue
+            # Ids are best read on the host. But a hook may have added them, or moved the rows.
+            if self._transformed or self._id_key is None:
+                with contextlib.suppress(LookupError, TypeError):
+                    share = part_at(batch, place) if place else batch
+            options: dict[str, Any] = {"id_key": self._id_key, "transformed": self._transformed}
+            parts.append(Part.of(share, loader, delivery, name=name, place=place, **options))
+        return HookedContents(tuple(parts), self._transformed, fetched.frame, fetched.before)
 
     def _before_the_hooks(self, collated: Any, dataloader_idx: int) -> Collated | None:
         """Large tensors are copied only once a hook has been seen to write to one."""
@@ -209,6 +200,22 @@ def transfer(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
         return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
 
 
+class _Share(NamedTuple):
+    """What one loader has put into a batch."""
+
+    name: LoaderName
+    loader: Any
+    place: tuple[Any, ...]
+    collated: Any
+    delivery: Delivery | str
+
+
+class _Fetched(NamedTuple):
+    shares: list[_Share]
+    frame: Any
+    before: Collated | None
+
+
 class _Overheard:
     """A data fetcher that tells ``listener`` of each (batch, batch_idx, dataloader_idx) that it gives."""
 
@@ -226,19 +233,16 @@ class _Overheard:
 class _Lineup:
     """The loaders of one loop, each with its name and its place in the batch."""
 
-    def __init__(self, combined: Any, banned: Collection[RecordId] | None) -> None:
+    def __init__(self, combined: Any) -> None:
         self.combined, self.loaders = combined, combined.flattened
         self.is_sequential = combined._mode == "sequential"
         self.places = list(_places(combined.iterables, {id(loader) for loader in self.loaders}))
         self.names = [_name(place) if len(self.loaders) > 1 else None for place in self.places]
+        self.why_no_indices = list(map(_why_no_indices, self.loaders))
         self.iterables = [
-            loader if _why_no_indices(loader) else Tap(loader, name, banned)
-            for loader, name in zip(self.loaders, self.names, strict=True)
+            loader if why else Tap(loader, name)
+            for loader, name, why in zip(self.loaders, self.names, self.why_no_indices, strict=True)
         ]
-
-    def claim(self, at: int, share: Any) -> Draw | str:
-        iterable = self.iterables[at]
-        return iterable.claim(share) if isinstance(iterable, Tap) else _why_no_indices(iterable)
 
     def join_late(self) -> None:
         if (running := self.combined._iterator) is not None:

@@ -98,7 +98,7 @@ class Session(Setup):
         original(*args)
 
     def _watch_loaders(self, setup: Callable[..., None], *args: Any) -> None:
-        self._loaders = self._loaders or Loaders(self._trainer, self._patches, self.id_key, self.banned)
+        self._loaders = self._loaders or Loaders(self._trainer, self._patches, self.id_key)
         setup(*args)
 
     def _restore_callbacks(self, restore: Callable[[], None]) -> None:

@@ -47,7 +47,7 @@ class PlainRun(Setup):
         self._folder = (
             next((str(each.log_dir) for each in loggers if getattr(each, "log_dir", None)), ".") + "/nanwatch"
         )
-        self._batches = Batches(None, Patches(), None, None)
+        self._batches = Batches(None, Patches(), None)
         self._started: tuple[Guard, Stepper] | None = None
         self._in_this_step = 0
         self._scheduled: object = None
@@ -57,7 +57,7 @@ class PlainRun(Setup):
         return self._started is not None
 
     def watch(self, dataloader: Any) -> None:
-        self._batches = Batches(dataloader, self._patches, self.id_key, self.banned)
+        self._batches = Batches(dataloader, self._patches, self.id_key)
 
     def step(self, loss_fn: LossFunction, batch: Any, *, update_now: bool) -> Tensor:
         self.loop.recipe.refuse_join()
