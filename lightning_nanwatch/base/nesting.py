@@ -3,7 +3,6 @@
 import copy
 import enum
 import json
-import math
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -37,7 +36,10 @@ def tensors_in(value: Any, path: str = "", *, most: int | None = _MOST_OBJECTS) 
             yield name, leaf
         elif isinstance(leaf, np.ndarray) and leaf.dtype in (np.float16, np.float32, np.float64):
             shareable = leaf.flags.writeable and leaf.flags.c_contiguous
-            yield name, torch.from_numpy(leaf if shareable else leaf.copy())
+            if shareable:
+                yield name, torch.from_numpy(leaf)
+            else:
+                yield name, torch.from_numpy(unbroadcast(leaf).copy()).expand(leaf.shape)
 
 
 def leaves_in(
@@ -75,8 +77,34 @@ def copy_nested(
 def stored_bytes(value: Tensor | np.ndarray) -> int:
     """What a copy takes. An expanded tensor, or one of overlapping windows, stores less than it shows."""
     if isinstance(value, np.ndarray):
-        return value.itemsize * math.prod(size for size, step in zip(value.shape, value.strides, strict=True) if step)
-    return min(_reach(value), value.numel()) * value.element_size()
+        return unbroadcast(value).nbytes
+    stored = unexpanded(value)
+    return min(_reach(stored), stored.numel()) * value.element_size()
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """A view in which each expanded dimension has length 1. Most operators would make the whole tensor dense.
+
+    >>> unexpanded(torch.ones(3).expand(100, 3)).shape
+    torch.Size([1, 3])
+    """
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    if not is_plain or tensor.is_contiguous() or 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
+
+
+def unbroadcast(array: np.ndarray) -> np.ndarray:
+    """``unexpanded``, for NumPy."""
+    if 0 not in array.strides:
+        return array
+    return array[tuple(slice(None) if step else slice(1) for step in array.strides)]
+
+
+def map_stored(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """An elementwise ``function`` of the tensor, expanded as the tensor is."""
+    stored = unexpanded(tensor)
+    return function(tensor) if stored is tensor else function(stored).expand(tensor.shape)
 
 
 def _reach(tensor: Tensor) -> int:
@@ -87,22 +115,23 @@ def _reach(tensor: Tensor) -> int:
 
 
 def _copied(tensor: Tensor, convert: Callable[[Tensor], Tensor] | None, clone: Clone | None) -> Tensor:
-    reach = _reach(tensor)
-    overlaps = reach < tensor.numel()
-    stored = tensor.detach().as_strided((reach,), (1,)) if overlaps else tensor.detach()
-    copied = stored.clone() if clone is None else clone(tensor, stored)
-    if convert is not None:
-        copied = convert(copied)
-    if overlaps:
-        copied = copied.as_strided(tensor.shape, tensor.stride())
+    def copy_of(values: Tensor) -> Tensor:
+        reach = _reach(values)
+        overlaps = reach < values.numel()
+        stored = values.as_strided((reach,), (1,)) if overlaps else values
+        made = stored.clone() if clone is None else clone(tensor, stored)
+        if convert is not None:
+            made = convert(made)
+        return made.as_strided(values.shape, values.stride()) if overlaps else made
+
+    copied = map_stored(tensor.detach(), copy_of)
     return copied.requires_grad_() if tensor.requires_grad else copied
 
 
 def _copied_array(array: np.ndarray) -> np.ndarray:
     if 0 not in array.strides or not array.size:
         return array.copy()
-    once = tuple(slice(None) if step else slice(1) for step in array.strides)
-    return np.broadcast_to(array[once].copy(), array.shape)
+    return np.broadcast_to(unbroadcast(array).copy(), array.shape)
 
 
 class _Copier:

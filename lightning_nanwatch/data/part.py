@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from lightning_nanwatch.base.nesting import tensors_in
+from lightning_nanwatch.base.nesting import map_stored, tensors_in, unexpanded
 from lightning_nanwatch.data import slicing
 from lightning_nanwatch.data.draw import Draw, forked_randomness, plain_ids
 from lightning_nanwatch.data.record_id import LoaderName, RecordId
@@ -126,8 +126,8 @@ class Part:
         axes = {name: self._axis(batch, tensor) for name, tensor in spoiled.items()}
         for name, axis in axes.items():
             if axis is not None:
-                bad = ~spoiled[name].detach().movedim(axis, 0).isfinite()
-                for position in bad.reshape(len(bad), -1).any(1).nonzero().flatten().tolist():
+                bad = map_stored(spoiled[name].detach().movedim(axis, 0), lambda values: ~values.isfinite())
+                for position in bad.unsqueeze(-1).any(tuple(range(1, bad.dim() + 1))).nonzero().flatten().tolist():
                     yield position, Flaw(name, _columns(bad[position]))
         unplaced = [name for name, axis in axes.items() if axis is None]
         for position, single in enumerate(self._singles(path) if unplaced else []):
@@ -199,6 +199,7 @@ def _each_alone(draw: Draw) -> list[Any]:
 def _is_spoiled(tensor: Tensor) -> bool:
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.layout != torch.strided or tensor.is_nested:
         return False
+    tensor = unexpanded(tensor)
     # A finite sum clears a tensor, and takes a tenth of the time.
     return not tensor.detach().sum().isfinite() and not tensor.isfinite().all()
 

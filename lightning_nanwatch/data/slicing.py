@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_nanwatch.base.nesting import unbroadcast, unexpanded
+
 _ATOMS = (str, bytes, int, float, complex, type(None), np.generic)
 _MOST_ID_DEPTH = 3
 
@@ -31,9 +33,13 @@ def sliced(batch: Any, size: int, kept: Sequence[int], axes: Sequence[int]) -> A
         axis = next(iter(axes_of_length(batch, size, axes)), None)
         if axis is None:
             raise NotSliceable(f"no axis of {tuple(batch.shape)} has {size} entries")
-        if isinstance(batch, np.ndarray):
-            return batch.take(kept, axis)
-        return batch.index_select(axis, torch.tensor(kept, dtype=torch.long, device=batch.device))
+        shape = (*batch.shape[:axis], len(kept), *batch.shape[axis + 1 :])
+        stored = unbroadcast(batch) if isinstance(batch, np.ndarray) else unexpanded(batch)
+        rows = kept if stored.shape[axis] == size else [0]
+        if isinstance(stored, np.ndarray):
+            return batch.take(kept, axis) if stored is batch else np.broadcast_to(stored.take(rows, axis), shape)
+        taken = stored.index_select(axis, torch.tensor(rows, dtype=torch.long, device=stored.device))
+        return taken if stored is batch else taken.expand(shape)
     if _is_column(batch) and len(batch) == size:
         return type(batch)(batch[at] for at in kept)
     children = _children(batch)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.base.nesting import tensors_in
+from lightning_nanwatch.base.nesting import map_stored, tensors_in
 from lightning_nanwatch.diagnosis.blame import HARMLESS
 from lightning_nanwatch.diagnosis.protocols import Outcome, Replay
 from lightning_nanwatch.diagnosis.tracer import Tracer
@@ -52,4 +52,6 @@ class _Healer(Tracer):
 
 
 def _healed(leaf: Any) -> Any:
-    return leaf.nan_to_num(HARMLESS, HARMLESS, HARMLESS) if isinstance(leaf, Tensor) and worst_of(leaf) else leaf
+    if not isinstance(leaf, Tensor) or not worst_of(leaf):
+        return leaf
+    return map_stored(leaf, lambda values: values.nan_to_num(HARMLESS, HARMLESS, HARMLESS))

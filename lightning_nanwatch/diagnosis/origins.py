@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_nanwatch.base.nesting import unexpanded
 from lightning_nanwatch.diagnosis import blame
 from lightning_nanwatch.diagnosis.blame import BORN, Labels
 from lightning_nanwatch.diagnosis.call import Call
@@ -102,11 +103,12 @@ class Origins:
         whole = real_values(named.tensor)
         assert whole is not None
         has_rows = named.tensor.layout == torch.strided and not named.tensor.is_nested
-        numbers = {}
+        numbers, stored = {}, unexpanded(whole)
         is_mask = is_additive_mask(whole) and not (named.phase == "parameter" and named.tensor.requires_grad)
         for is_nan in (True, False):
             key = (value.batch if named.phase == "input" else 0, named.name, is_nan)
-            part = whole.nan_to_num(float("nan"), 0.0, 0.0) if is_nan else whole.where(~whole.isnan(), 0.0)
+            part = stored.nan_to_num(float("nan"), 0.0, 0.0) if is_nan else stored.where(~stored.isnan(), 0.0)
+            part = part.expand(whole.shape)
             if key not in self._named and (worst := worst_of(part)):
                 origin = self._add(value, Evidence(worst, count_non_finite(part)), meant=is_mask)
                 origin.rows, self._named[key] = bad_rows(part) if has_rows else (), origin

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_nanwatch.base.nesting import unexpanded
 from lightning_nanwatch.numerics.pieces import pieces_of
 from lightning_nanwatch.numerics.sampling import SAMPLE, as_vector, sample
 
@@ -57,6 +58,7 @@ class Reading(NamedTuple):
 
 def take_reading(values: Tensor, *, thorough: bool = False, is_signed: bool = True) -> Reading:
     """``values`` are detached, real and dense. Looking past masks and NaN costs an accelerator a ``thorough`` one."""
+    values = unexpanded(values)
     size = values.numel()
     if values.is_cpu:
         values = values if is_signed else values.clamp_min(0)

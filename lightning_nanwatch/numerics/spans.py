@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.nesting import unexpanded
 from lightning_nanwatch.numerics.pieces import pieces_of
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -85,6 +86,7 @@ def span_of(tensor: Tensor) -> Span:
     values = real_values(tensor)
     if values is None or not values.numel():
         return Span()
+    values = unexpanded(values)
     low, high = _extremes(values)
     worst = _worst(low, high)
     if worst:
@@ -116,7 +118,8 @@ def non_finite(values: Tensor) -> Tensor:
 
 
 def count_non_finite(tensor: Tensor) -> int:
-    return sum(count_marked(non_finite(each)) for each in floats_in(tensor) if worst_of(each))
+    parts = [(unexpanded(values), values.numel()) for values in floats_in(tensor) if worst_of(values)]
+    return sum(count_marked(non_finite(stored)) * shown // stored.numel() for stored, shown in parts)
 
 
 def count_marked(mask: Tensor) -> int:
@@ -131,7 +134,8 @@ def bad_rows(tensor: Tensor) -> tuple[int, ...]:
         return ()
     if torch_internals.is_wrapper(tensor):
         return () if (values := real_values(tensor)) is None else bad_rows(values)
-    return tuple(non_finite(tensor.detach()).reshape(len(tensor), -1).any(1).nonzero().flatten().tolist())
+    stored = unexpanded(tensor.detach())
+    return tuple(non_finite(stored).reshape(len(stored), -1).any(1).expand(len(tensor)).nonzero().flatten().tolist())
 
 
 def is_additive_mask(tensor: Tensor) -> bool:
@@ -158,7 +162,7 @@ def number(value: float) -> str:
 
 def _extremes(values: Tensor) -> tuple[float, float]:
     # aminmax carries NaN through, is ten times faster than isfinite().all(), and unlike sum cannot overflow.
-    low, high = torch.stack(values.aminmax()).tolist()
+    low, high = torch.stack(unexpanded(values).aminmax()).tolist()
     return low, high
 
 

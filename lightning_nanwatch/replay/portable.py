@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_nanwatch.base.nesting import attributes_of
+from lightning_nanwatch.base.nesting import attributes_of, map_stored, unbroadcast
 
 _PRIMITIVES = (str, bytes, bool, int, float, complex, type(None), torch.dtype, torch.device, torch.Size)
 _MOST_DEPTH = 16
@@ -20,9 +20,11 @@ def encode(value: Any, depth: int = 0) -> Any:
     if type(value) in _PRIMITIVES:
         return value
     if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True).as_subclass(Tensor).requires_grad_(value.requires_grad)
+        on_host = map_stored(value.detach(), lambda stored: stored.to("cpu", copy=True))
+        return on_host.as_subclass(Tensor).requires_grad_(value.requires_grad)
     if isinstance(value, np.ndarray | np.generic):
-        items = torch.from_numpy(np.array(value)) if value.dtype.kind in "biufc" else value.tolist()
+        stored = np.array(unbroadcast(np.asarray(value)))
+        items = torch.from_numpy(stored).expand(value.shape) if value.dtype.kind in "biufc" else value.tolist()
         return "array" if isinstance(value, np.ndarray) else "scalar", None, items, {}
     name = f"{type(value).__module__}:{type(value).__qualname__}"
     if isinstance(value, enum.Enum):

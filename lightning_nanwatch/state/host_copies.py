@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.nesting import map_stored, unexpanded
 from lightning_nanwatch.diagnosis.journal import overwrite
 from lightning_nanwatch.numerics.sampling import sample
 from lightning_nanwatch.numerics.transfer import to_host
@@ -26,7 +27,7 @@ class HostCopy:
 
     @classmethod
     def of(cls, tensor: Tensor, mark: bytes | None = None) -> "HostCopy":
-        return cls(tuple(each.to("cpu", copy=True) for each in _memory_of(tensor)), mark)
+        return cls(tuple(map_stored(part, lambda own: own.to("cpu", copy=True)) for part in _memory_of(tensor)), mark)
 
     def fits(self, tensor: Tensor) -> bool:
         return [each.shape for each in _memory_of(tensor)] == [each.shape for each in self.parts]
@@ -63,7 +64,7 @@ def is_frozen(tensor: Tensor) -> bool:
 
 
 def bytes_of(tensor: Tensor) -> int:
-    return sum(each.numel() * each.element_size() for each in torch_internals.parts_of(tensor))
+    return sum(unexpanded(part).numel() * part.element_size() for part in torch_internals.parts_of(tensor))
 
 
 def marks_of(tensors: Mapping[str, Tensor]) -> dict[str, bytes]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.nesting import unexpanded
 from lightning_nanwatch.base.optimizers import parameters_in
 from lightning_nanwatch.numerics.spans import HALVES, worst_of
 from lightning_nanwatch.state import host_copies
@@ -87,7 +88,7 @@ class Snapshot:
         """The values of the model's tensors, on the host, but for frozen weights that still have them."""
         changed = host_copies.changed_since(self._inventory.model_tensors(), self._model)
         return {
-            each: self._model[name].parts[0].to(each.dtype, copy=each.is_cpu)
+            each: unexpanded(self._model[name].parts[0]).to(each.dtype, copy=each.is_cpu).expand(each.shape)
             for name, each in changed.items()
             if not torch_internals.is_wrapper(each) and self._model[name].fits(each)
         }

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.base.nesting import leaves_in
+from lightning_nanwatch.base.nesting import leaves_in, map_stored
 from lightning_nanwatch.diagnosis.journal import overwrite
 from lightning_nanwatch.numerics.spans import worst_of
 
@@ -185,7 +185,7 @@ class UndoPoint:
             return
         self._versions[name] = torch_internals.version(tensor)
         if self._copies_large(name, tensor):
-            self._large[name] = tensor.detach().clone()
+            self._large[name] = map_stored(tensor.detach(), Tensor.clone)
 
 
 def _differs(table: dict[Any, Any], old: dict[Any, Any]) -> bool:
