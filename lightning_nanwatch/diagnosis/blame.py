@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_nanwatch.base.nesting import unexpanded
 from lightning_nanwatch.diagnosis.call import Call, cut
 from lightning_nanwatch.numerics.pieces import Piece
 from lightning_nanwatch.numerics.spans import non_finite, real_values, worst_of
@@ -107,14 +108,15 @@ class Experiments:
             return leaf
         if not isinstance(leaf, Tensor):
             return fill
-        healed = leaf.clone()
+        stored = leaf if spared in taint.origins else unexpanded(leaf)
+        healed = stored.clone()
         values = real_values(healed)
         assert values is not None
         if spared in taint.origins:
             values.masked_fill_(non_finite(values) & (taint.labels != spared), fill)
         else:
             values.nan_to_num_(fill, fill, fill)
-        return healed
+        return healed if stored is leaf else healed.expand(leaf.shape)
 
 
 def is_infinite_constant(call: Call) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_nanwatch.base.nesting import map_stored
 from lightning_nanwatch.diagnosis.call import Call
 from lightning_nanwatch.diagnosis.graph import Evidence
 from lightning_nanwatch.numerics.norms import widest_float
@@ -88,7 +89,7 @@ def _widened_peak(call: Call, position: int, dtype: torch.dtype, born: Tensor) -
             if on_host and isinstance(leaf, Tensor | torch.device):
                 leaf = leaf.cpu() if isinstance(leaf, Tensor) else torch.device("cpu")
             if isinstance(leaf, Tensor) and leaf.is_floating_point():
-                return leaf.to(wider)
+                return map_stored(leaf, lambda stored: stored.to(wider))
             return wider if isinstance(leaf, torch.dtype) and leaf.is_floating_point else leaf
 
         results = call.repeat(widen)
