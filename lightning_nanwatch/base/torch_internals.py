@@ -312,9 +312,13 @@ def unobserved() -> contextlib.AbstractContextManager[Any]:
     return no_modes() if torch._C._len_torch_dispatch_stack() else no_function_modes()
 
 
+def innermost_function_mode() -> Any:
+    return torch.overrides._get_current_function_mode()
+
+
 def without_function_mode(mode: Any) -> contextlib.AbstractContextManager[Any]:
     """Leave ``mode`` for a while, if it is the innermost."""
-    innermost = torch.overrides._get_current_function_mode() is mode
+    innermost = innermost_function_mode() is mode
     return torch.overrides._pop_mode_temporarily() if innermost else contextlib.nullcontext()
 
 
