@@ -1,15 +1,17 @@
 """Put repairs in force, for a live batch or a replay: a function mode that knows the line from which it is called."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, has_torch_function
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.diagnosis.forms import log_space, sixteen_bits
+from lightning_nanwatch.base.process_wide import shared
+from lightning_nanwatch.diagnosis.forms import fast_paths, log_space, sixteen_bits
 from lightning_nanwatch.diagnosis.forms.invocation import Invocation, opened
 from lightning_nanwatch.diagnosis.forms.repair import Repair, Spot
 from lightning_nanwatch.diagnosis.forms.table import FORMS
@@ -34,6 +36,7 @@ class Repairing(TorchFunctionMode):
         """Is given the frame of each call that comes from a repair's line."""
         self._trial, self._on_error, self._logs = trial, on_error, log_space.LogSpace()
         self._at: dict[tuple[str, int], list[tuple[Repair, Spot]]] = {}
+        self._entries: list[contextlib.ExitStack] = []
         self._ops = set(_RUNS_AUTOGRAD)
         for repair in repairs:
             for spot in repair.spots:
@@ -44,6 +47,15 @@ class Repairing(TorchFunctionMode):
         if any(FORMS[repair.form].compute is None for repair in repairs):
             self._placed |= log_space.SOURCES
             self._ops |= log_space.FOLLOWED | log_space.SOURCES
+
+    def __enter__(self) -> "Repairing":
+        self._entries.append(entry := contextlib.ExitStack())
+        entry.enter_context(shared("fast paths", fast_paths.kept_by(_has_override)))
+        return super().__enter__()
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        self._entries.pop().close()
 
     @torch_internals.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -79,6 +91,12 @@ class Repairing(TorchFunctionMode):
         """Whether one of these may be on its way from a probability to a repaired logarithm."""
         return self._logs.knows(args)
 
+    def repairs_attention_here(self) -> bool:
+        """Whether the running line has a repair inside ``nn.MultiheadAttention``, which the fused path would miss."""
+        frame = users_frame()
+        here = self._at.get((frame.f_code.co_filename, frame.f_lineno), []) if frame else []
+        return any(spot.op == "multi_head_attention_forward" for _, spot in here)
+
     def _attempt(self, work: Callable[..., Any], *args: Any) -> Any:
         try:
             return work(*args)
@@ -105,6 +123,22 @@ class Repairing(TorchFunctionMode):
         if self._trial is not None:
             self._trial.note(call, result, repair, spot, frame)
         return given.x.copy_(result) if given.is_in_place else result
+
+
+def _has_override(args: Any) -> bool:
+    """``has_torch_function``, as it would answer without a repair. TorchScript compiles only the last line."""
+    if not torch.jit.is_scripting():
+        return _has_another_override(args)
+    return False
+
+
+@torch_internals.never_compiled
+def _has_another_override(args: Any) -> bool:
+    mode = None if torch.compiler.is_compiling() else torch_internals.innermost_function_mode()
+    if not isinstance(mode, Repairing) or mode.repairs_attention_here():
+        return has_torch_function(args)
+    with torch_internals.without_function_mode(mode):
+        return has_torch_function(args)
 
 
 def _own_ops(repair: Repair, spot: Spot) -> frozenset[str]:
