@@ -98,5 +98,5 @@ def _written(seen: dict[Repair, set[Replaced]], culprit: Line) -> str | None:
 
 
 def _narrowest(calls: Iterable[Replaced]) -> list[Replaced]:
-    """A line that runs in several dtypes gets the eps of the narrowest, whose edit is made last."""
-    return sorted(calls, key=lambda call: (-call.dtype.itemsize, str(call.dtype), call.spot.file))
+    """A line that runs in several dtypes gets the edit that is made last: that of the narrowest call that failed."""
+    return sorted(calls, key=lambda call: (call.has_failed, -call.dtype.itemsize, str(call.dtype), call.spot.file))

@@ -1,5 +1,6 @@
 """A culprit that recurs gets a stable form at its line, and nothing else does."""
 
+import functools
 import importlib.util
 import pickle
 import sys
@@ -73,7 +74,7 @@ def test_a_repair_is_announced_with_its_edit_and_logged(caplog):
     fit(Toy(size), failing(), watch := NanWatch(), logger=logger, log_every_n_steps=1)
     (incident,) = watch.incidents
     assert (incident.outcome, incident.count) == ("repaired", 3)
-    assert ".clamp_min(1e-12).sqrt()" in incident.patch and incident.patch in incident.action
+    assert ".sqrt().masked_fill(edge, 0)" in incident.patch and incident.patch in incident.action
     assert "repaired for the rest of the run" in " ".join(caplog.text.split())  # where it wraps depends on the path
     assert "is repaired" in texts(logger.log_dir, "nanwatch/action")[-1]
     assert scalars(logger.log_dir, "nanwatch/repairs")[11] == 1
@@ -158,6 +159,73 @@ def test_validation_has_the_repair_too():
 
     finished = fit(Validates(), failing(), OperatorRepair(), validation=failing(0, 2))
     assert finished.callback_metrics["val_loss"].isfinite()
+
+
+class Pooled(nn.TransformerEncoderLayer):
+    """Its repaired line lies inside the encoder, around torch's own layer."""
+
+    def forward(self, tokens, **masks):
+        encoded = super().forward(tokens, **masks)
+        size(self, torch.ones(1, 3), torch.ones(1, 3))
+        return encoded
+
+
+def frozen_encoder():
+    layer = Pooled(4, 2, 8, batch_first=True)
+    layer.body = nn.Identity()
+    return nn.TransformerEncoder(layer, 2).requires_grad_(False).eval()
+
+
+def encode(model, x):
+    tokens = F.pad(x, (0, 1)).view(2, 3, 4)
+    padding = torch.tensor([[False, False, False], [False, True, True]])
+    attended, _ = model.encoder.layers[0].self_attn(tokens, tokens, tokens, key_padding_mask=padding)
+    return model.encoder.forward(tokens, src_key_padding_mask=padding) + attended
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_frozen_encoder_beside_a_repair_gives_the_same_bits_in_training():
+    seen = []
+
+    def objective(model, x, y):
+        model.encoder.eval()
+        seen.append(encode(model, torch.arange(18.0).view(6, 3).sin()))
+        return size(model, x, y)
+
+    fit(Toy(objective, encoder=frozen_encoder), failing(count=7), repair := OperatorRepair())
+    assert len(repair.repairs) == 1
+    torch.testing.assert_close(seen[-3:], seen[:1] * 3, rtol=0, atol=0)
+    assert nn.modules.transformer.torch is torch
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "convert", [torch.jit.script, functools.partial(torch.compile, backend="eager", fullgraph=True)]
+)
+def test_attention_can_be_scripted_or_compiled_under_a_repair(convert):
+    attention, tokens, seen = nn.MultiheadAttention(4, 2, batch_first=True).eval(), torch.rand(2, 3, 4), []
+
+    class Validating(Toy):
+        def validation_step(self, batch, batch_idx):
+            seen.append(convert(attention)(tokens, tokens, tokens)[0])
+
+    fit(Validating(size), failing(count=6), OperatorRepair(), validation=batches(count=1))
+    torch.testing.assert_close(seen, [attention(tokens, tokens, tokens)[0]])
+
+
+def test_attention_that_is_itself_repaired_keeps_the_repair_in_validation():
+    def objective(model, x, y):
+        tokens = model.body(x)[..., None].expand(6, 3, 2)
+        mixed, _ = model.attention(tokens, tokens, tokens, key_padding_mask=y == 0)
+        return mixed.square().mean()
+
+    class Validating(Toy):
+        def validation_step(self, batch, batch_idx):
+            self.log("loss", self.loss(*batch), batch_size=1)
+
+    model = Validating(objective, attention=lambda: nn.MultiheadAttention(2, 2, batch_first=True))
+    finished = fit(model, failing(count=6), OperatorRepair(), validation=failing(first=0, count=1))
+    assert finished.callback_metrics["loss"].isfinite()
 
 
 def test_a_later_failure_is_replayed_with_the_repair_in_force():

@@ -217,7 +217,7 @@ def zero_row(x, y):
 def test_the_stable_form_can_be_tried(here, capsys):
     fit(Rooted(), batches(zero_row), *saving())
     assert main(["replay", "saved", "--model", "here:Rooted"]) == 1
-    assert ".clamp_min(1e-12).sqrt()" in capsys.readouterr().out
+    assert ".masked_fill(edge, 0)" in capsys.readouterr().out
     assert main(["replay", "saved", "--model", "here:Rooted", "--repair"]) == 0
     assert "With a stable form of sqrt at" in capsys.readouterr().out
 

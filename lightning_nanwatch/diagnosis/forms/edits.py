@@ -1,4 +1,6 @@
-"""Each form as a person would write it. Where the form holds an edge exactly, its edit stays an eps away."""
+"""Each form as source text. An edit selects around the edge, and never clamps or adds an eps, which would change
+values that were finite.
+"""
 
 import ast
 import re
@@ -8,67 +10,93 @@ import torch
 from lightning_nanwatch.diagnosis.forms import edges
 from lightning_nanwatch.diagnosis.forms.repair import Repair
 from lightning_nanwatch.diagnosis.forms.source import Replaced, Source, Unwritable, Written
+from lightning_nanwatch.numerics.spans import HALVES
 
-_ABOVE_ZERO = {torch.float16: "6.2e-5"}
-"""The smallest normal number. Elsewhere 1e-12 leaves room for a second derivative."""
-_BELOW_ONE = {torch.float16: "1e-3", torch.bfloat16: "4e-3", torch.float32: "1e-7", torch.float64: "1e-15"}
-_EXPONENTIALS = frozenset({"exp", "expm1", "exp2", "sinh", "cosh"})
-_INSIDE = {
-    **dict.fromkeys(["log", "log2", "log10", "rsqrt", "lgamma"], ("{} > 0", "1.0")),
-    **dict.fromkeys(["div", "reciprocal"], ("{} != 0", "1")),
-    "erfinv": ("{}.abs() < 1", "0.0"),
-    "log1p": ("{} > -1", "0.0"),
-    "acosh": ("{} > 1", "2.0"),
-    "logit": ("({} - 0.5).abs() < 0.5", "0.5"),
-}
-"""For each operator, the test of its domain and a value inside it."""
+_INSIDE = {**dict.fromkeys([*edges.ARCS, "erfinv", "logit"], "0.5"), "acosh": "2"}
+"""A value inside the operator's domain, where 1 is not."""
+_SMALLEST_SQUARE = "1e-24"
+"""Below it, the second derivative of the root overflows float32."""
 _CASTS = {torch.float16: "half", torch.bfloat16: "bfloat16"}
 
 
 def root(source: Source, call: Written, seen: Replaced, repair: Repair) -> str:
-    return _then(source, call, seen, f".clamp_min{_in_place(call)}({_above_zero(seen)})")
+    operand, edge = _only_read(call, seen, 0), source.fresh_name("edge", call.node)
+    first, x = source.named(operand, "base")
+    exponent = _operand(call, seen, 1) if call.op == "pow" else ast.Constant(0.5)
+    if isinstance(exponent, ast.Constant):
+        inside = _whole(source, call, {operand: f"{first}.masked_fill({edge} := {x} <= 0, 1)"})
+        return f"{inside}.masked_fill({edge}, 0)"
+    # The exponent may be negative, or at other times whole.
+    first_power, power = source.named(exponent, "power")
+    test = f"{edge} := ({first} <= 0) & ({first_power} % 1 > 0)"
+    at_edge = _whole(source, call, {operand: f"{x}.clamp_min(0)", exponent: power})
+    inside = source.spliced(call.node, {operand: f"{x}.where(~{edge}, 1)", exponent: power})
+    return _where(source, test, f"{at_edge}.detach()", inside)
 
 
 def arc(source: Source, call: Written, seen: Replaced, repair: Repair) -> str:
-    eps = _BELOW_ONE[seen.dtype]
-    return _then(source, call, seen, f".clamp{_in_place(call)}(-1 + {eps}, 1 - {eps})")
+    operand, edge = _only_read(call, seen, 0), source.fresh_name("edge", call.node)
+    first, x = source.named(operand, "arg")
+    limit = repr(1 - torch.finfo(seen.dtype).eps / 2) if call.op == "atanh" else "1"
+    at_edge = source.spliced(call.node, {operand: f"{x}.detach().clamp(-{limit}, {limit})"})
+    inside = source.spliced(call.node, {operand: f"{x}.masked_fill({edge}, 0)"})
+    return _where(source, f"{edge} := {first}.abs() >= 1", at_edge, inside)
 
 
 def spread(source: Source, call: Written, seen: Replaced, repair: Repair) -> str:
-    x, floor = source.atom(_operand(call, seen, 0)), f".clamp_min({_above_zero(seen)}).sqrt()"
+    """The root of the square, which is smooth. Where the square is out of range, the value is the call's own."""
+    operand = _operand(call, seen, 0)
+    first, x = source.named(operand, "arg")
+    wide = f"{first}.float()" if seen.dtype in HALVES else first
     if call.op == "std":
-        return f"{x}.var({arguments(source, call)}){floor}"
-    orders = [*call.operands[1:2], *(each.value for each in call.keywords if each.arg in ("p", "ord"))]
-    if any(not isinstance(each, ast.Constant) or each.value not in (2, "fro", None) for each in orders):
-        raise Unwritable
-    rest = [*call.operands[2:], *(each for each in call.keywords if each.arg not in ("p", "ord"))]
-    return f"{x}.square().sum({', '.join(map(source.text, rest))}){floor}"
+        square = f"{wide}.var({arguments(source, call)})"
+    else:
+        square = f"{wide}.square().sum({_arguments_of_the_sum(source, call)})"
+    name, inside = source.fresh_name("square", call.node), source.fresh_name("inside", call.node)
+    test = f"{inside} := ({name} := {square}).isfinite() & ({name} > {_SMALLEST_SQUARE})"
+    narrow = f".to({x}.dtype)" if seen.dtype in HALVES else ""
+    as_written = source.spliced(call.node, {operand: f"{x}.detach()"})
+    return _where(source, test, f"{name}.where({inside}, 1).sqrt(){narrow}", as_written)
 
 
 def origin(source: Source, call: Written, seen: Replaced, repair: Repair) -> str:
-    second = _operand(call, seen, 1)
-    eps = "1e-2" if seen.dtype == torch.float16 else "1e-9"
-    return source.spliced(call.node, {second: f"{source.atom(second)} + {eps}"})
+    names = {operand: source.named(operand, "arg") for operand in (_only_read(call, seen, at) for at in (0, 1))}
+    squares = " + ".join(f"{first}.square()" for first, _ in names.values())
+    edge, tiny = source.fresh_name("edge", call.node), f"{torch.finfo(seen.dtype).tiny:.2g}"
+    at_edge = source.spliced(call.node, {operand: f"{name}.detach()" for operand, (_, name) in names.items()})
+    inside = source.spliced(call.node, {operand: f"{name}.where(~{edge}, 1)" for operand, (_, name) in names.items()})
+    return _where(source, f"{edge} := {squares} < {tiny}", at_edge, inside)
 
 
 def discarded(source: Source, call: Written, seen: Replaced, repair: Repair) -> str:
-    """With the first call's argument kept inside its domain, the later calls meet finite values only."""
-    if seen.spot != repair.spots[0] or not seen.has_failed:
+    """A non-finite result stays, and passes no gradient. A clamp or a ``min`` may yet make a finite value of it."""
+    scales_by_a_number = seen.tensors == 1 and (call.op == "mul" or call.op == "div" and _tensors(call, seen) == [0])
+    if not seen.has_failed or scales_by_a_number:
         return source.spliced(call.node, {})
-    if call.op == "sqrt" or call.op == "pow" and _is_a_fraction(call.operands[-1]):
-        return root(source, call, seen, repair)
-    if call.op in edges.ARCS:
-        return arc(source, call, seen, repair)
-    if call.op in _EXPONENTIALS:
-        most = "11" if seen.dtype == torch.float16 else "80"
-        limits = f"max={most}" if call.op.startswith("exp") else f"-{most}, {most}"
-        return _then(source, call, seen, f".clamp{_in_place(call)}({limits})")
-    divides_by_a_number = call.op == "div" and seen.tensors == 1 and not seen.is_reflected
-    if call.op not in _INSIDE or _in_place(call) or divides_by_a_number:
+    operands = [_only_read(call, seen, position) for position in _tensors(call, seen)]
+    names = {operand: source.named(operand, "arg") for operand in operands}
+    raw, inside = source.fresh_name("raw", call.node), source.fresh_name("inside", call.node)
+    as_written = _whole(source, call, {operand: first for operand, (first, _) in names.items()})
+    test, x = f"{inside} := ({raw} := {as_written}.detach()).isfinite()", names[operands[0]][1]
+    if call.op in edges.ROOTS and operands[0] is call.operands[0] and not _is_whole(call.operands[-1]):
+        test += f" & ({x} != 0)"
+    elif call.op in edges.ARCS:
+        test += f" & ({x}.abs() != 1)"
+    safe = f".where({inside}, {_INSIDE.get(call.op, 1)})"
+    harmless = source.spliced(call.node, {operand: name + safe for operand, (_, name) in names.items()})
+    return _where(source, test, harmless, raw)
+
+
+def masked_product(source: Source, call: Written, seen: Replaced, repair: Repair) -> str:
+    if call.op != "mul" or not seen.has_failed:
+        return discarded(source, call, seen, repair)
+    if len(seen.non_finite) != 1 or seen.tensors != 2:
         raise Unwritable
-    operand, (test, safe) = _operand(call, seen, int(call.op == "div")), _INSIDE[call.op]
-    first, again = _named(source, operand, "arg")
-    return source.spliced(call.node, {operand: f"{first}.where({test.format(again)}, {safe})"})
+    (position,) = seen.non_finite
+    values, mask = _only_read(call, seen, position), _only_read(call, seen, 1 - position)
+    first, again = source.named(mask, "mask")
+    in_test, in_product = (again, first) if position else (first, again)
+    return source.spliced(call.node, {values: f"{source.atom(values)}.where({in_test} != 0, 0)", mask: in_product})
 
 
 def masked_row(source: Source, call: Written, seen: Replaced, repair: Repair) -> str:
@@ -78,23 +106,26 @@ def masked_row(source: Source, call: Written, seen: Replaced, repair: Repair) ->
     dims = [*call.operands[1:2], *(each.value for each in call.keywords if each.arg in ("dim", "axis"))]
     if not dims:
         raise Unwritable
-    if call.op != "softmax":
-        return _then(source, call, seen, f".clamp_min({'-6e4' if seen.dtype == torch.float16 else '-1e30'})")
-    (first, again), empty = _named(source, scores, "logits"), source.fresh_name("empty")
+    (first, again), empty = source.named(scores, "logits"), source.fresh_name("empty", call.node)
     filled = f"{first}.masked_fill({empty} := {again}.isneginf().all({source.text(dims[0])}, keepdim=True), 0)"
-    return f"{source.spliced(call.node, {scores: filled})}.masked_fill({empty}, 0)"
+    result = source.spliced(call.node, {scores: filled})
+    if call.op == "logsumexp":
+        total = source.fresh_name("total", call.node)
+        result, empty = f"({total} := {result})", f"{empty}.view_as({total})"
+    fill = "0" if call.op == "softmax" else '-float("inf")'
+    return f"{result}.masked_fill({empty}, {fill})"
 
 
 def widen(source: Source, call: Written, seen: Replaced, repair: Repair) -> str:
     if seen.spot != repair.spots[0]:
-        return f"{_whole(source, call)}.{_CASTS[repair.narrow]}()"
+        return f"{_whole(source, call, {})}.{_CASTS[repair.narrow]}()"
     operand = _operand(call, seen, 0)
     if isinstance(call.node, ast.BinOp) and seen.tensors == 1:
-        tensors = [each for each in call.operands if not _is_a_number(each)]
+        tensors = [each for each in call.operands if not is_a_number(each)]
         if len(tensors) != 1:
             raise Unwritable
         operand = tensors[0]
-    if _in_place(call) or isinstance(call.node, ast.AugAssign):
+    if _is_in_place(call):
         raise Unwritable
     return source.spliced(call.node, {operand: f"{source.atom(operand)}.float()"})
 
@@ -121,39 +152,55 @@ def _operand(call: Written, seen: Replaced, position: int) -> ast.expr:
     return call.operands[position]
 
 
-def _then(source: Source, call: Written, seen: Replaced, method: str) -> str:
-    """The call, with its first argument put through ``method``."""
-    operand = _operand(call, seen, 0)
-    return source.spliced(call.node, {operand: source.atom(operand) + method})
+def _only_read(call: Written, seen: Replaced, position: int) -> ast.expr:
+    """An operand of a call that writes to nothing, and so can be given another tensor."""
+    if _is_in_place(call):
+        raise Unwritable
+    return _operand(call, seen, position)
 
 
-def _whole(source: Source, call: Written) -> str:
-    text = source.spliced(call.node, {})
+def _tensors(call: Written, seen: Replaced) -> list[int]:
+    """The positions, as written, of the operands that are tensors."""
+    if len(seen.operands) != seen.tensors:
+        raise Unwritable
+    return [1 - position if seen.is_reflected else position for position in seen.operands]
+
+
+def _arguments_of_the_sum(source: Source, call: Written) -> str:
+    """Those of a norm, if it is the root of a sum of squares. ``linalg.norm`` of order 2 is not, for a matrix."""
+    keywords = {keyword.arg: keyword for keyword in call.keywords}
+    orders = [*call.operands[1:2], *(keywords.pop(name).value for name in ("p", "ord") if name in keywords)]
+    if any(not isinstance(order, ast.Constant) or order.value not in (2, "fro", None) for order in orders):
+        raise Unwritable
+    dims = [*call.operands[2:3], *(keywords[name].value for name in ("dim", "axis") if name in keywords)]
+    has_one_dim = bool(dims) and re.fullmatch(r"-?\d+", ast.unparse(dims[0]))
+    may_be_spectral = isinstance(call.node, ast.Call) and "linalg.norm" in source.full_name(call.node.func)
+    if may_be_spectral and "2" in map(ast.unparse, orders) and not has_one_dim or "keepdim" in keywords and not dims:
+        raise Unwritable
+    return ", ".join(map(source.text, [*call.operands[2:], *keywords.values()]))
+
+
+def _where(source: Source, test: str, chosen: str, otherwise: str) -> str:
+    return f"{source.torch_name('torch.where')}({test}, {chosen}, {otherwise})"
+
+
+def _whole(source: Source, call: Written, instead: dict[ast.AST, str]) -> str:
+    """The call with other operands, so that a method can be called on it."""
+    text = source.spliced(call.node, instead)
     return text if isinstance(call.node, ast.Call) else f"({text})"
 
 
-def _named(source: Source, node: ast.expr, wanted: str) -> tuple[str, str]:
-    """How to write an operand for the first time and again, so that it is computed once."""
-    name = node.id if isinstance(node, ast.Name) else source.fresh_name(wanted)
-    return (name if isinstance(node, ast.Name) else f"({name} := {source.text(node)})"), name
+def _is_in_place(call: Written) -> bool:
+    if isinstance(call.node, ast.Call):
+        return ast.unparse(call.node.func).endswith("_")
+    return isinstance(call.node, ast.AugAssign)
 
 
-def _in_place(call: Written) -> str:
-    """The suffix of an in-place method, if the call is one."""
-    is_in_place = isinstance(call.node, ast.Call) and ast.unparse(call.node.func).endswith("_")
-    return "_" if is_in_place else ""
-
-
-def _is_a_number(node: ast.expr) -> bool:
+def is_a_number(node: ast.expr) -> bool:
     if isinstance(node, ast.Name | ast.Attribute):
         return bool(re.search(r"(^|[._])(eps|epsilon|tiny|smooth)($|_)", ast.unparse(node), re.IGNORECASE))
     return isinstance(node, ast.Constant)
 
 
-def _is_a_fraction(node: ast.expr) -> bool:
-    number = node.operand if isinstance(node, ast.UnaryOp) else node
-    return isinstance(number, ast.Constant) and isinstance(number.value, float) and number.value % 1 != 0
-
-
-def _above_zero(seen: Replaced) -> str:
-    return _ABOVE_ZERO.get(seen.dtype, "1e-12")
+def _is_whole(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and isinstance(node.value, int | float) and node.value % 1 == 0

@@ -7,6 +7,7 @@ import re
 import sys
 import textwrap
 import types
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -39,6 +40,10 @@ class Replaced:
     is_reflected: bool
     has_failed: bool
     """Whether its result, as it was written, is non-finite."""
+    operands: tuple[int, ...]
+    """The positions of the arguments that an edit can select from."""
+    non_finite: tuple[int, ...]
+    """Of those, the ones that hold a non-finite value."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,8 @@ class Source:
         self._edits: dict[ast.AST, Callable[[], str]] = {}
         self._imports = dict(_modules_in(package, self._tree)) | dict(_imports_in(self._tree))
         self._needs_torch = False
+        self._names: dict[tuple[str, ast.AST], str] = {}
+        self._assumptions: dict[str, None] = {}
 
     def find(self, replaced: Replaced) -> Written:
         """By its position if Python has told that, and otherwise only if the line leaves no doubt."""
@@ -82,13 +89,17 @@ class Source:
             return Written(node, _OPERATORS[type(node.op)], operands)
         if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Attribute | ast.Name):
             return None
-        root, *path = ast.unparse(node.func).split(".")
+        root = ast.unparse(node.func).partition(".")[0]
         if isinstance(node.func, ast.Attribute) and root not in self._imports or _has_a_call(node.func):
             assert isinstance(node.func, ast.Attribute)
             return Written(node, spelling(node.func.attr), (node.func.value, *node.args), tuple(node.keywords))
-        name = ".".join([self._imports.get(root, root), *path])
+        name = self.full_name(node.func)
         op = spelling(name.rpartition(".")[2]) if name.startswith("torch.") else ""
         return Written(node, op, tuple(node.args), tuple(node.keywords), is_function=True)
+
+    def full_name(self, function: ast.expr) -> str:
+        root, *path = ast.unparse(function).split(".")
+        return ".".join([self._imports.get(root, root), *path])
 
     def definition(self, node: ast.expr) -> ast.expr:
         """What a local name stands for, if one plain assignment before it says so and its inputs are unchanged."""
@@ -124,10 +135,34 @@ class Source:
         self._needs_torch |= not known
         return min((name + path.removeprefix(full) for name, full in known), key=len, default=path)
 
-    def fresh_name(self, wanted: str) -> str:
-        taken = {each.id for each in ast.walk(self._tree) if isinstance(each, ast.Name)}
-        taken |= {each.arg for each in ast.walk(self._tree) if isinstance(each, ast.arg)}
-        return next(name for count in range(len(taken) + 1) if (name := wanted + "_" * count) not in taken)
+    def fresh_name(self, wanted: str, owner: ast.AST) -> str:
+        """One that neither the file nor the edit of another node uses."""
+        if (wanted, owner) not in self._names:
+            taken = {node.id for node in ast.walk(self._tree) if isinstance(node, ast.Name)}
+            taken |= {node.arg for node in ast.walk(self._tree) if isinstance(node, ast.arg)}
+            taken |= set(self._names.values())
+            candidates = (wanted, *(f"{wanted}{count}" for count in range(2, len(taken) + 2)))
+            self._names[wanted, owner] = next(name for name in candidates if name not in taken)
+        return self._names[wanted, owner]
+
+    def named(self, node: ast.expr, wanted: str) -> tuple[str, str]:
+        """How to write an operand for the first time and again, so that it is computed once."""
+        if isinstance(node, ast.Name):
+            return node.id, node.id
+        name = self.fresh_name(wanted, node)
+        return f"({name} := {self.text(node)})", name
+
+    def named_in_place(self, node: ast.expr, wanted: str) -> str:
+        """Give an expression of an earlier line a name where it stands, and return that name."""
+        is_new, name = (wanted, node) not in self._names, self.fresh_name(wanted, node)
+        if is_new:
+            write = self._edits.get(node, lambda: self.spliced(node, {}))
+            self.edit(node, lambda: f"({name} := {write()})")
+        return name
+
+    def assume(self, condition: str) -> None:
+        """The patch says so in a comment."""
+        self._assumptions[f"# this assumes that {condition}"] = None
 
     def edit(self, node: ast.AST, write: Callable[[], str]) -> None:
         self._edits[node] = write
@@ -147,6 +182,8 @@ class Source:
 
     def patch(self, line: int | None, *, is_culprits_file: bool) -> str:
         """The edited lines. Unless they are just the culprit's ``line``, a comment says which they replace."""
+        for node in list(self._edits):
+            self.text(node)  # which may add an edit of an earlier line
         changed = [node for node in self._edits if self.text(node) != self.spliced(node, {})]
         if not changed:
             raise Unwritable
@@ -154,11 +191,15 @@ class Source:
         first, last = min(self._position(each)[0] for each in changed), max(map(_last_line, changed))
         start, end = self._offset(first, 0), self._offset(last + 1, 0)
         edited = self._between(start, end, [self._tree], {})
-        ast.parse(self._bytes[:start].decode() + edited + self._bytes[end:].decode())
+        with warnings.catch_warnings():  # only the compiler knows where ``:=`` is not allowed
+            warnings.simplefilter("ignore")
+            whole = self._bytes[:start].decode() + edited + self._bytes[end:].decode()
+            compile(whole, self._file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
         lines = f"line {first}" if first == last else f"lines {first} to {last}"
         notes = [f"# in place of {lines} of {os.path.basename(self._file)}"]
         notes = [] if is_culprits_file and first == last == line else notes
-        return "\n".join([*notes, *(["import torch"] if self._needs_torch else []), textwrap.dedent(edited).rstrip()])
+        notes += [*self._assumptions, *(["import torch"] if self._needs_torch else [])]
+        return "\n".join([*notes, textwrap.dedent(edited).rstrip()])
 
     def _has_an_unknown_receiver(self, call: Written) -> bool:
         """A name that this file never binds may be a module, and no tensor."""
@@ -227,7 +268,10 @@ def _assigned(node: ast.AST) -> Iterable[tuple[ast.expr, ast.expr]]:
 
 
 def _is_atom(text: str) -> bool:
-    return "\n" not in text and isinstance(ast.parse(f"({text})", mode="eval").body, _ATOMS)
+    if "\n" in text:
+        return False
+    node = ast.parse(f"({text})", mode="eval").body
+    return isinstance(node, _ATOMS) or isinstance(node, ast.NamedExpr) and text.startswith("(")
 
 
 def _is_call(written: Written) -> bool:

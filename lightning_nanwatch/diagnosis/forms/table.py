@@ -95,7 +95,7 @@ FORMS = {
         "select with the mask instead of multiplying by it, since 0 x inf is NaN",
         signs.masked_product,
         edges.masked_product,
-        edits.discarded,
+        edits.masked_product,
     ),
 }
 """They are tried in this order."""

@@ -34,7 +34,16 @@ class Trial:
             if not all(_agree(old[piece], new[piece], call.op, repair) for piece in pieces_of(old.shape)):
                 self.disagrees.add(repair.key)
             facts = len(call.tensors), call.tensors[0].dtype, call.is_reflected, bool(worst_of(old))
-        self.replaced.setdefault(repair.key, set()).add(Replaced(spot, call.op, _end_of_the_call(frame), *facts))
+            operands = _tensor_positions(call, old.dtype)
+            non_finite = tuple(position for position in operands if worst_of(call.args[position]))
+        replaced = Replaced(spot, call.op, _end_of_the_call(frame), *facts, operands, non_finite)
+        self.replaced.setdefault(repair.key, set()).add(replaced)
+
+
+def _tensor_positions(call: Invocation, result: torch.dtype) -> tuple[int, ...]:
+    """But for a single number of another dtype: broadcast by an edit, it would change the dtype of the result."""
+    tensors = {position: arg for position, arg in enumerate(call.args) if isinstance(arg, Tensor)}
+    return tuple(at for at, arg in tensors.items() if arg.dim() or not arg.is_floating_point() or arg.dtype == result)
 
 
 def _agree(old: Tensor, new: Tensor, op: str, repair: Repair) -> bool:

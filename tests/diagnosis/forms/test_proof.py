@@ -96,12 +96,14 @@ def test_a_run_in_which_every_step_fails_is_repaired_and_learns(name):
     [
         ("probability_from_an_earlier_line", "return -scores.log_softmax(-1)[torch.arange(6), 1].mean()"),
         ("softplus_by_hand", "return F.softplus(model.body(x) + far(y, 200)).mean()"),
-        ("magnitude_of_silence", "return power.clamp_min(1e-12).sqrt().mean() / math.sqrt(3)"),
-        ("root_in_half", "return (model.body(x) * y).abs().sum(1).clamp_min(6.2e-5).sqrt().mean()"),
+        (
+            "magnitude_of_silence",
+            "return power.masked_fill(edge := power <= 0, 1).sqrt().masked_fill(edge, 0).mean() / math.sqrt(3)",
+        ),
         ("cost_in_half", "cost = -((1 - p).float() + 1e-8).log()"),
     ],
 )
-def test_a_patch_is_in_the_users_own_terms_with_an_eps_for_its_dtype(name, patch):
+def test_a_patch_is_in_the_users_own_terms(name, patch):
     data = batches(zero_row, bad=[0], count=1)
     assert diagnose(toy(getattr(failing_formulas, name)), data, precision=FORMULAS[name][1]).patch == patch
 
@@ -220,8 +222,9 @@ def test_code_without_source_has_its_form_in_words():
 
 def test_a_module_that_came_with_a_star_is_not_taken_for_a_tensor(tmp_path):
     text = "from kit import *\ndef f(model, x, y):\n    return {}.mean()\n"
+    filled = "(base := model.body(x).abs() * y).masked_fill(edge := base <= 0, 1)"
     for name, call, patch in [
-        ("known", "torch.sqrt(model.body(x).abs() * y)", "torch.sqrt((model.body(x).abs() * y).clamp_min(1e-12))"),
+        ("known", "torch.sqrt(model.body(x).abs() * y)", f"torch.sqrt({filled}).masked_fill(edge, 0)"),
         ("unknown", "F.softmax(model.body(x).masked_fill(y == 0, -INF), 1)[:, 0]", None),
     ]:
         incident = diagnose(Toy(imported(tmp_path / f"{name}.py", text.format(call)).f), batches(zero_row))
