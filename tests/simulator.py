@@ -27,7 +27,7 @@ _TAKE_INDEX_LISTS = {"index", "index_put_", "_index_put_impl_"}
 _NEED_THE_HOST = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique2", "unique_dim"}
 _CHECK_ON_THE_DEVICE = _TAKE_INDEX_LISTS | {
     *("index_select", "index_add", "index_add_", "gather", "scatter", "scatter_", "scatter_add", "take"),
-    *("nll_loss_forward", "binary_cross_entropy", "multinomial", "_assert_async"),
+    *("nll_loss_forward", "binary_cross_entropy", "multinomial", "bernoulli_", "poisson", "_assert_async"),
 }
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ from lightning_nanwatch.base import arguments
 from lightning_nanwatch.callbacks.part import Part
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations.setup import Setup
-from lightning_nanwatch.monitors.norm_logging import NormLogging
+from lightning_nanwatch.monitors.norm_logging import LoggedSteps, NormLogging
 from lightning_nanwatch.reporting import series
 
 
@@ -59,6 +59,7 @@ class GradNormLogger(Part):
         # Only rank 0 writes, so it may be the only one with a logger. The others' gradients are needed all the same.
         logs, names = guard.loop.ranks.gather((bool(guard.reporter.sink.loggers()), names))[0]
         if logs:
-            settings = self.every_n_steps, self.norm_type, self.max_layers
+            guard.crew.add(steps := LoggedSteps(guard.reporter, self.every_n_steps))
+            settings = steps, self.norm_type, self.max_layers
             make = functools.partial(NormLogging, guard.loop, guard.survey, guard.reporter, names, *settings)
             guard.crew.add_monitor(make, guard.loop.ranks)

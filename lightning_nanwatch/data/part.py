@@ -118,16 +118,16 @@ class Part:
         if not self.deliveries or self.id_key is not None:
             ids = self.ids()
             return {} if isinstance(ids, str) else {position: ids[position] for position in positions}
-        tensors, found = rows.stacked_tensors(batch), dict[int, RecordId]()
-        for delivery in self.deliveries:
-            if len(found) == len(positions) or not (drawn := delivery.draw and delivery.draw.ids()):
-                continue
-            reference = delivery.reference()
-            for position in sorted(set(positions) - found.keys()):
-                matches = rows.matching_rows(tensors, position, reference)
-                if matches and (_has_a_flaw(tensors, position) or rows.are_alike(matches, reference)):
-                    unused = [drawn[row] for row in matches if drawn[row] not in found.values()]
-                    found[position] = drawn[position] if position in matches else (unused or [drawn[matches[0]]])[0]
+        given, found = rows.samples_in(rows.stacked_tensors(batch)), dict[int, RecordId]()
+        drawn, candidates, batches = list[RecordId](), list[rows.Sample](), list[int]()
+        for at, delivery in enumerate(self.deliveries):
+            if own := delivery.draw and delivery.draw.ids():
+                drawn, candidates, batches = drawn + own, candidates + delivery.samples(), batches + [at] * len(own)
+        for position in sorted(positions) if len(drawn) == len(candidates) else ():
+            matches = rows.matches(given[position], candidates)
+            if len({batches[row] for row in matches}) == 1:
+                unused = [row for row in matches if drawn[row] not in found.values()] or matches
+                found[position] = drawn[position if position in unused else unused[0]]
         return found
 
     def alone(self, batch: Any, position: int) -> Any:
@@ -195,9 +195,8 @@ class Part:
             draw = dataclasses.replace(draw, keys=[record.value for record in named.values()])
         else:
             draw = draw.only(list(named))
-        now, again = rows.stacked_tensors(batch), rows.stacked_tensors(draw.collate())
-        alone = [[tensor[row : row + 1] for tensor in again if tensor.dim()] for row in range(len(named))]
-        return [position for position, own in zip(named, alone, strict=True) if _is_again(now, position, own)]
+        now, again = (rows.samples_in(rows.stacked_tensors(made)) for made in (batch, draw.collate()))
+        return [position for position, sample in zip(named, again, strict=True) if _is_again(now[position], sample)]
 
     def _axis(self, batch: Any, tensor: Tensor) -> int | None:
         """The one that runs over the records, if that is beyond doubt."""
@@ -232,15 +231,9 @@ def _stacks(loader: object) -> bool:
     return isinstance(loader, DataLoader) and loader.batch_sampler is not None and loader.collate_fn is default_collate
 
 
-def _has_a_flaw(tensors: Sequence[Tensor], row: int) -> bool:
-    return any(_is_spoiled(tensor[row]) for tensor in tensors if tensor.dim() and row < len(tensor))
-
-
-def _is_again(tensors: Sequence[Tensor], row: int, again: Sequence[Tensor]) -> bool:
+def _is_again(sample: rows.Sample, again: rows.Sample) -> bool:
     """An augmentation may move a NaN about, but a finite record has to be the very same."""
-    if _has_a_flaw(tensors, row):
-        return any(map(_is_spoiled, again))
-    return bool(rows.matching_rows(tensors, row, again))
+    return rows.has_a_flaw(again) if rows.has_a_flaw(sample) else bool(rows.matches(sample, [again]))
 
 
 def _each_alone(draw: Draw) -> list[Any]:

@@ -17,6 +17,9 @@ from lightning_nanwatch.numerics.spans import worst_of
 EXTREME = 1000
 """A sample's own values are at fault if they are this many times larger than the other samples'."""
 
+Sample = list[Tensor]
+"""One row of each tensor of a batch."""
+
 
 @dataclass(frozen=True)
 class Delivery:
@@ -28,42 +31,47 @@ class Delivery:
     """If ``default_collate`` has made it, so that their rows are the samples."""
     versions: Sequence[int] = ()
 
-    def reference(self) -> list[Tensor]:
-        """Its tensors. If something has written to them since, its samples are fetched again."""
-        if torch_internals.versions(self.tensors) == self.versions or self.draw is None:
-            return list(self.tensors)
-        return stacked_tensors(self.draw.collate())
+    def samples(self) -> list[Sample]:
+        """If something has written to its tensors since, they are fetched again."""
+        if self.draw is None or torch_internals.versions(self.tensors) == self.versions:
+            return samples_in(self.tensors)
+        return samples_in(stacked_tensors(self.draw.collate()))
 
 
 def stacked_tensors(batch: Any) -> list[Tensor]:
     return list(filter(torch.is_tensor, torch_internals.leaves(batch)))
 
 
-def matching_rows(tensors: Sequence[Tensor], row: int, reference: Sequence[Tensor]) -> list[int]:
-    """The rows of ``reference`` that are this row of ``tensors``, after a move, a cast or a reshape.
+def samples_in(tensors: Sequence[Tensor]) -> list[Sample]:
+    with_rows = [tensor.detach() for tensor in tensors if _has_rows(tensor)]
+    count = len(with_rows[0]) if with_rows else 0
+    return [[tensor[row] for tensor in with_rows if len(tensor) == count] for row in range(count)]
 
-    The tensor that decides is the one in which the row is not finite, or else the largest. A row that has been scaled
-    is still known by where it is not finite.
+
+def has_a_flaw(sample: Sample) -> bool:
+    return any(map(worst_of, sample))
+
+
+def matches(sample: Sample, candidates: Sequence[Sample]) -> list[int]:
+    """The candidates that are this sample, after a move, a cast or a reshape. None, if it could be a different one.
+
+    The tensor that decides is one that is not finite, or else the largest. A sample that has been scaled is still known
+    by where it is not finite.
 
     >>> x, y = torch.tensor([[1.0, 2.0], [3.0, torch.nan], [1.0, 2.0]]), torch.tensor([7, 8, 9])
-    >>> matching_rows([x.flip(0), y.flip(0)], 0, [x, y]), [matching_rows([x * 2, y], row, [x, y]) for row in (0, 1)]
-    ([2], [[], [1]])
+    >>> [matches(sample, samples_in([x, y])) for sample in samples_in([x.flip(0), y.flip(0)])]
+    [[2], [1], [0]]
+    >>> [matches(sample, samples_in([x, y])) for sample in samples_in([x * 2, y])]
+    [[], [1], []]
     """
-    rows = [tensor[row].detach().cpu().flatten() for tensor in tensors if _has_rows(tensor) and row < len(tensor)]
-    if not rows:
-        return []
-    decisive, *others = sorted(rows, key=lambda values: (not worst_of(values), -len(values)))
-    found = _equal_rows(decisive, reference)
+    decisive, *others = sorted((values.cpu() for values in sample), key=lambda it: (not worst_of(it), -it.numel()))
+    found = _holding(decisive, candidates)
     if not found and worst_of(decisive):
-        found = _equal_rows(~decisive.isfinite(), [~tensor.isfinite() for tensor in reference if _has_rows(tensor)])
+        found = _holding(~decisive.isfinite(), [[~values.isfinite() for values in other] for other in candidates])
     for values in others if len(found) > 1 else ():
-        found = found & _equal_rows(values, reference) or found
-    return sorted(found)
-
-
-def are_alike(rows: Sequence[int], reference: Sequence[Tensor]) -> bool:
-    """Whether these rows hold the same in every tensor, so that what is true of one is true of all."""
-    return len({fingerprint([tensor[row] for tensor in reference if _has_rows(tensor)]) for row in rows}) == 1
+        found = found & _holding(values, candidates) or found
+    are_alike = len(found) < 2 or worst_of(decisive) or len({fingerprint(candidates[at]) for at in found}) == 1
+    return sorted(found) if are_alike else []
 
 
 def fingerprint(sample: Any) -> int:
@@ -112,11 +120,9 @@ def _has_rows(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested and tensor.dim() > 0 and tensor.numel() > 0
 
 
-def _equal_rows(values: Tensor, reference: Sequence[Tensor]) -> set[int]:
-    found: set[int] = set()
-    for tensor in reference:
-        if _has_rows(tensor) and tensor[0].numel() == len(values):
-            for at, row in enumerate(tensor.detach()):
-                if torch.allclose(row.flatten().to(values), values, 0, 0, equal_nan=True):
-                    found.add(at)
-    return found
+def _holding(values: Tensor, candidates: Sequence[Sample]) -> set[int]:
+    def is_equal(other: Tensor) -> bool:
+        same_size = other.numel() == values.numel()
+        return same_size and torch.allclose(other.to(values).flatten(), values.flatten(), 0, 0, equal_nan=True)
+
+    return {at for at, candidate in enumerate(candidates) if any(map(is_equal, candidate))}

@@ -1,26 +1,20 @@
 """Whether a failing value is the batch's own, or is computed from the weights. Masks and indices are followed too."""
 
+import itertools
 import weakref
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.diagnosis.call import Call
-from lightning_nanwatch.diagnosis.graph import Origin, Value
+from lightning_nanwatch.diagnosis.graph import Dependence, Origin, Value
 
 _OF_A_SELECTION = ("empty_reduction", "ctc_lengths", "masked_softmax")
 """In these it is a mask, a label or a length that fails, whatever the numbers beside it."""
-
-
-class Dependence(NamedTuple):
-    """Of one operator's results."""
-
-    from_weights: bool
-    selected_by_weights: bool
-    """Whether a mask or an index that it reads is from the weights, or an input that such a one has left empty."""
+AT_A_ZERO = ("division_by_zero", "singular_derivative", "discarded_branch")
+"""A zero may pass through any weights, as a blank input or a mask's does. Of these, the trace alone cannot tell."""
 
 
 class WeightFlow:
@@ -37,7 +31,8 @@ class WeightFlow:
         return isinstance(tensor, nn.Parameter) or any(storage in self._derived for storage in _storages(tensor))
 
     def follow(self, call: Call, results: list[Tensor]) -> Dependence:
-        derived = [tensor for tensor in call.read if self.is_derived(tensor)]
+        flags = tuple(map(self.is_derived, call.read))
+        derived = list(itertools.compress(call.read, flags))
         selected = any(
             not (tensor.is_floating_point() or tensor.is_complex())
             or any(storage in self._emptied for storage in _storages(tensor))
@@ -47,7 +42,7 @@ class WeightFlow:
             self.add(results)
         if selected:
             self._emptied.update(storage for result in results if not result.numel() for storage in _storages(result))
-        return Dependence(bool(derived), selected)
+        return Dependence(flags, selected)
 
 
 def is_of_the_batch(origin: Origin, forward: Value, kind: str) -> bool:
@@ -56,9 +51,9 @@ def is_of_the_batch(origin: Origin, forward: Value, kind: str) -> bool:
         return origin.value.phase == "input"
     if kind in _OF_A_SELECTION:
         mask = origin.fed_by.value if origin.fed_by else forward
-        return not (forward.selected_by_weights or mask.selected_by_weights)
-    if forward.kernel == "div" and kind != "overflow" and len(forward.operands) == 2:
-        return not forward.operands[1].maker.from_weights
+        return not (forward.dependence.selects or mask.dependence.selects)
+    if forward.kernel == "div" and kind != "overflow" and len(forward.dependence.arguments) == 2:
+        return not forward.dependence.arguments[1]
     return not forward.from_weights
 
 

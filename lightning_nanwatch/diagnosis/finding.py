@@ -79,7 +79,7 @@ class Finding:
 
     def fields(self) -> list[str] | None:
         """The tensors of the batch that the failing value descends from, nearest first, unless it is the model's."""
-        if not self.is_of_the_batch():
+        if not self.is_of_the_batch() and self._read(())[1].kind not in dependence.AT_A_ZERO:
             return None
         return story.fields(self._tracer.forward_value(self.origin.value))
 

@@ -22,6 +22,16 @@ class Operand:
         return f"{dtype_name(self.dtype)}{list(self.shape)} {self.span}"
 
 
+@dataclass(frozen=True, slots=True)
+class Dependence:
+    """What an operator's results owe to the weights."""
+
+    arguments: tuple[bool, ...] = ()
+    """For each tensor that it reads, of any dtype, whether that descends from a parameter."""
+    selects: bool = False
+    """Whether such a tensor is a mask or an index, or has been left empty by one."""
+
+
 @dataclass(eq=False, slots=True)
 class Value:
     """One result of one operator, or a tensor that the step did not make."""
@@ -43,9 +53,11 @@ class Value:
     """Where its non-finite elements were born."""
     number: int = 0
     """That of the operator that made or first read it, counted from the start of the replay."""
-    from_weights: bool = False
-    selected_by_weights: bool = False
-    """As ``dependence.Dependence`` has them."""
+    dependence: Dependence = Dependence()
+
+    @property
+    def from_weights(self) -> bool:
+        return any(self.dependence.arguments)
 
     def ancestors(self, through: frozenset[str], depth: int = 8) -> Iterator["Value"]:
         """The makers of its operands, nearest first, and theirs as long as the kernel is one of ``through``."""

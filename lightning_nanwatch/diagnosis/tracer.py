@@ -16,7 +16,7 @@ from lightning_nanwatch.diagnosis.blame import Labels, Taint
 from lightning_nanwatch.diagnosis.call import Call
 from lightning_nanwatch.diagnosis.dependence import WeightFlow
 from lightning_nanwatch.diagnosis.exchange import Parcel, received_labels
-from lightning_nanwatch.diagnosis.graph import Operand, Origin, Value
+from lightning_nanwatch.diagnosis.graph import Dependence, Operand, Origin, Value
 from lightning_nanwatch.diagnosis.origins import Origins
 from lightning_nanwatch.diagnosis.outside import Outside, batch_size_of, named_tensors
 from lightning_nanwatch.diagnosis.provenance import Provenance
@@ -132,7 +132,7 @@ class Tracer(torch_internals.DispatchMode):
                     self._phase, self._batch, floats[0].dtype, Span(), kernel, self._locator.here(None, kernel)
                 )
                 self._received.add(value)
-                value.from_weights = True  # whatever the other ranks have sent, it is not this batch's own
+                value.dependence = Dependence((True,))  # whatever the other ranks have sent, it is not this batch's own
                 self._weights.add(floats)
                 labels = received_labels(floats, parcels, self.origins, value, kernel)
                 for values, own in zip(floats, labels, strict=True):
@@ -206,7 +206,7 @@ class Tracer(torch_internals.DispatchMode):
         for (index, values), span in zip(floats, spans, strict=True):
             value = Value(phase, self._batch, values.dtype, span, call.kernel, site, None, operands, call.scalars)
             value.derivative_of, value.number = derivative_of, self._calls
-            value.from_weights, value.selected_by_weights = dependence
+            value.dependence = dependence
             self._forward.setdefault(torch_internals.newest_node_number(), value)
             labels = None
             if span.worst:
@@ -309,7 +309,7 @@ class Tracer(torch_internals.DispatchMode):
             named = self._outside.find(live)
             maker = Value(named.phase if named else "forward", self._batch, values.dtype, span, number=self._calls)
             maker.name, maker.site = (named.name, None) if named else (None, reader)
-            maker.from_weights = self._weights.is_derived(live)
+            maker.dependence = Dependence((self._weights.is_derived(live),))
             maker.kernel = "lift_fresh" if fresh and not named else ""
             if span.worst and not named and fresh and values.numel() == 1 and self._number_read is not None:
                 labels = self._number_read.labels if span.worst == "nan" else None

@@ -13,16 +13,15 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_nanwatch.base.nesting import copy_nested
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.data import rows
-from lightning_nanwatch.diagnosis.protocols import Symptom
-from lightning_nanwatch.guard import dead_device, undo
+from lightning_nanwatch.guard import undo
 from lightning_nanwatch.guard.account import Account
 from lightning_nanwatch.guard.announce import Announcer
 from lightning_nanwatch.guard.assemble_failure import Examiner
 from lightning_nanwatch.guard.check import Check, Reading
 from lightning_nanwatch.guard.crew import Crew
 from lightning_nanwatch.guard.decide import Decider
-from lightning_nanwatch.guard.evaluation_check import BirthOf, EvaluationCheck, Values
+from lightning_nanwatch.guard.evaluation_guard import EvaluationGuard
+from lightning_nanwatch.guard.exceptions import Exceptions
 from lightning_nanwatch.guard.flight import FlightRecorder
 from lightning_nanwatch.guard.investigate import Investigator
 from lightning_nanwatch.guard.listener import Update
@@ -40,7 +39,6 @@ from lightning_nanwatch.guard.verdicts import (
     Failure,
     Fault,
     GoOn,
-    Leeway,
     Retry,
     Stop,
     Undone,
@@ -94,12 +92,14 @@ class Guard:
         self.account = Account(self.flight)
         self._decider = Decider(self.crew.remedies, loop.precision, reporter)
         self.announcer = Announcer(loop, reporter, ledger, self.policy, folder, self.soundness)
-        self._evaluation = EvaluationCheck(self.alone.ranks)
+        deciding = self.alone, self._examiner, self._decider
+        self._exceptions = Exceptions(loop, self.crew, *deciding, self.flight, self.announcer, reporter)
+        self.evaluation = EvaluationGuard(
+            self.crew, self._recorder, *deciding, self._exceptions, self.announcer, reporter
+        )
         self._step: OpenStep | None = None
         self._update: Update | None = None
         self._follows_a_drop = False
-        self._evaluation_asserts = AssertFlags([], training=False)
-        self._has_asserts = False
         if self.policy.save != "none":
             reporter.files = IncidentFiles(folder, loop.ranks.rank)
 
@@ -109,8 +109,7 @@ class Guard:
         if self.crew.detects and (devices := self._recorder.devices):
             patches.enter_context(asserting_ops.intercepted())
             self._check.asserts = AssertFlags(devices, training=True)
-            self._evaluation_asserts = AssertFlags(devices, training=False)
-            self._has_asserts = True
+            self.evaluation.asserts = AssertFlags(devices, training=False)
 
     def writes_early(self) -> bool:
         """Whether a step moves trainable weights before its update."""
@@ -147,7 +146,7 @@ class Guard:
                 record = self._recorder.add(step, place, portion, rest)
         if crew.hearers["before_batch"]:
             crew.tell("before_batch", record, patches)
-        if self._has_asserts:
+        if self._check.asserts.has_devices:
             patches.callback(self._check.asserts.watch())
         return portion
 
@@ -251,7 +250,7 @@ class Guard:
         try:
             return self._end_batch(step, more_follow, loss)
         except Exception as error:
-            self._is_fatal(error, step.records)
+            self._exceptions.is_fatal(error, step.records)
             raise
 
     def _end_batch(self, step: OpenStep, more_follow: bool, loss: Tensor | None) -> GoOn | Retry | Stop:
@@ -411,29 +410,20 @@ class Guard:
     def raised(self, error: Exception, *, can_go_on: bool, can_restart: bool) -> GoOn | Retry | None:
         """``None``: let the exception go on. ``Retry``: start the batch again. ``GoOn``: as if its loss were NaN."""
         step = self._step
-        if step is None or not step.records or self._is_fatal(error, step.records):
+        if step is None or not step.records or self._exceptions.is_fatal(error, step.records):
             return None
         if not self.crew.detects or error is step.let_go:
             return None
-        if can_restart and not self.loop.traits.is_manual and (retry := self._mend(step.records[-1], error)):
+        if can_restart and not self.loop.traits.is_manual and (retry := self._exceptions.mend(step.records[-1], error)):
             return retry
-        incident, is_sure = self._explain(step.records, error)
+        incident, is_sure = self._exceptions.explain(step.records, error)
         if incident is not None and is_sure and can_go_on and self.crew.rescues:
             step.raised = step.raised or incident
             self.saw_loss(torch.full((), math.nan, device=self.loop.ranks.device))
             return _GO_ON
         step.let_go = error
-        self._let_go(incident, step.records, error)
+        self._exceptions.let_go(incident, step.records, error)
         return None
-
-    def _is_fatal(self, error: Exception, records: Sequence[Record]) -> bool:
-        """Whether the device is lost. The exception then gets a note of what the host knows."""
-        if not dead_device.is_assert(error):
-            return False
-        note = self._attempt("explaining an exception", dead_device.add_note, error, records, self.flight.points)
-        if note:  # Lightning's teardown raises the same error again, which buries this one
-            self.reporter.say(note)
-        return True
 
     def abandon(self) -> None:
         """The step will not be finished."""
@@ -441,117 +431,12 @@ class Guard:
         with contextlib.suppress(RuntimeError):  # the device may be lost
             self._check.asserts.take()
 
-    def _mend(self, record: Record, error: Exception) -> Retry | None:
-        may_run_again = not self.loop.ranks.has_peers and not self.alone.replayer.obstacle_here([record])
-        plan = self.crew.mend(record, error) if may_run_again else None
-        if plan is None:
-            return None
-        self.reporter.action(self._decider.apply(plan, to_evaluation=record.place.stage != "train").action)
-        record.rewind()
-        return Retry([(record, Portion(record.copy.fresh(), record.contents))])
-
-    def _explain(self, records: Sequence[Record], error: Exception) -> tuple[Incident | None, bool]:
-        return self._attempt("explaining an exception", self.alone.explain, records, error) or (None, False)
-
-    def _let_go(self, incident: Incident | None, records: Sequence[Record], error: Exception) -> None:
-        if incident is None:
-            return
-        fault = Fault(Symptom("exception", type(error).__name__), incident.step)
-        replay = self.alone.replayer.of(records)
-        may_replay = not self.alone.replayer.obstacle(records) and not self.loop.traits.shards_the_model
-        failure = Failure(incident, fault=fault, records=records, replay=replay if may_replay else None)
-        failure = self._examiner.with_records(self.alone, failure)
-        self._attempt("saving an incident", self.announcer.keep_for_replay, incident, replay)
-        self._attempt("explaining an exception", self.announcer.exception, failure, error)
-
-    # Evaluation
-
     def begin_evaluation(self, place: Place, portion: Portion, rest: tuple[Any, ...], patches: Patches) -> Record:
-        if self._evaluation.last is None:
-            self._recorder.survey()
+        """``evaluation`` has the rest of its way."""
         if self._step is not None:
             self._step.restart = None
-        self.alone.clock += 1
-        record = self._recorder.take(place, portion, rest)
-        self.crew.wake()
-        self.crew.tell("before_batch", record, patches)
-        if self._has_asserts:
-            patches.callback(self._evaluation_asserts.watch())
-        return record
-
-    def evaluated(self, record: Record, values: Values, leeway: Leeway) -> GoOn | Retry:
-        """It is reported on, and stopped only where it would have raised."""
-        is_first = self._evaluation.last is None
-        self._recorder.learn_state(record, by_content=is_first)
-        asserted = self._evaluation_asserts.take()
-        values = values if self.crew.detects else Values(values.kind, ())
-        fault, peaks = self._attempt("checking a step", self._check_evaluation, record, values, asserted) or (None, {})
-        if fault is not None:
-            failure = self._examiner.examine_evaluation(self.alone, record, fault, leeway)
-        else:
-            if is_first:
-                self._attempt("checking a step", self.alone.learn_harmless, record)
-            failure = self._attempt(
-                "checking a step", self._examiner.of_extreme_inputs, self.alone, record, peaks, leeway
-            )
-        if failure is None:
-            return _GO_ON
-        plan = self._decide_alone(failure)
-        if fault is not None and fault.symptom.kind == "argument" and not (plan is not None and plan.retries):
-            # The step's results come from numbers of ours. On a CPU the operator would have raised.
-            error = RuntimeError(f"{fault.symptom}, which would have been a failed assertion on the device")
-            self._attempt("explaining an exception", self.announcer.exception, failure, error)
-            raise error
-        self.announcer.evaluation(failure, plan)
-        if plan is not None and plan.retries:
-            return self._examiner.retry(failure, plan.change)
-        self._evaluation.left_as_it_was(values)
-        return _GO_ON
-
-    def _check_evaluation(
-        self, record: Record, values: Values, asserted: Sequence[tuple[str, Tensor]]
-    ) -> tuple[Fault | None, dict[str, Tensor]]:
-        may_filter = bool(values.tensors) and self.crew.filters_validation and record.contents is not None
-        return self._evaluation(record.place, values, asserted, rows.row_peaks(record.copy.batch) if may_filter else {})
-
-    def evaluation_raised(self, record: Record, error: Exception, leeway: Leeway) -> Retry | None:
-        """``None``: let the exception go on."""
-        if self._is_fatal(error, [record]) or not self.crew.detects:
-            return None
-        self._evaluation_asserts.take()
-        if leeway.retries < MOST_RETRIES and (retry := self._mend(record, error)):
-            return retry
-        incident, is_sure = self._explain([record], error)
-        if incident is not None and is_sure:
-            fault = Fault(Symptom("exception", type(error).__name__), record.place.step, incident=incident)
-            failure = self._examiner.examine_evaluation(self.alone, record, fault, leeway)
-            plan = self._decide_alone(failure)
-            if plan is not None and plan.retries:
-                self.announcer.evaluation(failure, plan)
-                return self._examiner.retry(failure, plan.change)
-        self._let_go(incident, [record], error)
-        return None
-
-    def _decide_alone(self, failure: Failure) -> Plan | None:
-        replay = self.alone.replayer.of(failure.records)
-        self._attempt("saving an incident", self.announcer.keep_for_replay, failure.incident, replay)
-        return self._decider.decide(failure, self.alone.ranks)
+        return self.evaluation.begin(place, portion, rest, patches)
 
     def leave_out(self) -> Callable[[], None] | None:
         """For a batch of which nothing is left. Returns what is to be called after its hooks."""
         return self._attempt("undoing a step", undo.undo_of_hooks, self.loop, self.survey)
-
-    def evaluation_ended(
-        self, stage: str, values: Callable[[], Sequence[tuple[str, Tensor]]], birth_of: BirthOf | None = None
-    ) -> None:
-        """On all ranks. ``values`` gives the epoch's."""
-        check, self._evaluation = self._evaluation, EvaluationCheck(self.alone.ranks)
-        found = (
-            self._attempt("checking an epoch's values", lambda: check.of_the_epoch(values(), birth_of))
-            if self.crew.detects
-            else []
-        )
-        for incident in found or ():
-            self.announcer.evaluation(Failure(incident), None)
-        self.announcer.evaluation_ended()
-        self.crew.tell("evaluation_ended", stage)

@@ -1,20 +1,30 @@
 """Diagnose: which of the dataset's records a failed step is owed to, and the step without them."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
+from torch import Tensor
+
 from lightning_nanwatch.data.guilty import Guilty
+from lightning_nanwatch.diagnosis.dependence import AT_A_ZERO
 from lightning_nanwatch.guard.hints import Hints
 from lightning_nanwatch.guard.roster import Roster, described, stage_of
 from lightning_nanwatch.guard.sifting import Trials, in_place_of_one, sift
 from lightning_nanwatch.guard.verdicts import Failure, Guilt
 from lightning_nanwatch.incident import Incident
+from lightning_nanwatch.numerics.norms import sum_of_squares
+from lightning_nanwatch.numerics.packing import is_plain
+from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.replay.subsets import Spot, Subsets
 from lightning_nanwatch.reporting.ledger import CAPACITY
 
+DRAWS = 6
+"""A zero is a sample's own if the sample fails, and the others do not, with so many sets of random weights."""
 LONGEST_PAUSE = 64
 """Each search that finds nothing doubles the number of strikes that go unsearched, up to this."""
 
@@ -24,6 +34,8 @@ class _Culprit:
     """What earlier searches have shown."""
 
     hints: Hints = field(default_factory=Hints)
+    fails_with_any_weights: bool | None = None
+    """For a zero that has passed through the weights. ``None`` until that has been tried."""
     fruitless: int = 0
     pause: int = 0
 
@@ -44,14 +56,17 @@ class RecordSearch:
             return failure
         subsets, guilty = Subsets(replay), self.guilty[stage_of(incident)]
         roster = Roster.gathered(replay, incident, subsets.spots, guilty)
-        # A value that is computed from the weights is a sample's own only if that sample is far larger than the others.
-        may_be_bad = roster.spots if failure.is_of_the_batch else roster.extreme(usual)
-        search = _Search(roster, guilty, frozenset(may_be_bad))
+        culprit = self._culprit(incident)
+        is_of_the_batch = failure.is_of_the_batch or bool(culprit.fails_with_any_weights)
+        is_untried = not is_of_the_batch and incident.kind in AT_A_ZERO and culprit.fails_with_any_weights is None
+        # Any other value that is computed from the weights is a sample's own only if that is far larger than the rest.
+        may_be_bad = roster.spots if is_of_the_batch else roster.extreme(usual)
+        search = _Search(roster, guilty, set(may_be_bad), is_untried)
         if roster.spots and failure.replay is None:
             guilt = search.by_inspection()
-        elif may_be_bad or roster.spots and not failure.is_evaluation:
+        elif may_be_bad or roster.spots and (is_untried or not failure.is_evaluation):
             trials = Trials(replay, subsets, failure.fault.symptom, guilty)
-            guilt = search.of_the_known(trials) or search.by_trials(trials, self._culprit(incident), failure)
+            guilt = search.of_the_known(trials) or search.by_trials(trials, culprit, failure)
         entries = guilt.entries if guilt else ()
         note = described(entries[0]) if entries else None
         if guilt is not None and not guilt.is_own and not failure.is_of_the_batch:
@@ -76,8 +91,9 @@ class _Search:
 
     roster: Roster
     guilty: Guilty
-    may_be_bad: frozenset[Spot]
+    may_be_bad: set[Spot]
     """Any others that fail are good samples, on which the model does."""
+    tries_other_weights: bool
 
     def of_the_known(self, trials: Trials) -> Guilt | None:
         """If they account for it."""
@@ -111,6 +127,9 @@ class _Search:
         if sifted.guilty:
             # One may have failed at another line. It is named when it strikes by itself.
             suspects = roster.fitting([spot for spot in sifted.guilty if spot in hinted] or sifted.guilty)
+            if self.tries_other_weights:
+                culprit.fails_with_any_weights = _fails_with_any_weights(roster, trials, suspects[0], sifted.company)
+                self.may_be_bad.update(suspects if culprit.fails_with_any_weights else ())
             if incident.phase != "input" and len(suspects) > 1:
                 suspects = [
                     spot
@@ -119,11 +138,13 @@ class _Search:
                 ]
             culprit.fruitless = 0
             return self._of_the_failing(suspects, trials, sifted.innocent if trials.is_finite(sifted.innocent) else [])
+        if failure.is_evaluation and not sifted.innocent and hinted and others:  # the model may fail on all the others
+            is_rid_of_it = incident.phase == "input" or not trials.fails_as(incident, others)
+            if is_rid_of_it and (failing := roster.fitting(hinted)):
+                return self._of_the_failing(failing, trials, [])
         guilt = None if sifted.innocent else self.by_inspection()
         if guilt is None and not failure.is_evaluation:
             culprit.pause, culprit.fruitless = min(2**culprit.fruitless - 1, LONGEST_PAUSE), culprit.fruitless + 1
-        if guilt is not None and failure.is_evaluation:  # the others may fail for the model's sake
-            return self._of_the_failing(self._flawed() or self.roster.spots, trials, [])
         return guilt
 
     def by_inspection(self) -> Guilt | None:
@@ -157,3 +178,26 @@ class _Search:
         change, count = trials.change(kept) if trials and kept else (None, size - len(failing))
         entries = self.roster.accuse(failing, self.guilty) if is_own else {}
         return Guilt(tuple(entries.values()), size - count, size, is_own, change)
+
+
+def _fails_with_any_weights(roster: Roster, trials: Trials, suspect: Spot, company: Sequence[Spot]) -> bool:
+    """New weights, since smaller ones would keep their signs, and with those the zeros that a ReLU makes."""
+    loop, generator = roster.replay.loop, torch.Generator().manual_seed(0)
+    if loop.traits.shards_the_model or loop.traits.keeps_weights:
+        return False
+    for _ in range(DRAWS):
+        other = trials.with_weights(_random_weights(loop, generator))
+        if not other.is_finite(company) or not other.verdict(in_place_of_one(suspect, company)):
+            return False
+    return True
+
+
+def _random_weights(loop: Loop, generator: torch.Generator) -> dict[Tensor, Tensor]:
+    """On the host, and of the size that the trainable weights have."""
+    weights: dict[Tensor, Tensor] = {}
+    for param in loop.module.parameters():
+        if param.requires_grad and is_plain(param) and param.numel():
+            size = math.sqrt(sum_of_squares([param], param.device).item() / param.numel())
+            values = torch.randn(param.shape, generator=generator, device="cpu") * (size or 0.01)
+            weights[param] = values.to(param.dtype)
+    return weights

@@ -57,8 +57,11 @@ class Trials:
     def is_finite(self, spots: Sequence[Spot]) -> bool:
         return self.verdict(spots) is False
 
+    def with_weights(self, weights: Mapping[Tensor, Tensor]) -> "Trials":
+        return Trials(self._replay, self._subsets, self._symptom, self._guilty, weights)
+
     def fails_as(self, culprit: Incident, spots: Sequence[Spot]) -> bool:
-        """For records that are known to fail: whether they do so at this culprit's line."""
+        """Whether they fail at this culprit's line. Where that cannot be told, they are taken to."""
         change = self.change(spots)[0] if culprit.file else None
         return change is None or spotter.fails_at_the_line(self._replay, culprit, change)
 

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.listener import Listener, Update
 from lightning_nanwatch.monitors.gradient_norms import GradientNorms, Norms
 from lightning_nanwatch.replay.loop import Loop
@@ -16,6 +17,21 @@ from lightning_nanwatch.state.record import Record
 _WORK = "logging gradient norms"
 
 
+class LoggedSteps(Listener):
+    """Tells whether the running training batch is logged, without asking the loop on the batches between."""
+
+    def __init__(self, reporter: Reporter, every_n_steps: int | None) -> None:
+        self.is_logged = False
+        self._reporter, self._every_n_steps = reporter, every_n_steps
+
+    def idle_for(self, number: int) -> float:
+        return 0 if self.is_logged else self._reporter.until_logged(self._every_n_steps)
+
+    def before_batch(self, record: Record, patches: Patches) -> None:
+        if record.place.stage == "train":
+            self.is_logged = self._reporter.is_logged(self._every_n_steps)
+
+
 class NormLogging(Listener):
     def __init__(
         self,
@@ -23,18 +39,17 @@ class NormLogging(Listener):
         survey: Survey,
         reporter: Reporter,
         names: Sequence[str],
-        every_n_steps: int | None,
+        steps: LoggedSteps,
         norm_type: float,
         max_layers: int | None,
     ) -> None:
-        self._reporter, self._every_n_steps, self._names = reporter, every_n_steps, names
+        self._reporter, self._names = reporter, names
         self._attempt = functools.partial(reporter.attempt, _WORK)
         self._norms = GradientNorms(loop, survey, norm_type, names, self._attempt)
         self._shortlist = series.Shortlist(max_layers)
         self._heat = HeatMap(names, worst_is_high=True)
         self._loss_scale: float | None = None
-        self._is_logged: bool | None = None
-        """Of the running step, once it has come to an update."""
+        self._steps = steps
         needed = {"after_backward": self._norms.measures_early, "after_update": self._norms.measures_after}
         self.ignores = [event for event, is_needed in needed.items() if not is_needed]
         self._reporter.dashboard()
@@ -43,13 +58,12 @@ class NormLogging(Listener):
         self._attempt(self._norms.after_backward)
 
     def wants_norms(self) -> bool:
-        return self._reporter.is_logged(self._every_n_steps)
+        return self._steps.is_logged
 
     def before_update(self, update: Update) -> None:
         self._loss_scale = update.loss_scale
-        self._is_logged = self._reporter.is_logged(self._every_n_steps)
         try:
-            self._norms.before_update(update, self._is_logged)
+            self._norms.before_update(update, self._steps.is_logged)
         except Exception as error:
             self._reporter.failed(_WORK, error)
 
@@ -58,8 +72,7 @@ class NormLogging(Listener):
 
     def after_step(self, record: Record, *, passed: bool) -> None:
         self._norms.end_step()
-        is_logged, self._is_logged = self._is_logged, None
-        if self._reporter.is_logged(self._every_n_steps) if is_logged is None else is_logged:
+        if self._steps.is_logged:
             self._attempt(self._log, self._norms.take())
 
     def training_ended(self) -> None:

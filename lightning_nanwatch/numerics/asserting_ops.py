@@ -57,6 +57,7 @@ class AssertFlags:
     """Notes on the device, without a wait, whether one of these operators was given a non-finite value."""
 
     def __init__(self, devices: list[torch.device], *, training: bool) -> None:
+        self.has_devices = bool(devices)
         self.used: dict[tuple[str, torch.device], Tensor] = {}
         """The flags of the operators that have been called. A flag is 0, or the value that was kept from the kernel."""
         self._flags: dict[tuple[str, torch.device], Tensor] = {}

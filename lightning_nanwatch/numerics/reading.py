@@ -58,7 +58,6 @@ class Reading(NamedTuple):
 
 def take_reading(values: Tensor, *, thorough: bool = False, is_signed: bool = True) -> Reading:
     """``values`` are detached, real and dense. Looking past masks and NaN costs an accelerator a ``thorough`` one."""
-    values = unexpanded(values)
     size = values.numel()
     if values.is_cpu:
         values = values if is_signed else values.clamp_min(0)
@@ -109,6 +108,9 @@ def _is_ordinary(low: float, high: float, dtype: torch.dtype) -> bool:
 
 def _on_the_host(values: Tensor) -> Summary:
     """Where looking at a result is free, the usual case takes two passes."""
+    if (stored := unexpanded(values)).numel() < values.numel():
+        found, repeats = _on_the_host(stored), values.numel() // stored.numel()
+        return found._replace(usable=found.usable * repeats, non_finite=found.non_finite * repeats)
     low, high = (each.item() for each in values.aminmax())
     if _is_ordinary(low, high, values.dtype) and not 0 < max(-low, high) < _SMALLEST:
         flat = as_vector(values)

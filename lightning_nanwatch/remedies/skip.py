@@ -1,12 +1,13 @@
 """Skip a failed step, let one through that does no harm, and know when skipping gets nowhere."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lightning_nanwatch.guard.remedy import Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Failure
+from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.reporting.ledger import CAPACITY
 from lightning_nanwatch.state.record import Place, Record
 
@@ -18,7 +19,7 @@ _CHANCE = 1e-9
 """Where failures are common, a streak has to be as unlikely as this to end the run."""
 _MOST_CONSECUTIVE_ON_BAD_STATE = 3
 _REMEMBERED = 200
-_SOUND = "only the loss is non-finite, and its gradients are sound, so such steps are applied"
+_SOUND = "only the loss is non-finite, and not its gradients, so such steps are applied"
 _CLEANED = "in a trial, your clipping or optimizer kept these gradients from the weights, so such steps are applied"
 
 
@@ -85,7 +86,9 @@ class Skip(Remedy):
         self.holds_schedulers = holds_schedulers
         self._heard_until = 0
         """The number of the first step that the streaks know nothing of."""
-        self._harmless_culprits: set[tuple[object, ...]] = set()
+        self._harmless_strikes: Counter[tuple[object, ...]] = Counter()
+        self._quiet_until, self._pause = 0, CONSECUTIVE
+        """The other remedies have been asked in vain, and are asked again after ever longer pauses."""
         self._start_afresh()
 
     def propose(self, failure: Failure, otherwise: Plan | None, refusals: Sequence[str]) -> Iterator[Plan]:
@@ -114,8 +117,8 @@ class Skip(Remedy):
         if failure.is_dropped and not _is_finite(failure):
             self._catch_up(number := failure.records[0].number)
             self._streak_of(failure).failed(failure.records[0].place)
-            if _is_harmless(failure) and len(self._harmless_culprits) < CAPACITY:
-                self._harmless_culprits.add(failure.incident.key)
+            if _is_harmless(failure) and len(self._harmless_strikes) < CAPACITY:
+                self._harmless_strikes[failure.incident.key] += 1
             if plan is not None and plan.may_go_on:
                 self._pause *= 2
                 self._quiet_until = number + self._pause
@@ -145,15 +148,18 @@ class Skip(Remedy):
             return None
         if failure.is_cleaned and (fault.symptom.kind == "gradient" or is_stuck):
             action = _CLEANED
-        elif fault.is_harmless and (
-            is_stuck or fault.has_gradients and failure.incident.key in self._harmless_culprits
-        ):
+        elif fault.is_harmless and (is_stuck or fault.has_gradients and self._has_recurred(failure.incident)):
             action = _SOUND
         else:
             return None
         if failure.may_retry and not (fault.is_harmless and is_stuck):
             return Plan("reported", action, retries=True, tolerates=action)
         return Plan("skipped", f"{failure.skipped}; but {action} from now on", mends=True, tolerates=action)
+
+    def _has_recurred(self, incident: Incident) -> bool:
+        """An overflow's gradients may be finite and wrong. Where a cure is known, its remedy has its turn first."""
+        is_curable = bool(incident.patch or incident.finite_in)
+        return incident.kind != "overflow" and self._harmless_strikes[incident.key] >= (2 if is_curable else 1)
 
     def _skipping(self, failure: Failure) -> Plan:
         streak = self._streak_of(failure)
@@ -186,9 +192,7 @@ class Skip(Remedy):
     def _start_afresh(self) -> None:
         longest = self._max_consecutive or CONSECUTIVE
         self._harmful, self._harmless = _Streak(longest), _Streak(longest)
-        self._quiet_until: int = 0
-        self._pause: int = CONSECUTIVE
-        """The other remedies have been asked in vain, and are asked again after ever longer pauses."""
+        self._quiet_until, self._pause = 0, CONSECUTIVE
 
 
 def _is_finite(failure: Failure) -> bool:

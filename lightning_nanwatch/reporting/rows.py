@@ -9,6 +9,9 @@ class Rows:
     def __init__(self) -> None:
         self._rows: dict[int, tuple[Outlet, int, dict[str, float]]] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._rows)
+
     @property
     def waiting(self) -> list[object]:
         """The loggers that have a row."""

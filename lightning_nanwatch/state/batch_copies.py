@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,9 +92,12 @@ class BatchCopier:
         """The large parts of the batch before, by id, with their marks."""
 
     def copy(self, batch: Any, room: int) -> BatchCopy:
-        if type(batch) in (tuple, list) and (size := _bytes_if_simple(batch)) is not None:
-            self._last = {}
-            return BatchCopy(type(batch)(map(Tensor.clone, batch)), size)
+        kind = type(batch)
+        tensors = [batch] if kind is Tensor else batch.values() if kind is dict else batch
+        if kind in (Tensor, dict, tuple, list) and (size := _bytes_if_simple(tensors)) is not None:
+            self._last, copies = {}, map(Tensor.clone, tensors)
+            made = next(copies) if kind is Tensor else kind(zip(batch, copies, strict=True) if kind is dict else copies)
+            return BatchCopy(made, size)
         seen, borrowed, copied, over = {}, [], 0, False
 
         def shares(value: Any) -> bool:
@@ -118,7 +121,7 @@ class BatchCopier:
         return BatchCopy(made, copied, tuple(borrowed), over)
 
 
-def _bytes_if_simple(batch: Sequence[Any]) -> int | None:
+def _bytes_if_simple(batch: Collection[Any]) -> int | None:
     """For the usual batch of a small model, whose step a search would slow: a few small, distinct, dense tensors."""
     size = 0
     for each in batch:

@@ -119,7 +119,7 @@ class Snapshot:
         for optimizer, states, groups in self._optimizers:
             _restore_state(optimizer, states)
             for group, old_group in zip(optimizer.param_groups, groups, strict=False):
-                group.update(copy.deepcopy(old_group))
+                group.update(_copied(old_group))
         for counter, state in self._counters:
             if same_groups or not hasattr(counter, "optimizer"):
                 counter.load_state_dict(copy.deepcopy(state))
@@ -170,8 +170,14 @@ def _overwrite(tensors: dict[str, Tensor], saved: dict[str, HostCopy]) -> list[s
 
 
 def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
-    groups = optimizer.param_groups
-    return copy.deepcopy([{key: each for key, each in group.items() if key not in _KEPT_SETTINGS} for group in groups])
+    return [_copied({key: group[key] for key in group.keys() - _KEPT_SETTINGS}) for group in optimizer.param_groups]
+
+
+def _copied(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+        for key, value in settings.items()
+    }
 
 
 def _stored(value: Any, staging: Staging) -> Any:

@@ -6,7 +6,7 @@ import math
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from operator import is_
+from operator import is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -110,7 +110,7 @@ class UndoPoint:
     def seal(self) -> None:
         """Copy the small tensors. Nothing is added afterwards."""
         for group in self._small.values():
-            tensors = [tensor.detach() if tensor.requires_grad else tensor for _, tensor, _ in group]
+            tensors = list(map(Tensor.detach, map(itemgetter(1), group)))
             self._packed.append(tensors[0].clone() if len(group) == 1 else torch_internals.concatenated(tensors))
 
     def let_go(self, identity: int, stand_in: Any) -> None:

@@ -129,7 +129,10 @@ def test_a_resumed_loop_goes_on_as_if_it_had_never_stopped(trouble):
     for each in (whole, resumed):
         epoch(*each)
     assert_equal(resumed[0]["model"], whole[0]["model"])
-    assert findings(resumed[0]["watch"].incidents) == findings(whole[0]["watch"].incidents)
+    # A bad sample has to fail again after a resume, so it is counted again.
+    ignored = {"count": None} if trouble == "blank records" else {}
+    after, expected = ([found | ignored for found in findings(run[0]["watch"].incidents)] for run in (resumed, whole))
+    assert after == expected
 
 
 def test_when_it_gives_up_it_saves_the_last_good_state():
@@ -156,7 +159,9 @@ def test_a_loop_that_fetches_ahead_and_changes_its_batches_gets_no_wrong_name():
     for coming in batches:
         watch.step(lambda batch: model(*batch), [each.clone() for each in present])
         present = coming
-    assert watch.incidents[0].records == () and is_finite(model)
+    assert watch.incidents[0].records
+    assert loader.dataset[list(watch.incidents[0].records)][0].isnan().any(1).all()
+    assert is_finite(model)
 
 
 def test_the_verdict_comes_at_exit_without_a_close():

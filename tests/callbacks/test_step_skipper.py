@@ -163,10 +163,11 @@ def test_it_gives_up_at_max_consecutive_with_clean_weights():
     assert (raised.value.incident.count, raised.value.incident.outcome, is_finite(model)) == (3, "raised", True)
 
 
-def test_it_gives_up_when_most_recent_steps_fail():
-    fit(Toy(), batches(bad_input, bad=range(0, 70, 2), count=70), StepSkipper())
+def test_given_a_limit_it_gives_up_when_most_recent_steps_fail():
+    fit(Toy(), batches(bad_input, bad=range(0, 70, 2), count=70), StepSkipper(max_consecutive=10))
+    most = batches(bad_input, bad=[index for index in range(70) if index % 3], count=70)
     with pytest.raises(NonFiniteError, match="20 of the last 30 steps"):
-        fit(Toy(), batches(bad_input, bad=[index for index in range(70) if index % 3], count=70), StepSkipper())
+        fit(Toy(), most, StepSkipper(max_consecutive=10))
 
 
 def test_it_gives_up_early_on_a_bad_parameter():

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_nanwatch import NanWatch, Rollback, StepSkipper
+from lightning_nanwatch.state.staging import Staging
 
 pytestmark = [hardware.needs_the_simulator, pytest.mark.as_cuda_only]
 MB = 2**20
@@ -134,3 +135,65 @@ def test_a_frozen_weight_crosses_to_the_host_once_and_never_back():
     spoil = LambdaCallback(on_train_batch_start=shut_the_gate)
     fit(model := with_a_large_weight(False), batches(count=10), *callbacks, spoil)
     assert model.gate > 0 and sum(meter.steps[at].transferred for at in range(1, 9)) < MB
+
+
+def test_an_operator_that_asserts_adds_no_wait():
+    def model():
+        return Toy(lambda model, x, y: F.binary_cross_entropy(model.body(x).sigmoid(), y / 2))
+
+    bare, watched = bare_and_watched(model, batches())
+    assert watched[5].waits - bare[5].waits == 1
+
+
+def test_a_tensor_learning_rate_is_not_read():
+    class Descent(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self, closure):
+            with torch.enable_grad():
+                closure()
+            for param in self.param_groups[0]["params"]:
+                param -= self.param_groups[0]["lr"] * param.grad
+
+    def model():
+        return Toy(optimizer=lambda weights: Descent(weights, torch.tensor(0.01, device=hardware.TYPE)))
+
+    bare, watched = bare_and_watched(model, batches(count=14))
+    assert watched[12].waits - bare[12].waits == 1
+
+
+def test_an_evaluation_batch_waits_once():
+    class Validated(Toy):
+        waits = []
+
+        def validation_step(self, batch, batch_idx):
+            self.waits.append(hardware.simulator.card.waits)
+            self.log("val_loss", self.loss(*batch), batch_size=6)
+
+    def between_two_batches(*callbacks):
+        fit(Validated(), batches(count=1), *callbacks, validation=batches(count=4))
+        return Validated.waits[-1] - Validated.waits[-2]
+
+    assert between_two_batches(NanWatch()) - between_two_batches() == 1
+
+
+def test_a_snapshot_waits_as_seldom_for_many_tensors_as_for_few():
+    def waits(blocks):
+        fit(tower(blocks, 16, 8)(), batches(count=7), Rollback(every_n_steps=1), meter := Meter())
+        return meter.steps[5].waits
+
+    assert waits(30) == waits(2)
+
+
+def test_a_snapshots_memory_is_taken_once_and_holds_the_right_step(monkeypatch):
+    sizes, add_block = [], Staging._add_block
+    monkeypatch.setattr(Staging, "_add_block", lambda staging, size: (sizes.append(size), add_block(staging, size)))
+    seen = {}
+
+    def note_and_spoil(trainer, module, batch, batch_idx):
+        seen[batch_idx] = len(sizes), module.body[0].weight.detach().cpu().clone()
+        if batch_idx == 13:
+            module.body[0].weight.data.fill_(torch.nan)
+
+    fit(Toy(), batches(count=15), LambdaCallback(on_train_batch_start=note_and_spoil), Rollback(every_n_steps=2))
+    assert seen[14][0] == seen[7][0]
+    assert torch.equal(seen[14][1], seen[12][1])

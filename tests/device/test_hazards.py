@@ -8,7 +8,7 @@ from kit import BAD, NAN, Toy, assert_same, batches, diagnose, fit, fp16, is_fin
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
-from lightning_nanwatch import NanWatch
+from lightning_nanwatch import NanWatch, Rollback
 from lightning_nanwatch.replay.preflight import Preflight
 
 pytestmark = hardware.needs_a_device
@@ -87,7 +87,7 @@ def test_an_assert_of_the_users_own_gets_a_note():
     hardware.simulator.card.asserts_are_fatal = True
     model = Toy(lambda model, x, y: F.binary_cross_entropy(model.body(x).sigmoid(), y / 2))
     with pytest.raises(RuntimeError, match="device-side assert") as raised:
-        fit(model, batches(put(NAN)), NanWatch())
+        fit(model, batches(put(255.0, into="y")), NanWatch())
     error = raised.value
     while not hasattr(error, "__notes__"):
         error = error.__context__
@@ -178,3 +178,36 @@ def test_a_replay_leaves_the_dropout_of_a_cudnn_rnn_as_it_was():
         return fit(model, batches(), LambdaCallback(on_train_batch_start=overflow), *callbacks, **fp16(2.0))
 
     assert_same(run(NanWatch()), run())
+
+
+@hardware.needs_cuda
+def test_a_snapshot_on_a_side_stream_holds_the_weights_from_before_the_update():
+    def note_and_spoil(trainer, module, batch, batch_idx):
+        seen[batch_idx] = module.large.detach().clone()
+        if batch_idx == 7:
+            module.body[0].weight.data.fill_(NAN)
+
+    def objective(model, x, y):
+        return F.mse_loss(model.body(x), y) + model.large.square().mean()
+
+    seen, model = {}, Toy(objective, large=lambda: nn.Parameter(torch.randn(2**26)))
+    fit(model, batches(count=9), LambdaCallback(on_train_batch_start=note_and_spoil), Rollback(every_n_steps=3))
+    assert torch.equal(seen[8], seen[6])
+
+
+@hardware.needs_cuda
+@pytest.mark.parametrize("bad", [(), (0,), (1,), (5,)])
+def test_outputs_of_a_cuda_graph_may_be_kept_in_the_module(bad):
+    def objective(model, x, y):
+        model.last = model.graph(x, y)
+        return model.last[0]
+
+    def run(data, *callbacks):
+        torch.compiler.reset()
+        model = Toy(objective)
+        graph = torch.compile(lambda x, y: (F.mse_loss(model.body(x), y), x * 2), mode="reduce-overhead")
+        vars(model)["graph"] = graph
+        return fit(model, data, *callbacks)
+
+    assert_same(run(batches(put(NAN), bad=bad), watch := NanWatch()), run(batches(put(NAN), bad=bad, without_bad=True)))
+    assert [incident.phase for incident in watch.incidents] == ["input"] * len(bad)

@@ -74,7 +74,7 @@ def test_a_filtered_step_is_that_of_batches_that_never_held_the_records(job, spo
     for watched, clean, (incident,), known in job.run(filtered_and_clean, spoil, strategy, accumulation):
         assert_equal(watched, clean)
         assert (incident.outcome, incident.records) == ("filtered", BAD)
-        assert known == ([] if strategy == "fsdp2" else list(BAD))  # sharded weights cannot be tried smaller
+        assert known == list(BAD)
     (path,) = Path().rglob("records.csv")
     assert sorted(int(row["record"]) for row in csv.DictReader(path.open())) == list(BAD)
 

@@ -1,13 +1,18 @@
 """What a healthy step costs, in things that can be counted."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 from kit import NAN, Toy, assert_same, batches, fit, fp16, put
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LambdaCallback
+from records import run, table
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
 
 from lightning_nanwatch import NanWatch, StepSkipper
 
@@ -103,3 +108,44 @@ def test_on_cuda_a_bad_batch_is_named_and_leaves_no_trace(precision, compiled):
 
     assert_same(run(batches(put(NAN)), watch := NanWatch()), run(batches(put(NAN), without_bad=True)))
     assert [(each.phase, each.samples) for each in watch.incidents] == [("input", (2,))]
+
+
+def test_a_healthy_step_makes_few_python_calls():
+    """A fast device waits for Python."""
+    calls = []
+
+    def count(frame, event, _):
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("lightning_nanwatch."):
+            calls.append(frame.f_code.co_name)
+
+    counting = LambdaCallback(on_train_batch_start=lambda *args: sys.setprofile(count if args[-1] == 12 else None))
+    run(deep(20), DataLoader(table(), 6, shuffle=True), NanWatch(), counting, logger=True)
+    assert 0 < len(calls) <= 120
+
+
+def test_a_loss_whose_memory_the_next_batch_reuses_is_still_seen():
+    """So a CUDA graph treats its outputs."""
+    output = torch.zeros(())
+
+    class IntoTheSameMemory(torch.autograd.Function):
+        @staticmethod
+        def forward(context, loss):
+            return torch.from_numpy(output.copy_(loss).numpy())
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient
+
+    class Accumulating(Toy):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            for term in (NAN if batch_idx == 4 else 0.0, 0.0):
+                self.manual_backward(IntoTheSameMemory.apply(self.loss(*batch).cpu() + term))
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    fit(Accumulating(), batches(), watch := NanWatch())
+    assert [(incident.step, incident.symptom) for incident in watch.incidents] == [(4, "NaN loss")]

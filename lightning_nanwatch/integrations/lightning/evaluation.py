@@ -41,7 +41,7 @@ class Evaluation:
 
     def loop_ended(self) -> None:
         self._with_values.clear()
-        self._guard.evaluation_ended(self._stage(), self._values_of_the_epoch, self._computes.birth_of)
+        self._guard.evaluation.loop_ended(self._stage(), self._values_of_the_epoch, self._computes.birth_of)
         self._computes.forget()
 
     def _stage(self) -> str:
@@ -69,12 +69,12 @@ class Evaluation:
                     output = step(self._prepared(patches, hook, portion.batch, watched), *rest)
             except Exception as error:
                 is_ours = not internals.is_control_flow(error)
-                outcome = self._guard.evaluation_raised(record, error, leeway) if is_ours else None
+                outcome = self._guard.evaluation.raised(record, error, leeway) if is_ours else None
                 if outcome is None:
                     raise
             else:
                 watched.on_returned(output)
-                outcome = self._guard.evaluated(record, watched.collected(), leeway)
+                outcome = self._guard.evaluation.end(record, watched.collected(), leeway)
             if isinstance(outcome, GoOn):
                 break
             ((_, other),) = outcome.batches
