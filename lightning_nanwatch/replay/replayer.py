@@ -22,7 +22,7 @@ from lightning_nanwatch.replay.changes import NO_CHANGE, Change
 from lightning_nanwatch.replay.lockstep import PeerLeft
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.sandbox import Sandbox
-from lightning_nanwatch.replay.take import Found, Take
+from lightning_nanwatch.replay.take import Found, OnUpdate, Take
 from lightning_nanwatch.replay.widening import Setting
 from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.record import Record
@@ -107,12 +107,15 @@ class Replay:
         change: Change = NO_CHANGE,
         repairs: tuple[Repair, ...] = (),
         trial: Trial | None = None,
+        on_update: OnUpdate | None = None,
     ) -> Outcome:
         if dtype or repairs:
             change = Change(Setting(dtype) if dtype else None, repairs=repairs)
         sandbox, first, error = self.sandbox(), self.records[0], None
         setting = change.setting or self._own_setting
-        take = Take(self.loop, self.survey, self.ranks, sandbox.journal, looking_for, observer, change, setting)
+        take = Take(
+            self.loop, self.survey, self.ranks, sandbox.journal, looking_for, observer, change, setting, on_update
+        )
         if self.suspicion is not None:
             take.suspect(self.suspicion)
         if in_force := superseded(self.repairs, change.repairs):

@@ -27,6 +27,9 @@ from lightning_nanwatch.replay.widening import Setting
 from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.record import Portion, Record
 
+OnUpdate = Callable[[Optimizer, Iterable[tuple[str, Tensor]]], None]
+"""Is given each optimizer that would step, and its gradients by name."""
+
 
 class Found(BaseException):
     """Ends a replay early, through any ``except Exception`` of the step's."""
@@ -43,7 +46,9 @@ class Take:
         observer: Observer | None,
         change: Change,
         setting: Setting | None,
+        on_update: OnUpdate | None = None,
     ) -> None:
+        self._on_update = on_update
         self.losses: list[float] = []
         self.norm = 0.0
         self.symptom: Symptom | None = None
@@ -104,6 +109,8 @@ class Take:
 
     def update_begins(self, optimizer: Optimizer) -> None:
         self.look("gradient", lambda: self._gradients(optimizer))
+        if self._on_update is not None:
+            self._on_update(optimizer, self._gradients(optimizer))
         if self._looking_for == "spike":
             gradients = [each for _, each in self._gradients(optimizer)]
             squares = sum_of_squares(gradients, self._ranks.device)
