@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
 from lightning_nanwatch.guard.spoiled_weights import WeightAudit
 from lightning_nanwatch.guard.verdicts import Failure
@@ -106,5 +108,11 @@ class GoBack(Remedy):
 
     def _load(self, path: str, step: int) -> None:
         self._loop.ranks.meet()
+        held = [[group.get("lr") for group in optimizer.param_groups] for optimizer in self._loop.optimizers]
         self._loop.load(path)
+        for optimizer, rates in zip(self._loop.optimizers, held, strict=True):
+            for group, rate in zip(optimizer.param_groups, rates, strict=False):
+                if isinstance(rate, Tensor):  # load_state_dict has put another in its place
+                    rate.detach().fill_(float(group["lr"]))
+                    group["lr"] = rate
         self._went_back_to(step)
