@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from lightning.pytorch import Trainer
+from torch import Tensor
 
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.verdicts import GoOn, Retry, Stop
@@ -28,13 +29,30 @@ R = TypeVar("R", bound=_Ran)
 
 
 def rates_point(loop: Loop) -> UndoPoint:
-    """A manual step may step its schedulers, and its retry would then do so a second time."""
+    """A manual step may step its schedulers or set a rate by hand, and its retry would then do so a second time."""
     schedulers = list(loop.schedulers)
     for scheduler in schedulers:
         lists = [value for value in vars(scheduler).values() if isinstance(value, list | tuple)]
         schedulers += [each for value in lists for each in value[:8] if hasattr(each, "last_epoch")]
-    groups = [group for optimizer in loop.optimizers for group in optimizer.param_groups] if schedulers else []
-    return UndoPoint([*(vars(each) for each in schedulers), *groups], None)
+    groups = [group for optimizer in loop.optimizers for group in optimizer.param_groups]
+    tables = [*(vars(scheduler) for scheduler in schedulers), *groups]
+    point = UndoPoint(tables, lambda name, tensor: True)
+    # Schedulers write a tensor rate in place.
+    tensors = {id(value): value for group in groups for value in group.values() if isinstance(value, Tensor)}
+    for identity, tensor in tensors.items():
+        point.add(str(identity), tensor)
+    point.seal()
+    return point
+
+
+def _restore_rates(trainer: Trainer, rates: UndoPoint) -> None:
+    """An eps that was raised during the step stays raised."""
+    eps = [
+        (group, group["eps"]) for optimizer in trainer.optimizers for group in optimizer.param_groups if "eps" in group
+    ]
+    rates.restore()
+    for group, value in eps:
+        group["eps"] = value
 
 
 def take_again(
@@ -50,7 +68,7 @@ def take_again(
     """
     internals.uncount_step(trainer, retry.batches[0][0].place)
     if rates is not None:
-        rates.restore()
+        _restore_rates(trainer, rates)
     for position, (record, portion) in enumerate(retry.batches):
         assert portion is not None
         with Patches() as patches:
