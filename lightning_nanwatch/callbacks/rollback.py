@@ -1,17 +1,21 @@
 """Return to a state known to be good."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from lightning_nanwatch.base import arguments
 from lightning_nanwatch.callbacks.part import StatefulPart
+from lightning_nanwatch.guard.flight import Rates
 from lightning_nanwatch.guard.guard import Guard
+from lightning_nanwatch.guard.safe_rates import described, has_several_groups
 from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.remedies.ceiling import Ceiling, UnderCeiling
 from lightning_nanwatch.remedies.outlier_gate import CatchOutliers, Gate
 from lightning_nanwatch.remedies.recovery import Recover
 from lightning_nanwatch.remedies.rollback import GoBack, Rollbacks
 from lightning_nanwatch.remedies.shelf import Shelf
+from lightning_nanwatch.replay.loop import Loop
 
 
 class Rollback(StatefulPart):
@@ -25,7 +29,7 @@ class Rollback(StatefulPart):
         max_rollbacks: After this many, the next failure ends the run.
         max_host_gb: The memory for snapshots, for the whole node. By default a fifth of what is free, within the
             cgroup's limit. If not even one fits, the last good checkpoint is used.
-        lower_rate: After a divergence, go on under a ceiling on the learning rate.
+        lower_rate: After a divergence, go on under a ceiling on the learning rate of the groups that need one.
         on_divergence: For a divergence that stays finite: ``"warn"`` and change nothing, ``"rollback"``, or
             ``"ignore"``.
 
@@ -76,24 +80,30 @@ class Rollback(StatefulPart):
         ceiling, applier = self._ceiling, UnderCeiling(self._ceiling)
         policy = {"lowers_rate": self.lower_rate, "acts_on_finite": self.on_divergence == "rollback"}
         policy["is_adaptive"] = any("eps" in group for each in guard.loop.optimizers for group in each.param_groups)
-        recover = Recover(go_back, shelf, guard.reporter, self._rollbacks, ceiling, applier, **policy)
+        describe = functools.partial(_described, guard.loop)
+        recover = Recover(go_back, shelf, guard.reporter, self._rollbacks, ceiling, applier, describe, **policy)
         guard.crew.add(applier, first=True)
         for remedy in (go_back, recover, CatchOutliers(self._gate)):
             guard.crew.add(remedy)
         guard.root_cause.weights_before = shelf.weights_before
         guard.loss_watch.is_on = self.on_divergence != "ignore"
         guard.loss_watch.is_on_probation = recover.is_on_probation
-        guard.reporter.counters.append(self._counters)
-        guard.account.settings.append(self._described)
+        guard.reporter.counters.append(functools.partial(self._counters, guard.loop))
+        guard.account.settings.append(functools.partial(self._setting, guard.loop))
         if ceiling.rates and stage == "fit":
-            guard.reporter.action(f"this run diverged earlier, so {self._described()}.")
+            guard.reporter.action(f"this run diverged earlier, so {self._setting(guard.loop)}.")
 
-    def _counters(self) -> dict[str, float]:
-        ceiling = {"nanwatch/rate_ceiling": self._ceiling.highest} if self._ceiling.rates else {}
-        return {"nanwatch/rollbacks": self.rollbacks, **ceiling}
+    def _counters(self, loop: Loop) -> dict[str, float]:
+        counters: dict[str, float] = {"nanwatch/rollbacks": self.rollbacks}
+        if self._ceiling.rates:
+            counters["nanwatch/rate_ceiling"] = self._ceiling.highest
+        if self._ceiling.rates and has_several_groups(loop.optimizers):
+            for (index, position), rate in self._ceiling.rates.items():
+                counters[f"nanwatch.rate_ceiling/optimizer{index}.group{position}"] = rate
+        return counters
 
-    def _described(self) -> str | None:
-        return f"the learning rate is held to {self._ceiling.highest:g}" if self._ceiling.rates else None
+    def _setting(self, loop: Loop) -> str | None:
+        return f"the learning rate is held to {_described(loop, self._ceiling.rates)}" if self._ceiling.rates else None
 
     def _begin_anew(self) -> None:
         self._ceiling, self._gate = Ceiling(), Gate()
@@ -116,3 +126,7 @@ class Rollback(StatefulPart):
 
     def _from_unversioned_pickle(self, attributes: dict[str, Any]) -> dict[str, Any]:
         return {"rollbacks": attributes.pop("rollbacks")} if "rollbacks" in attributes else {}
+
+
+def _described(loop: Loop, rates: Rates) -> str:
+    return described(rates, loop.optimizers)

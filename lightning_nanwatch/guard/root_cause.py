@@ -1,6 +1,7 @@
 """Diagnose: whether the weights have grown into a failure, since when, and whether one record began it."""
 
 import dataclasses
+import functools
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from lightning_nanwatch.data.guilty import Guilty
 from lightning_nanwatch.guard import outlier
-from lightning_nanwatch.guard.flight import JUMP, FlightRecorder, Point
+from lightning_nanwatch.guard.flight import JUMP, FlightRecorder, Point, Rates
 from lightning_nanwatch.guard.growth import GROWN, Growth
-from lightning_nanwatch.guard.safe_rates import safe_rates
+from lightning_nanwatch.guard.rate_trial import Group, groups_at_fault
+from lightning_nanwatch.guard.safe_rates import described, safe_rates
 from lightning_nanwatch.guard.verdicts import Failure, Onset
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics.onset import SMOOTHING, Rise, rise_in
@@ -66,7 +68,7 @@ class RootCause:
         growth = Growth.measured(self._loop, self._flight, points[since].step)
         if growth is None or growth.factor < _LEAP:
             return None
-        onset = self._onset(points, since, since, growth)
+        onset = self._onset(failure, points, since, since, growth)
         incident = _divergence(failure.incident, self._loop, points[since:], None, growth, onset)
         return dataclasses.replace(failure, incident=incident, onset=onset)
 
@@ -96,24 +98,38 @@ class RootCause:
         weights = self._earlier_weights(points[calm_at].step, growth)
         if not self._are_at_fault(failure, weights, points, rise, growth):
             return None
-        onset = self._onset(points, at, calm_at, growth)
         footnote = _footnote(failure.incident)
         if weights and (found := self._outlier(failure, weights, points[at:])):
             incident = dataclasses.replace(found.incident, notes=(*found.incident.notes, *footnote))
             began = found.incident.onset or 0
             norm = next(point.norm for point in points if point.step == began)
             return dataclasses.replace(found, incident=incident, onset=Onset(began, began, {}, outlier_norm=norm))
+        onset = self._onset(failure, points, at, calm_at, growth)
         incident = _divergence(failure.incident, self._loop, points[at:], rise, growth, onset)
         return dataclasses.replace(failure, incident=dataclasses.replace(incident, notes=footnote), onset=onset)
 
-    def _onset(self, points: list[Point], at: int, calm_at: int, growth: Growth) -> Onset:
+    def _onset(self, failure: Failure, points: list[Point], at: int, calm_at: int, growth: Growth) -> Onset:
         self._usual_norm = min(self._usual_norm, statistics.median_low(point.norm for point in points[: at + 1]))
-        highest = max(points[at : at + 2], key=lambda point: point.rate)
-        rates = safe_rates(self._loop.optimizers, points[: calm_at + 1], highest, self._usual_norm, growth)
-        calm = points[calm_at]
+        calm, at_onset = points[calm_at], _highest_rates(points[at : at + 2])
+        trial = functools.partial(self._groups_at_fault, failure, calm.step, growth)
+        rates = safe_rates(self._loop.optimizers, points[: calm_at + 1], at_onset, self._usual_norm, growth, trial)
+        highest = max((at_onset.get(key, 0.0) for key in rates or at_onset), default=0.0)
         if self._unhealed is not None and calm.loss > self._unhealed[1]:  # that one has gone on ever since
-            return Onset(points[at].step, min(self._unhealed[0], calm.step), rates, highest.rate)
-        return Onset(points[at].step, calm.step, rates, highest.rate)
+            return Onset(points[at].step, min(self._unhealed[0], calm.step), rates, highest)
+        return Onset(points[at].step, calm.step, rates, highest)
+
+    def _groups_at_fault(
+        self, failure: Failure, step: int, growth: Growth, rates: Rates, caps: Rates, suspects: Sequence[Group]
+    ) -> set[Group] | None:
+        records = failure.records
+        weights = self._earlier_weights(step, growth)
+        if weights is None or self._loop.ranks.any(not records) or self._replayer.obstacle(records):
+            return None
+        replay, first = self._replayer.of(records), self._flight.first
+        try:
+            return self._loop.ranks.together(groups_at_fault, replay, weights, rates, caps, suspects, first)
+        except Exception:  # not every optimizer can be copied, or run on the host
+            return None
 
     def _earlier_weights(self, step: int, growth: Growth) -> Weights | None:
         if self._loop.traits.shards_the_model:
@@ -166,6 +182,11 @@ def _growth_before_a_failure(points: Sequence[Point], rise: Rise | None) -> floa
     return 0 if len(points) - rise.begins_at >= SMOOTHING or _is_unmistakable(points, rise) else _NUDGED
 
 
+def _highest_rates(points: Sequence[Point]) -> Rates:
+    keys = dict.fromkeys(key for point in points for key in point.rates)
+    return {key: max(point.rates.get(key, -math.inf) for point in points) for key in keys}
+
+
 def _is_unmistakable(points: Sequence[Point], rise: Rise | None) -> bool:
     return rise is not None and points[-1].loss - rise.calm > _UNMISTAKABLE * rise.margin
 
@@ -191,15 +212,14 @@ def _divergence(
 ) -> Incident:
     shown = [number(point.loss) for point in points]
     shown = shown if len(shown) <= _SHOWN_LOSSES else [*shown[: _SHOWN_LOSSES - 2], "...", shown[-1]]
-    rate = max(point.rate for point in points[:2])
-    cause = f"from step {onset.step}, at a learning rate of {rate:.3g}, the loss went {', '.join(shown)}"
+    cause = f"from step {onset.step}, at a learning rate of {onset.rate:.3g}, the loss went {', '.join(shown)}"
     if rise is not None:
         cause += f", after {number(rise.calm)} at its best"
     if growth.first_to_grow:
         grown = [f"{name} ({number(factor)} x)" for name, factor in growth.first_to_grow[:3]]
         cause += f". The first weights to grow were {listed(grown)}"
-    advised = max(onset.ceilings.values(), default=None)
-    advice = f"start the next run with a peak learning rate of {advised:g}" if advised else "lower the learning rate"
+    advised = onset.ceilings and described(onset.ceilings, loop.optimizers)
+    advice = f"start the next run with a peak learning rate of {advised}" if advised else "lower the learning rate"
     position = {name: getattr(last, name) for name in ("step", "ranks", "epoch", "batch_idx", "symptom")}
     return Incident(
         **position,

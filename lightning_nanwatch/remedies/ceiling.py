@@ -5,6 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.optimizers import family
+from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.flight import Rates
 from lightning_nanwatch.guard.listener import Listener, Update
 from lightning_nanwatch.state.record import Record
@@ -15,6 +18,7 @@ class Ceiling:
     """What outlives a run."""
 
     rates: Rates = field(default_factory=dict)
+    """Only of the groups that are capped."""
     calm_steps: int = 0
     """Since it last changed."""
     before_raise: Rates | None = None
@@ -27,6 +31,9 @@ class Ceiling:
     @property
     def highest(self) -> float:
         return max(self.rates.values())
+
+    def lowered_to(self, rates: Rates) -> Rates:
+        return self.rates | {key: min(rate, self.rates.get(key, rate)) for key, rate in rates.items()}
 
     def as_primitives(self) -> dict[str, Any]:
         before = self.before_raise and _rows(self.before_raise)
@@ -52,18 +59,18 @@ class UnderCeiling(Listener):
     def __init__(self, ceiling: Ceiling) -> None:
         self.is_binding = False
         self._ceiling = ceiling
-        self._lowered: list[tuple[dict[str, Any], Any, Any]] = []
+        self._lowered = Patches()
 
     def before_update(self, update: Update) -> None:
         if not self._ceiling.rates or not update.finite:
             return
         self._lift()
-        for position, group in enumerate(update.optimizer.param_groups):
-            limit, rate = self._ceiling.rates.get((update.index, position), self._ceiling.highest), group.get("lr")
-            if rate is not None and rate > limit:
-                group["lr"] = rate.clamp(max=limit) if isinstance(rate, Tensor) else limit
-                self._lowered.append((group, rate, group["lr"]))
-                self.is_binding = True
+        count = len(update.optimizer.param_groups)
+        # ZeRO has copied its rates to its inner optimizer by now.
+        members = [member for member in family(update.optimizer) if len(member.param_groups) == count]
+        for (index, position), limit in self._ceiling.rates.items():
+            for member in members if index == update.index and position < count else ():
+                self._lower(member.param_groups[position], limit)
 
     def after_update(self, update: Update) -> None:
         self._lift()
@@ -77,8 +84,30 @@ class UnderCeiling(Listener):
     def training_ended(self) -> None:
         self._lift()
 
+    def _lower(self, group: dict[str, Any], limit: float) -> None:
+        rate = group.get("lr")
+        if rate is None or not rate > limit:
+            return
+        self.is_binding = True
+        if isinstance(rate, Tensor):  # in place, since schedulers, users and captured graphs hold it
+            values = rate.detach()
+            own = values.clone()
+            values.fill_(limit)
+            self._lowered.callback(_put_back_values, values, own, torch_internals.version(values))
+        else:
+            group["lr"] = limit
+            self._lowered.callback(_put_back, group, rate, limit)
+
     def _lift(self) -> None:
-        while self._lowered:
-            group, own, lowered = self._lowered.pop()
-            if group["lr"] is lowered:
-                group["lr"] = own
+        self._lowered.close()
+
+
+def _put_back(group: dict[str, Any], own: float, limit: float) -> None:
+    """Unless the optimizer has set a rate of its own."""
+    if group["lr"] is limit:
+        group["lr"] = own
+
+
+def _put_back_values(rate: Tensor, own: Tensor, version: int) -> None:
+    if torch_internals.version(rate) == version:
+        rate.copy_(own)

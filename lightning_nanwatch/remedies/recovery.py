@@ -32,13 +32,14 @@ class Recover(Remedy):
         rollbacks: Rollbacks,
         ceiling: Ceiling,
         applier: UnderCeiling,
+        describe: Callable[[Rates], str],
         *,
         lowers_rate: bool,
         acts_on_finite: bool,
         is_adaptive: bool,
     ) -> None:
         self._go_back, self._shelf, self._reporter, self._rollbacks = go_back, shelf, reporter, rollbacks
-        self._ceiling, self._applier = ceiling, applier
+        self._ceiling, self._applier, self._describe = ceiling, applier, describe
         self._lowers_rate, self._acts_on_finite = lowers_rate, acts_on_finite
         self._is_adaptive, self._went_back_to = is_adaptive, math.inf
 
@@ -55,9 +56,8 @@ class Recover(Remedy):
         # What was taken on probation may hold the damage already.
         limit = min(onset.calm_step, self._went_back_to) if self.is_on_probation() else onset.calm_step
         way = self._go_back.to_before(int(limit)) or self._go_back.to_before(onset.step)
-        is_our_doing = self.is_on_probation() and self._ceiling.before_raise is not None and bool(onset.ceilings)
-        if way is not None and (is_our_doing or not self._go_back.is_used_up):
-            yield self._recovery(onset, *way, is_our_doing=is_our_doing)
+        if way is not None and (self._is_free(onset) or not self._go_back.is_used_up):
+            yield self._recovery(onset, *way)
         elif is_finite:
             why = "there is no state from before it" if way is None else self._go_back.used_up
             yield Plan("reported", f"training goes on as it is, since {why}")
@@ -75,28 +75,34 @@ class Recover(Remedy):
             if is_binding and not ceiling.is_final:
                 self._raise()
 
-    def _recovery(
-        self, onset: Onset, target: str, step: int, restore: Callable[[], str | None], *, is_our_doing: bool
-    ) -> Plan:
-        rates = self._ceiling.before_raise if is_our_doing else onset.ceilings
-        action = f"rolled back to {target}" + ("" if is_our_doing else f" ({self._go_back.next_count})")
-        if rates and self._lowers_rate:
-            action += f"; training goes on with the learning rate held to {max(rates.values()):g}"
+    def _follows_a_raise(self, onset: Onset) -> bool:
+        was_raised = self.is_on_probation() and self._ceiling.before_raise is not None
+        return was_raised and not onset.ceilings.keys().isdisjoint(self._ceiling.rates)
+
+    def _is_free(self, onset: Onset) -> bool:
+        """A relapse costs no rollback if we have raised the ceiling, or had left its groups uncapped."""
+        is_of_new_groups = bool(onset.ceilings) and onset.ceilings.keys().isdisjoint(self._ceiling.rates)
+        return self._follows_a_raise(onset) or is_of_new_groups and bool(self._ceiling.rates) and self._lowers_rate
+
+    def _recovery(self, onset: Onset, target: str, step: int, restore: Callable[[], str | None]) -> Plan:
+        ceiling, earlier = self._ceiling, self._ceiling.before_raise if self._follows_a_raise(onset) else None
+        rates = ceiling.lowered_to(onset.ceilings | (earlier or {})) if onset.ceilings and self._lowers_rate else None
+        action = f"rolled back to {target}" + ("" if self._is_free(onset) else f" ({self._go_back.next_count})")
+        if rates:
+            action += f"; training goes on with the learning rate held to {self._describe(rates)}"
         elif onset.outlier_norm is not None:
             action += "; the learning rate stays, and such a record is caught before its update from now on"
-        adopt = functools.partial(self._adopt, restore, step, rates if self._lowers_rate else None, onset, is_our_doing)
-        return Plan("rolled_back", action, adopt=adopt, mends=True)
+        return Plan(
+            "rolled_back", action, adopt=functools.partial(self._adopt, restore, step, rates, onset), mends=True
+        )
 
-    def _adopt(
-        self, restore: Callable[[], str | None], step: int, rates: Rates | None, onset: Onset, is_our_doing: bool
-    ) -> str | None:
+    def _adopt(self, restore: Callable[[], str | None], step: int, rates: Rates | None, onset: Onset) -> str | None:
         ceiling, remark = self._ceiling, restore()
         self._went_back_to = step
-        self._rollbacks.count += not is_our_doing
+        self._rollbacks.count += not self._is_free(onset)
         if rates:
-            ceiling.diverged_at = onset.rate
-            ceiling.rates = {key: min(rate, ceiling.rates.get(key, rate)) for key, rate in rates.items()}
-            ceiling.calm_steps, ceiling.before_raise, ceiling.is_final = 0, None, ceiling.is_final or is_our_doing
+            ceiling.is_final |= self._follows_a_raise(onset)
+            ceiling.rates, ceiling.diverged_at, ceiling.calm_steps, ceiling.before_raise = rates, onset.rate, 0, None
         return remark
 
     def _raise(self) -> None:
@@ -104,4 +110,5 @@ class Recover(Remedy):
         ceiling.before_raise, ceiling.rates = ceiling.rates, {key: 2 * rate for key, rate in ceiling.rates.items()}
         calm, ceiling.calm_steps, self._went_back_to = ceiling.calm_steps, 0, math.inf
         self._shelf.take_soon()
-        self._reporter.action(f"after {calm} calm steps, the learning rate's ceiling rises to {ceiling.highest:g}.")
+        raised = self._describe(ceiling.rates)
+        self._reporter.action(f"after {calm} calm steps, the learning rate's ceiling rises to {raised}.")

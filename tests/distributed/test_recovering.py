@@ -6,6 +6,7 @@ import pytest
 import torch
 from jobs import assert_equal, spread, weights_of
 from learning import Learner, learn, stepwise, training_data
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_nanwatch import NanWatch, Rollback
@@ -29,3 +30,24 @@ def test_both_ranks_recover_alike(job, rate, sentinels, kind):
     assert_equal(zero[0], one[0])
     assert zero[1:] == one[1:] and zero[3] > 0.85
     assert [(each.kind, each.records) for each in zero[1]] == [(kind, sentinels)]
+
+
+def recovering_one_group(rank):
+    def optimizer(model):
+        groups = [{"params": model.net[:4].parameters()}, {"params": model.net[4].parameters(), "lr": 30.0}]
+        return ZeroRedundancyOptimizer(
+            [{**group, "params": [*group["params"]]} for group in groups], torch.optim.SGD, lr=0.03, momentum=0.9
+        )
+
+    samples = training_data().dataset
+    data = DataLoader(samples, 32, sampler=DistributedSampler(samples, 2, rank))
+    callbacks = NanWatch(), (rollback := Rollback())
+    finished = learn(functools.partial(Learner, optimizer), *callbacks, data=data, max_epochs=5, **spread("ddp"))
+    return [group for _, group, _ in rollback.state_dict()["ceiling"]["rates"]], finished.lightning_module.accuracy()
+
+
+def test_both_ranks_cap_the_same_group_and_the_cap_reaches_zeros_inner_optimizer(job):
+    zero, one = job.run(recovering_one_group)
+    assert zero == one
+    assert zero[0] == [1]
+    assert zero[1] > 0.85
