@@ -34,3 +34,12 @@ def is_under_join(joinable: object) -> bool:
 def communication_hooks(wrapper: DistributedDataParallel) -> list[tuple[Callable[..., Any], Any]]:
     """Each with the state that it was registered with."""
     return wrapper._comm_hooks
+
+
+def key_prefix(logger: Any) -> str:
+    """What a logger of Lightning's puts before each key."""
+    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
+
+
+def has_a_wandb_run(logger: Any) -> bool:
+    return getattr(logger, "_experiment", None) is not None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lightning_nanwatch.integrations import trackers
+from lightning_nanwatch.integrations.internals import has_a_wandb_run
 from lightning_nanwatch.integrations.lightning import internals
 from lightning_nanwatch.reporting import board
 from lightning_nanwatch.reporting.sink import Outlet, Sink, Tracker
@@ -12,17 +13,44 @@ from lightning_nanwatch.reporting.sink import Outlet, Sink, Tracker
 
 class Loggers(Sink):
     def __init__(self, loggers: Callable[[], Sequence[Any]]) -> None:
-        self._loggers = loggers
+        self._all_loggers = loggers
+        self._not_started: set[int] = set()
+        self._trackers: dict[int, Any] = {}
 
     def loggers(self) -> list[Outlet]:
-        return [Outlet(each, functools.partial(_log, each), _is_a_board(each)) for each in self._loggers()]
+        return [self._outlet(logger) for logger in self._loggers()]
 
     def boards(self) -> list[Any]:
         return [getattr(each, "experiment", each) for each in self._loggers() if _is_a_board(each)]
 
     def trackers(self) -> list[Tracker]:
-        kinds = {"WandbLogger": trackers.WeightsAndBiases, "MLFlowLogger": trackers.MLflow}
-        return [kind(each) for each in self._loggers() for name, kind in kinds.items() if _is_named(each, name)]
+        return [self._tracker(logger) for logger in self._loggers() if _is_named(logger, "WandbLogger", "MLFlowLogger")]
+
+    def trackers_in_use(self) -> list[Tracker]:
+        return list(self._trackers.values())
+
+    def _loggers(self) -> list[Any]:
+        """Each use of a W&B logger that has no run would try to start one again, and wait until that times out."""
+        loggers = self._all_loggers()
+        return [logger for logger in loggers if id(logger) not in self._not_started or has_a_wandb_run(logger)]
+
+    def _tracker(self, logger: object) -> Any:
+        if id(logger) not in self._trackers:
+            kind = trackers.MLflow if _is_named(logger, "MLFlowLogger") else trackers.WeightsAndBiases
+            self._not_started.add(id(logger))
+            self._trackers[id(logger)] = kind(logger)
+            self._not_started.remove(id(logger))
+        return self._trackers[id(logger)]
+
+    def _outlet(self, logger: object) -> Outlet:
+        if _is_named(logger, "MLFlowLogger"):
+            return Outlet(logger, lambda *row: self._tracker(logger).post_scalars(*row), joins_rows=False)
+        log = self._log_to_wandb if _is_named(logger, "WandbLogger") else _log
+        return Outlet(logger, functools.partial(log, logger), _is_a_board(logger))
+
+    def _log_to_wandb(self, logger: Any, values: Mapping[str, float], step: int) -> None:
+        self._tracker(logger)
+        _log(logger, values, step)
 
 
 def _is_named(logger: object, *names: str) -> bool:

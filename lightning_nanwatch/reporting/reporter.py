@@ -4,10 +4,9 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from lightning_nanwatch.data.draw import forked_randomness
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.reporting import board, console
 from lightning_nanwatch.reporting.files import IncidentFiles, folder_name
@@ -101,6 +100,12 @@ class Reporter:
             self.text("nanwatch/summary", summary)
             self._to_trackers("nanwatch/summary", "summary", summary, is_urgent=True)
         self.totals, self._has_listed, self._has_warned = [], False, False
+        for tracker in self.sink.trackers_in_use():
+            if not tracker.outbox.close():
+                self.say(
+                    f"NanWatch: {type(tracker).__name__} does not answer, so some of our logs have not reached it."
+                )
+        self._tell_of_tracker_errors()
 
     def log_counters(self) -> None:
         counted = self.step(), {tag: value for counter in self.counters for tag, value in counter().items()}
@@ -124,6 +129,7 @@ class Reporter:
     def flush(self) -> None:
         for row in self.rows.take_all():
             self._log(*row)
+        self._tell_of_tracker_errors()
 
     def text(self, tag: str, text: str) -> None:
         self._to_boards(board.add_text, tag, text, self.step())
@@ -200,18 +206,23 @@ class Reporter:
             writer.add_image(tag, pixels, step, dataformats="HWC")
 
     def _send_pictures(self) -> None:
-        """From the training thread, since a tracker's client need not be safe in another."""
         while self._drawn:
             tag, (pixels, step) = self._drawn.popitem()
             for tracker in self._trackers():
-                with forked_randomness():
-                    self.attempt(f"logging to {type(tracker).__name__}", tracker.picture, tag, pixels, step)
+                self._post(tracker, tag, functools.partial(tracker.picture, tag, pixels, step))
 
     def _to_trackers(self, tag: str, name: str, text: str, *, is_urgent: bool) -> None:
         for tracker in self._trackers():
-            report = functools.partial(tracker.report, is_urgent=is_urgent)
-            with forked_randomness():  # a client may draw an id, or a pause before it tries again
-                self.attempt(f"logging to {type(tracker).__name__}", report, tag, name, text, self.step())
+            report = functools.partial(tracker.report, tag, name, text, self.step(), is_urgent=is_urgent)
+            self._post(tracker, (name, text), report)
+
+    def _post(self, tracker: Tracker, key: Hashable, call: Callable[[], None]) -> None:
+        self.attempt(f"logging to {type(tracker).__name__}", tracker.outbox.post, key, call)
+
+    def _tell_of_tracker_errors(self) -> None:
+        for tracker in self.sink.trackers_in_use():
+            if error := tracker.outbox.take_error():
+                self.failed(f"logging to {type(tracker).__name__}", error)
 
     def _trackers(self) -> list[Tracker]:
         return (self.attempt("logging to a tracker", self.sink.trackers) if self.sink.is_main else None) or []

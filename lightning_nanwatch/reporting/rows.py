@@ -11,8 +11,12 @@ class Rows:
 
     @property
     def waiting(self) -> list[object]:
-        """The loggers that have a row."""
-        return [outlet.logger for outlet, _, _ in self._rows.values()]
+        """The loggers that have a row which may join the user's."""
+        return [outlet.logger for outlet, _, _ in self._rows.values() if outlet.joins_rows]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._rows
 
     def is_of_another_step(self, step: int) -> bool:
         return any(own != step for _, own, _ in self._rows.values())

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from lightning_nanwatch.reporting.outbox import Outbox
+
 Log = Callable[[Mapping[str, float], int], None]
 """Takes values by tag, and their step."""
 
@@ -14,10 +16,14 @@ class Outlet(NamedTuple):
     log: Log
     is_a_board: bool = False
     """Whether it is TensorBoard's, which takes any number of calls and series."""
+    joins_rows: bool = True
+    """Whether our values may go into the call that logs the user's."""
 
 
 class Tracker(Protocol):
-    """A service that keeps text and pictures beside a run's curves."""
+    """A service that keeps text and pictures beside a run's curves. Its methods may block, so use ``outbox``."""
+
+    outbox: Outbox
 
     def report(self, tag: str, name: str, text: str, step: int, *, is_urgent: bool) -> None:
         """``name`` is safe for a file, and a later text of that name replaces this one."""
@@ -43,6 +49,10 @@ class Sink(Protocol):
         return []
 
     def trackers(self) -> list[Tracker]:
+        return []
+
+    def trackers_in_use(self) -> list[Tracker]:
+        """Those that have been asked for."""
         return []
 
     def boards(self) -> list[Any]:

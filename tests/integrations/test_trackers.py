@@ -9,7 +9,7 @@ import pytest
 from kit import NAN, Toy, assert_same, batches, events, fit, put
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 
-from lightning_nanwatch import NanWatch
+from lightning_nanwatch import LoopWatch, NanWatch
 
 
 class Logging(Toy):
@@ -58,6 +58,24 @@ def test_an_offline_wandb_run_has_the_report_an_alert_and_the_pictures(monkeypat
     assert len(list(folder.rglob("*.png"))) == 3
     assert b"NanWatch: NaN loss at step 4" in next(folder.glob("*.wandb")).read_bytes()
     assert watched.global_step == 8
+
+
+@pytest.mark.own_failure
+def test_a_wandb_run_that_cannot_be_started_is_tried_once():
+    pytest.importorskip("wandb")
+    tries = []
+
+    class Unreachable(WandbLogger):
+        @property
+        def experiment(self):
+            tries.append(None)
+            raise TimeoutError
+
+    model = Toy()
+    with LoopWatch(model, model.configure_optimizers(), logger=Unreachable(), log_every_n_steps=1) as watch:
+        for batch in batches(put(NAN)):
+            watch.step(lambda batch: model.loss(*batch), batch)
+    assert len(tries) == 1
 
 
 def test_a_logged_step_is_one_call_and_one_row_with_the_users_values():

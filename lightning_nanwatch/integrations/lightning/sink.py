@@ -44,7 +44,7 @@ def on_the_users_row(reporter: Reporter, log_step: Callable[[], None]) -> None:
                 reporter.failed(f"logging to {type(logger).__name__}", error)
         log(metrics=metrics, step=step)
 
-    if not reporter.rows.waiting:
+    if reporter.rows.is_empty:
         log_step()
         return
     with Patches() as patches:
