@@ -18,7 +18,7 @@ PATIENCE = 10.0
 LONGEST_WAIT = 30.0
 """In seconds, for all the calls that are left when the run ends."""
 _JITTERING = ("urllib3.util.retry", "mlflow.utils.request_utils", "mlflow.utils.rest_utils", "mlflow.utils.name_utils")
-"""These draw the pause before another try, or a run's name, from Python's global generator, which belongs to the run."""
+"""These draw a pause or the name of a run from the global generator of Python, which belongs to training."""
 _THREAD_NAME = "nanwatch-tracker"
 
 

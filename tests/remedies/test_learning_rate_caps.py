@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from kit import Toy, batches, fit, scalars
+from kit import Toy, assert_same, batches, fit, scalars
 from learning import Learner, gaussian, learn, squared, stepwise
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -168,3 +168,16 @@ def test_a_step_that_is_taken_again_decays_the_rate_once(make_rate, has_a_schedu
     finished = fit(model, data, repair := OperatorRepair())
     assert len(repair.repairs) == 1
     assert float(finished.optimizers[0].param_groups[0]["lr"]) == 0.5**8
+
+
+def test_the_trials_behind_a_mere_report_change_no_bit():
+    def optimizer(model):
+        model.net.insert(1, torch.nn.Sequential(torch.nn.BatchNorm1d(48), torch.nn.Dropout(0.1)).to(model.device))
+        made = optim.AdamW([{"params": model.net[:3].parameters()}, {"params": model.net[3:].parameters()}], 3e-3)
+        return stepwise(made, optim.lr_scheduler.LambdaLR(made, [lambda _: 1, lambda step: 1 if step < 40 else 500]))
+
+    make = functools.partial(Learner, optimizer)
+    bare, warned = learn(make, max_epochs=5), learn(make, watch := NanWatch(), max_epochs=5)
+    assert "for group 1;" in watch.incidents[0].advice
+    assert "group 0" not in watch.incidents[0].advice
+    assert_same(warned, bare)
