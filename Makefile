@@ -5,13 +5,16 @@ OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-models test-versions lint bench screenshot
+.PHONY: demo test test-draws test-models test-versions lint bench screenshot
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2
+
+test-draws: $(VENV)/.dev
+	NANWATCH_DRAWS=200 $(BIN)/pytest -n 2 -k test_drawn
 
 test-models: $(VENV)/.dev
 	$(BIN)/pytest -m download tests

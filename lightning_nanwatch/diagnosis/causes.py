@@ -173,6 +173,17 @@ def outside_tensor(
     return Explanation("bad_state", held, advice)
 
 
+def _assigned(clues: Clues) -> Explanation | None:
+    """``x[mask] = inf``, which is also how ``torch.distributions`` answers a probability of 0."""
+    if clues.value.kernel != "lift_fresh" or clues.op != "index_put" or clues.origin.meant:
+        return None
+    tested = next((each.selected_by for each in clues.origin.carried_by if each.kernel == "index_put"), None)
+    if tested is None or not (rounded := _rounded_probability(tested)):
+        return _python_number(clues)
+    advice = "compute this term from log-probabilities, or leave it out while its weight is 0: 0 * inf is NaN"
+    return Explanation("probability_underflow", f"{clues.evidence.worst} is written where {rounded}", advice)
+
+
 def _outside_torch(clues: Clues) -> Explanation | None:
     if clues.value.kernel not in ("", "lift_fresh") or clues.origin.meant:
         return None
@@ -237,6 +248,10 @@ def _masked_value_used(clues: Clues) -> Explanation | None:
 def _constant(clues: Clues) -> Explanation | None:
     if not clues.origin.meant and all(map(math.isfinite, clues.value.scalars)) or _is_norm(clues.value.kernel):
         return None
+    return _python_number(clues)
+
+
+def _python_number(clues: Clues) -> Explanation:
     cause = f"{clues.op} was given {clues.evidence.worst} as a Python number, and nothing masks it afterwards"
     return Explanation("constant", cause, "use a finite value, or leave these elements out of the loss")
 
@@ -281,18 +296,19 @@ def _lost_probability(clues: Clues) -> Explanation | None:
     if not clues.at_a_pole:
         return None
     for value in clues.forward.ancestors(_KEEP_ZERO | {"sum", "div"}):
-        if value.kernel in _PROBABILITIES and not any(operand.span.worst for operand in value.operands):
-            rounds_to_one = value.span.high == 1 and all(operand.span.high < 0 for operand in value.operands)
-            near = {
-                "tanh": value.span.peak == 1,
-                "exp": value.span.low == 0 or rounds_to_one,
-                "prod": value.span.low == 0,
-            }
-            if near.get(value.kernel, value.span.low == 0 or value.span.high == 1):
-                edge = 0 if value.span.low == 0 else 1
-                cause = f"{clues.seen}: {value.site} was rounded to exactly {edge} in {dtype_name(value.dtype)}"
-                return Explanation("probability_underflow", cause, _PROBABILITIES[value.kernel])
+        if rounded := _rounded_probability(value):
+            return Explanation("probability_underflow", f"{clues.seen}: {rounded}", _PROBABILITIES[value.kernel])
     return None
+
+
+def _rounded_probability(value: Value) -> str | None:
+    if value.kernel not in _PROBABILITIES or any(operand.span.worst for operand in value.operands):
+        return None
+    rounds_to_one = value.span.high == 1 and all(operand.span.high < 0 for operand in value.operands)
+    near = {"tanh": value.span.peak == 1, "exp": value.span.low == 0 or rounds_to_one, "prod": value.span.low == 0}
+    if not near.get(value.kernel, value.span.low == 0 or value.span.high == 1):
+        return None
+    return f"{value.site} was rounded to exactly {0 if value.span.low == 0 else 1} in {dtype_name(value.dtype)}"
 
 
 def _overflow(clues: Clues) -> Explanation | None:
@@ -379,6 +395,7 @@ def _from(origin: Origin | None) -> str:
 
 RULES: tuple[Callable[[Clues], Explanation | None], ...] = (
     _outside_tensor,
+    _assigned,
     _outside_torch,
     _ctc_lengths,
     _masked_softmax,

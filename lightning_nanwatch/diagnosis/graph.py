@@ -54,6 +54,8 @@ class Value:
     number: int = 0
     """That of the operator that made or first read it, counted from the start of the replay."""
     dependence: Dependence = Dependence()
+    selected_by: "Value | None" = None
+    """For ``x[p == 0] = ...``, the maker of ``p``."""
 
     @property
     def from_weights(self) -> bool:

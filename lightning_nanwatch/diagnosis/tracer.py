@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -58,6 +59,7 @@ class Tracer(torch_internals.DispatchMode):
         self._outside = Outside([])
         self._forward: dict[int, Value | None] = {}
         self._allocations = Allocations()
+        self._compared: weakref.WeakKeyDictionary[torch.UntypedStorage, Value] = weakref.WeakKeyDictionary()
         self._done = False
         self._received: set[Value] = set()
         self._number_read: Taint | None = None
@@ -203,10 +205,11 @@ class Tracer(torch_internals.DispatchMode):
         dependence = self._weights.follow(call, results)
         experiments = blame.Experiments(call, taints, self.origins.by_guilt(origins))
         shown: set[int] = set()
+        selected_by = self._follow_masks(call, operands, results)
         for (index, values), span in zip(floats, spans, strict=True):
             value = Value(phase, self._batch, values.dtype, span, call.kernel, site, None, operands, call.scalars)
             value.derivative_of, value.number = derivative_of, self._calls
-            value.dependence = dependence
+            value.dependence, value.selected_by = dependence, selected_by
             self._forward.setdefault(torch_internals.newest_node_number(), value)
             labels = None
             if span.worst:
@@ -215,6 +218,12 @@ class Tracer(torch_internals.DispatchMode):
             self._provenance.write(values, value, labels)
         if floats and phase == "forward":
             self.origins.passed(value, shown=origins & shown, hidden=origins - shown)
+
+    def _follow_masks(self, call: Call, operands: tuple[Operand, ...], results: list[Tensor]) -> Value | None:
+        """What was compared with a number to make the mask that this operator writes through."""
+        if call.kernel == "eq" and len(operands) == 1:
+            self._compared.update(dict.fromkeys(_masks_in(results), operands[0].maker))
+        return next(map(self._compared.get, _masks_in(call.live)), None) if call.kernel == "index_put" else None
 
     def _note_allocation(self, result: Tensor) -> None:
         if (values := real_values(result)) is None or not (at_hand := tensors_at_hand()):
@@ -339,3 +348,8 @@ class Tracer(torch_internals.DispatchMode):
             with self._own_work():
                 if worst_of(tensor):
                     self._take_for_symptom(tensor)
+
+
+def _masks_in(leaves: Iterable[Any]) -> list[torch.UntypedStorage]:
+    plain = (leaf for leaf in leaves if type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested)
+    return [leaf.untyped_storage() for leaf in plain if leaf.dtype == torch.bool]

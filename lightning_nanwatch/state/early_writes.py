@@ -127,7 +127,11 @@ class WeightsBefore:
         for optimizer, point in self._states:
             if not any(optimizer is each for each in done):
                 lost |= {f"{type(optimizer).__name__}.state{name.partition(' ')[2]}" for name in point.lost()}
+                # The rates go with the schedulers, which a skipped step may advance.
+                rates = [(group, group["lr"]) for group in optimizer.param_groups if "lr" in group]
                 point.restore()
+                for group, rate in rates:
+                    group["lr"] = rate
         return lost
 
 

@@ -223,6 +223,19 @@ def nan_written_by_hand(model, x, y):
     return F.mse_loss(model.body(x), torch.where(y > 0, y, NAN))  # here
 
 
+@fault(put(0.0, into="y"), "index_put", "constant", "finite value")
+def infinity_assigned_by_hand(model, x, y):
+    target = y.clone()
+    target[y == 0] = torch.inf  # here
+    return F.mse_loss(model.body(x), target)
+
+
+@fault(put(-300.0, into="y"), "index_put", "probability_underflow", "log-probabilities", cause="rounded to exactly 0")
+def divergence_from_a_probability_of_zero(model, x, y):
+    own, other = torch.distributions.Categorical(logits=model.body(x)), torch.distributions.Categorical(logits=y)
+    return torch.distributions.kl_divergence(own, other).mean()  # here
+
+
 @fault(put(-1.0, into="y"), "tensor", "outside_torch", "NumPy")
 def born_in_numpy(model, x, y):
     with np.errstate(invalid="ignore"):

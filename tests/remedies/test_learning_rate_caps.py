@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import optim
 
-from lightning_nanwatch import NanDetector, NanWatch, OperatorRepair, Rollback
+from lightning_nanwatch import NanDetector, NanWatch, OperatorRepair, Rollback, StepSkipper
 
 
 def by_layer(kind, *rates, **options):
@@ -168,6 +168,40 @@ def test_a_step_that_is_taken_again_decays_the_rate_once(make_rate, has_a_schedu
     finished = fit(model, data, repair := OperatorRepair())
     assert len(repair.repairs) == 1
     assert float(finished.optimizers[0].param_groups[0]["lr"]) == 0.5**8
+
+
+def test_an_automatic_step_that_advances_its_own_scheduler_does_so_once():
+    class Decays(Toy):
+        def training_step(self, batch, batch_idx):
+            self.schedule.step()
+            return (self.body(batch[0]) * batch[1]).square().sum(1).sqrt().mean()
+
+        def configure_optimizers(self):
+            made = optim.SGD(self.parameters(), 0.5)
+            self.schedule = optim.lr_scheduler.ExponentialLR(made, 0.5)
+            return [made], [{"scheduler": self.schedule, "frequency": 100}]
+
+    data = batches(lambda x, y: y[2].zero_(), bad=[3, 4, 5], count=7)
+    finished = fit(Decays(), data, repair := OperatorRepair())
+    assert len(repair.repairs) == 1
+    assert finished.optimizers[0].param_groups[0]["lr"] == 0.5**8
+
+
+@pytest.mark.parametrize("bad", [1, 5])
+def test_a_skipped_manual_step_keeps_the_rate_with_its_scheduler(bad):
+    class Decays(Toy):
+        def training_step(self, batch, batch_idx):
+            (optimizer := self.optimizers()).zero_grad()
+            self.manual_backward(self.body(batch[0]).square().mean())
+            optimizer.step()
+            optimizer.param_groups[0]["lr"] *= 0.5
+
+        def configure_optimizers(self):
+            return optim.SGD(self.parameters(), 0.5)
+
+    (model := Decays()).automatic_optimization = False
+    finished = fit(model, batches(lambda x, y: x.fill_(torch.nan), bad=[bad], count=7), StepSkipper())
+    assert finished.optimizers[0].param_groups[0]["lr"] == 0.5**8
 
 
 def test_the_trials_behind_a_mere_report_change_no_bit():

@@ -29,7 +29,7 @@ R = TypeVar("R", bound=_Ran)
 
 
 def rates_point(loop: Loop) -> UndoPoint:
-    """A manual step may step its schedulers or set a rate by hand, and its retry would then do so a second time."""
+    """A step may step its schedulers or set a rate by hand, and its retry would then do so a second time."""
     schedulers = list(loop.schedulers)
     for scheduler in schedulers:
         lists = [value for value in vars(scheduler).values() if isinstance(value, list | tuple)]

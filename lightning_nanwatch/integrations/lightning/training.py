@@ -47,6 +47,8 @@ class Training:
         self._has_hook_patches = self._is_guarded = False
         self._is_manual = loop.traits.is_manual
         self._rates: UndoPoint | None = None
+        self._may_set_rates = True
+        """Under automatic optimization, the first step shows whether ``training_step`` does."""
         trainer = self._trainer
         self._updates: Updates | EngineUpdates
         if engine.is_used(trainer.strategy):
@@ -82,11 +84,13 @@ class Training:
             return run(*args)
         trainer, (batch, *rest) = self._trainer, args[-1].values()
         place = internals.place_of(trainer, "train", trainer.fit_loop.epoch_loop.batch_idx)
-        if self._is_manual and not self._guard.is_in_a_step:
+        if self._may_set_rates and not self._guard.is_in_a_step:
             self._rates = retry.rates_point(self._loop)
         ran = self._run(run, args, place, Portion(batch, self._loaders.contents(batch, "train")), tuple(rest))
         while isinstance(ran.outcome, Retry):
             ran = retry.take_again(trainer, ran.outcome, functools.partial(self._run, run, args), self._rates)
+        if self._rates and not self._is_manual and not self._guard.is_in_a_step and not self._rates.rebound():
+            self._rates, self._may_set_rates = None, False
         self._go_on = ran.outcome if isinstance(ran.outcome, GoOn) else self.obey(ran.outcome)
         if ran.has_raised or ran.batch is not batch:
             self._has_hook_patches = True
