@@ -9,7 +9,7 @@ trainer:
         dirpath: null # a path or an fsspec URL; null is nanwatch/ in the log directory
     - class_path: lightning_nanwatch.StepSkipper
       init_args:
-        max_consecutive: 10 # give up at this many failed steps in a row
+        max_consecutive: null # give up at this many failed steps in a row; null goes on while other steps may train
         spike_sigma: null # such as 6, to skip steps whose loss or gradient norm is that far above the usual
         hold_schedulers: false # true keeps per-step schedulers from counting a skipped step
     - class_path: lightning_nanwatch.SampleFilter
