@@ -122,7 +122,7 @@ class _InPlaceOfABatch(Callback):
         stage, state = str(trainer.state.stage and trainer.state.stage.value), survey.undo_point(loop.logged_tables())
         convert = trainer.precision_plugin.convert_input
         records = saved_steps.records_from(self._stored, stage, loop.ranks.device, state, convert)
-        investigator = Investigator(loop, Replayer(loop, survey, loop.ranks, allowed=True), lambda incident: None)
+        investigator = Investigator(loop, Replayer(loop, survey, loop.ranks, None), lambda incident: None)
         investigator.replayer.repairs = self._earlier_repairs()
         again = investigator.replayer.of(records)
         outcome = again.run()

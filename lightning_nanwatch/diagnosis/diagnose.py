@@ -71,6 +71,8 @@ def diagnose(replay: Replay, original: Original, blank: Incident, known: Known) 
     A known culprit that no wider dtype cures costs one replay only.
     """
     tracer, outcome = _trace(replay, original)
+    if how := _first(replay.gather(_other_way(tracer, outcome, original))):
+        replay.went_another_way(how)
     if reason := _first(replay.gather(_distrust(tracer, outcome, original))):
         raise Untrusted(reason)
     if outcome.finite:
@@ -145,6 +147,8 @@ def _trace(replay: Replay, original: Original) -> tuple[Tracer, Outcome]:
 
 
 def _distrust(tracer: Tracer, outcome: Outcome, original: Original) -> str | None:
+    if outcome.is_void:
+        return outcome.error
     if tracer.failure is not None:
         return f"the step could not be traced ({tracer.failure})"
     if outcome.error is not None and original.symptom.kind != "exception":
@@ -161,6 +165,18 @@ def _distrust(tracer: Tracer, outcome: Outcome, original: Original) -> str | Non
     if original.symptom.kind == "gradient" and not all(map(math.isfinite, outcome.losses)):
         return "the replay failed in another way than the step, whose loss was finite"
     return None
+
+
+def _other_way(tracer: Tracer, outcome: Outcome, original: Original) -> str | None:
+    """How the step's own code did not repeat itself. Gradients also hang on code that is not replayed."""
+    has_an_excuse = original.changed or outcome.written - original.restored or original.losses is not None
+    if has_an_excuse or tracer.failure or outcome.is_void or original.symptom.kind == "exception":
+        return None
+    if outcome.error is not None:
+        return None if "memory" in outcome.error.lower() else f"it raised {outcome.error.partition(' at ')[0]}"
+    if original.symptom.kind == "gradient":
+        return None if all(map(math.isfinite, outcome.losses)) else "its loss was no longer finite"
+    return "it was finite" if outcome.finite else None
 
 
 def _first(reasons: list[str | None]) -> str | None:

@@ -14,8 +14,8 @@ from lightning_nanwatch.numerics.spans import real_values, worst_of
 
 def healed_outcome(replay: Replay) -> Outcome | None:
     """How the step ends when it meets finite values only. ``None`` if it raises as before, or does not raise again."""
-    error = replay.run(looking_for="exception").error
-    if error is None:
+    again = replay.run(looking_for="exception")
+    if (error := again.error) is None or again.is_void:
         return None
     healed = replay.run(looking_for="exception", observer=_Healer(replay.module), edit_batch=_heal_batch)
     return None if healed.error == error else healed

@@ -52,6 +52,8 @@ class Outcome:
     """If it was looking for a spike, the largest gradient norm on any rank. It is infinite for a NaN."""
     norms: Mapping[str, float] = field(default_factory=dict)
     """Those of this rank's gradients, by parameter, if the replay was to measure them."""
+    is_void: bool = False
+    """Whether the step may not be run again, for the reason in ``error``."""
 
     @property
     def finite(self) -> bool:
@@ -103,6 +105,9 @@ class Replay(Protocol):
     @property
     def wider_dtypes(self) -> tuple[torch.dtype, ...]:
         """The dtypes that are worth trying, narrowest first."""
+
+    def went_another_way(self, how: str) -> None:
+        """The step was run as it first ran, and came to another end."""
 
     def run(
         self,

@@ -150,9 +150,29 @@ class Locator:
 def users_frame() -> FrameType | None:
     """The innermost frame outside torch, Lightning and this package."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (frame.f_globals.get("__name__") or "").partition(".")[0] in (*_FRAMEWORKS, _OURS):
+    while frame is not None and is_framework(frame.f_globals.get("__name__") or ""):
         frame = frame.f_back
     return frame
+
+
+def own_line() -> str:
+    """The innermost of the user's own code, or else of a library's, as ``train.py:12``."""
+    frame, found = users_frame(), []
+    while frame is not None and frame.f_code is not outermost.__code__:
+        if not is_framework(frame.f_globals.get("__name__") or ""):
+            found.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    found.sort(key=lambda place: _is_installed(place[0]))
+    return f"{os.path.basename(found[0][0])}:{found[0][1]}" if found else "an unknown line"
+
+
+def is_framework(module: str) -> bool:
+    """Whether it is of torch, Lightning or this package."""
+    return module.partition(".")[0] in (*_FRAMEWORKS, _OURS)
+
+
+def is_library(module: str, file: str) -> bool:
+    return is_framework(module) or _is_installed(file)
 
 
 @functools.lru_cache(maxsize=4096)

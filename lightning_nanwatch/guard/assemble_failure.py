@@ -84,7 +84,9 @@ class Examiner:
     def examine_evaluation(self, alone: Investigator, record: Record, fault: Fault, leeway: Leeway) -> Failure:
         replay = alone.replay_of([record])
         incident = alone.investigate([record], fault, replay)
-        may_retry = leeway.retries < MOST_RETRIES and replay is not None
+        unrecorded = replay is not None and replay.unrecorded
+        replay = replay and alone.replay_of([record])  # the diagnosis may have shown that it cannot be repeated
+        may_retry = leeway.retries < MOST_RETRIES and replay is not None and not unrecorded
         failure = Failure(incident, None, False, fault, [record], replay, may_retry, leeway.retries > 0, leeway)
         return self.with_records(alone, failure)
 
@@ -138,6 +140,9 @@ class Examiner:
         incident = self._investigator.investigate(step.records, fault, replay, undone)
         written = frozenset(replay.written) if replay else frozenset()
         self._early.learn(written)
+        unrecorded = frozenset(replay.unrecorded if replay else ())
+        if replay is not None and self._investigator.replayer.obstacle(step.records):  # as the diagnosis has shown
+            replay = None
         if undone is not None:
             undone = dataclasses.replace(undone, lost_weights=undone.lost_weights | written - undone.restored_weights)
         for_good = undone.lost_weights if undone else frozenset()
@@ -150,11 +155,19 @@ class Examiner:
         if lost := sorted(undone.lost_state):
             note = f"{listed(lost)} had never changed before, so it was not copied, and could not be put back"
             incident = dataclasses.replace(incident, notes=(*incident.notes, note))
+        if unrecorded:
+            note = f"the step also changes {listed(sorted(unrecorded))}, which had no copy and could not be put back"
+            incident = dataclasses.replace(incident, notes=(*incident.notes, note))
         if incident.phase == "input" and len(step.records) == 1:
             # Chance had no part in this fault: go on as if the batch had never come.
             step.records[0].randomness.restore()
-        if fault.scaler_state is not None and backoff_is_useless(incident.kind, fault.scaler_state["scale"]):
-            self._loop.restore_scale(fault.scaler_state)
-        can_retry = replay is not None and undone.is_whole and not step.was_interrupted
+        if fault.scaler_state is not None and backoff_is_useless(incident.kind, scale := fault.scaler_state["scale"]):
+            state = {**fault.scaler_state, "scale": self._probe.scale_to_go_back_to(incident.kind, scale)}
+            if state["scale"] != scale:
+                note = f"the loss scale had fallen to {scale:g} for nothing, and is {state['scale']:g} again"
+                incident = dataclasses.replace(incident, notes=(*incident.notes, note))
+            self._loop.restore_scale(state)
+            fault = dataclasses.replace(fault, scaler_state=state)
+        can_retry = replay is not None and undone.is_whole and not unrecorded and not step.was_interrupted
         may_retry = may_retry and can_retry and not damaged and not self._loop.traits.keeps_update
         return Failure(incident, undone, damaged, fault, step.records, replay, may_retry)

@@ -19,6 +19,7 @@ from lightning_nanwatch.guard.recorder import Recorder
 from lightning_nanwatch.guard.remedy import Plan
 from lightning_nanwatch.guard.verdicts import MOST_RETRIES, Failure, Fault, GoOn, Leeway, Retry
 from lightning_nanwatch.numerics.asserting_ops import AssertFlags
+from lightning_nanwatch.replay import signals
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.record import Place, Portion, Record
 
@@ -41,6 +42,7 @@ class EvaluationGuard:
         self._attempt: Callable[..., Any] = reporter.attempt
         self._check = EvaluationCheck(alone.ranks)
 
+    @signals.releasing
     def begin(self, place: Place, portion: Portion, rest: tuple[Any, ...], patches: Patches) -> Record:
         if self._check.last is None:
             self._recorder.survey()
@@ -52,6 +54,7 @@ class EvaluationGuard:
             patches.callback(self.asserts.watch())
         return record
 
+    @signals.releasing
     def end(self, record: Record, values: Values, leeway: Leeway) -> GoOn | Retry:
         """It is reported on, and stopped only where it would have raised."""
         is_first = self._check.last is None
@@ -80,6 +83,7 @@ class EvaluationGuard:
         self._check.left_as_it_was(values)
         return GoOn()
 
+    @signals.releasing
     def raised(self, record: Record, error: Exception, leeway: Leeway) -> Retry | None:
         """``None``: let the exception go on."""
         if self._exceptions.is_fatal(error, [record]) or not self._crew.detects:
@@ -98,6 +102,7 @@ class EvaluationGuard:
         self._exceptions.let_go(incident, [record], error)
         return None
 
+    @signals.releasing
     def loop_ended(
         self, stage: str, values: Callable[[], Sequence[tuple[str, Tensor]]], birth_of: BirthOf | None = None
     ) -> None:

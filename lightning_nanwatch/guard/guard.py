@@ -47,9 +47,10 @@ from lightning_nanwatch.guard.verdicts import (
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.numerics import asserting_ops
 from lightning_nanwatch.numerics.asserting_ops import AssertFlags
+from lightning_nanwatch.replay import signals
 from lightning_nanwatch.replay.float32_layers import widened
 from lightning_nanwatch.replay.loop import Loop
-from lightning_nanwatch.replay.replayer import Replayer
+from lightning_nanwatch.replay.replayer import Replayer, Unrepeatable
 from lightning_nanwatch.reporting.files import IncidentFiles
 from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.reporter import Reporter
@@ -74,9 +75,13 @@ class Guard:
         self.survey, self.soundness = Survey(self.inventory), Soundness(self.inventory, loop.ranks)
         self.audit = WeightAudit(self.inventory, loop.ranks, loop.step)
         of_the_batch: dict[Hashable, bool] = {}
+        unrepeatable = Unrepeatable(reporter.notice)
         self.together, self.alone = (
             Investigator(
-                loop, Replayer(loop, self.survey, ranks, allowed=self.policy.replay), ledger.find, of_the_batch
+                loop,
+                Replayer(loop, self.survey, ranks, unrepeatable, allowed=self.policy.replay),
+                ledger.find,
+                of_the_batch,
             )
             for ranks in (loop.ranks, loop.ranks.alone())
         )
@@ -148,6 +153,8 @@ class Guard:
             crew.tell("before_batch", record, patches)
         if self._check.asserts.has_devices:
             patches.callback(self._check.asserts.watch())
+        if signals.HELD:
+            signals.release()
         return portion
 
     def saw_loss(self, loss: Tensor) -> None:
@@ -252,6 +259,9 @@ class Guard:
         except Exception as error:
             self._exceptions.is_fatal(error, step.records)
             raise
+        finally:
+            if signals.HELD:
+                signals.release()
 
     def _end_batch(self, step: OpenStep, more_follow: bool, loss: Tensor | None) -> GoOn | Retry | Stop:
         go_on = self._undo_stand_in(step) if step.raised or step.records[-1].weightless else _GO_ON
@@ -311,6 +321,7 @@ class Guard:
         self.flight.step_ended(step.records, passed=False)
         if verdict.fault is None:
             return self._respond(self._news(), go_on)
+        signals.hold()
         self._check.asserts.take()  # those of a pass after the one that failed
         undone = self._undo(step, follows_a_drop) if verdict.drop else None
         is_cleaned = self._is_cleaned(step, verdict.fault)
@@ -350,6 +361,7 @@ class Guard:
 
     def _respond(self, failures: Sequence[Failure], go_on: GoOn) -> GoOn | Retry | Stop:
         for failure in failures:
+            signals.hold()
             self.crew.wake()
             had_half_weights = self.loop.precision.has_half_weights
             plan = self._decider.decide(failure, self.loop.ranks)
@@ -393,6 +405,7 @@ class Guard:
         failures = self._attempt("checking the weights", together, look, thorough) if self.crew.detects else None
         outcome = self._respond([self._examiner.with_root_cause(each) for each in failures or []], _GO_ON)
         self.crew.tell("caught_up")
+        signals.release()
         assert not isinstance(outcome, Retry)
         return outcome
 
@@ -430,6 +443,7 @@ class Guard:
         self._step = None
         with contextlib.suppress(RuntimeError):  # the device may be lost
             self._check.asserts.take()
+        signals.release()
 
     def begin_evaluation(self, place: Place, portion: Portion, rest: tuple[Any, ...], patches: Patches) -> Record:
         """``evaluation`` has the rest of its way."""

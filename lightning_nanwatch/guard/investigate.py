@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import traceback
 from collections.abc import Hashable, Sequence
 
 import torch
@@ -38,6 +39,8 @@ class Investigator:
         self._loop, self._known = loop, known
         self._budget = ReplayBudget()
         self._harmless: set[str] = set()
+        self._explained_errors: set[Hashable] = set()
+        """Where a step that cannot be replayed has raised because of a non-finite value."""
         self._of_the_batch = {} if of_the_batch is None else of_the_batch
         self._candidates: dict[Hashable, tuple[Repair, ...]] = {}
 
@@ -99,12 +102,19 @@ class Investigator:
         healed = None if replay is None else healed_outcome(replay)
         if replay is not None and healed is None and replay.run(looking_for="exception").needs_peers:
             why = "the other ranks are not there for a replay"
-        if why:
-            here = records[-1].place.blank_incident(self.ranks, fault.symptom)
-            suspects = self._suspects(records, frozenset())
-            return inspection.inspect(self._loop.module, suspects, here, why) if suspects else None, False
         # With harmless numbers a step may raise all the same, as when they do not add up to 1.
         admits = not self.ranks.has_peers and bool(_SPEAKS_OF_NAN.search(str(error)))
+        known = self.replayer.unrepeatable
+        unrepeatable = known.why(records[0].place.stage) if known else None
+        if why := why or unrepeatable:
+            here = records[-1].place.blank_incident(self.ranks, fault.symptom)
+            suspects = self._suspects(records, frozenset())
+            # A healed replay that differs has got past the exception, to where the step reaches outside.
+            is_sure = bool(unrepeatable) and not self.ranks.has_peers
+            is_sure = is_sure and (admits or healed is not None or _place_of(error) in self._explained_errors)
+            found = inspection.inspect(self._loop.module, suspects, here, why) if suspects or is_sure else None
+            self._explained_errors.update([_place_of(error)] if is_sure else [])
+            return found, is_sure
         if healed is None and not admits:
             return None, False
         is_cured = healed is not None and healed.error is None
@@ -203,6 +213,11 @@ class Investigator:
             fault.rank,
             bad_inputs,
         )
+
+
+def _place_of(error: Exception) -> Hashable:
+    frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
+    return type(error).__name__, frame.f_code, line
 
 
 def _batch_tensors(record: Record) -> list[Named]:

@@ -17,7 +17,7 @@ from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics.spans import number, real_values
 from lightning_nanwatch.replay.changes import Change
 from lightning_nanwatch.replay.replayer import Replay
-from lightning_nanwatch.replay.subsets import Spot, Subsets, without
+from lightning_nanwatch.replay.subsets import Spot, Subsets, for_a_trial
 
 SHARE = 0.9
 """Of the gradient's norm, which has to go with the outliers."""
@@ -85,7 +85,7 @@ def _extreme(replay: Replay, spot: Spot) -> Extreme | None:
     if spot.rank != replay.rank:
         return None
     record = replay.records[spot.batch]
-    portions = without(replay.loop, record.copy.fresh(), record.contents, [spot.position], record.place.dataloader_idx)
+    portions = for_a_trial(replay, record, [spot.position])
     others = [each.batch for each in portions] or [each.copy.batch for each in replay.records if each is not record]
     usual = _magnitudes(others[:1])
     found = []

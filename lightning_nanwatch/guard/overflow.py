@@ -1,5 +1,6 @@
 """Tell a loss scaler's routine overflows from a fault that hides behind it."""
 
+from collections import deque
 from collections.abc import Callable
 
 from lightning_nanwatch.diagnosis.budget import WINDOW
@@ -8,19 +9,28 @@ LOWEST_SCALE = 2.0**-14
 """The scaler has no floor of its own, and at a scale of 0 the next healthy step writes NaN weights."""
 MOST_FRUITLESS = 6
 """Probes that may find nothing within ``WINDOW`` steps."""
+_REMEMBERED = 24
+_SCALE_MAY_CURE = ("overflow", "unknown")
 
 
 class OverflowProbe:
-    """An overflow is routine unless the gradients are non-finite at scale 1, which one plain replay can show."""
+    """An overflow is routine until the scale is down to 1, so that a healthy step is never replayed.
+
+    Once a fault has hidden behind the scaler, a replay at scale 1 tells the next from a routine overflow at once.
+    """
 
     def __init__(self) -> None:
         self._streak = self._last = 0
         self._fruitless: list[int] = []
+        self._has_hidden_a_fault = False
+        self._scales: deque[float] = deque(maxlen=_REMEMBERED)
+        """Those that have overflowed since the scale was last put back."""
 
     def is_fault(self, scale: float, now: int, fails_unscaled: Callable[[], bool]) -> bool:
         self._streak, self._last = self._streak if now <= self._last + 1 else 0, now
-        if scale <= 1:
-            return True
+        self._scales.append(scale)
+        if scale <= 1 or not self._has_hidden_a_fault:
+            return scale <= 1
         self._streak += 1
         self._fruitless = [then for then in self._fruitless if now - then < WINDOW]
         # A run may begin with a dozen routine overflows: look at the 1st, 2nd, 4th, 8th...
@@ -33,7 +43,16 @@ class OverflowProbe:
             self._fruitless.append(now)
         return found
 
+    def scale_to_go_back_to(self, kind: str, scale: float) -> float:
+        """If no scale cures a fault of this kind, the fall to 1 was for nothing, and would lose small gradients."""
+        if kind in _SCALE_MAY_CURE:
+            return scale
+        highest = scale if scale > 1 else max([scale, *self._scales])
+        self._has_hidden_a_fault = True
+        self._scales.clear()
+        return highest
+
 
 def backoff_is_useless(kind: str, scale: float) -> bool:
     """Whether the scaler's reaction to a fault of this kind is to be taken back."""
-    return kind not in ("overflow", "unknown") or scale <= LOWEST_SCALE
+    return kind not in _SCALE_MAY_CURE or scale <= LOWEST_SCALE

@@ -83,13 +83,14 @@ class Recorder:
     def take(
         self, place: Place, portion: Portion, rest: tuple[Any, ...], room: int = MOST_BYTES, *, tensors: bool = True
     ) -> Record:
-        copy = state = obstacle = None
+        copy = state = outside = obstacle = None
         try:
             copy = self._copier.copy(portion.batch, room)
         except Exception as error:
             self._failed(error)
         try:
             state = self._survey.undo_point(self._loop.logged_tables(), tensors=tensors)
+            outside = self._survey.outside_point() if self._survey.outside else None
         except Exception as error:
             self._failed(error)
         if copy is None or state is None:
@@ -109,6 +110,7 @@ class Recorder:
             obstacle,
             id(portion.batch),
             self.number,
+            outside,
         )
 
     def learn_weights(self, step: OpenStep, optimizer: Optimizer | None) -> None:

@@ -1,8 +1,10 @@
 """Faults that never reach the weights: a loss whose gradients are sound, and gradients that the user's code cleans."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.base import memory, torch_internals
 from lightning_nanwatch.base.optimizers import family, gradients_in, parameters_in
+from lightning_nanwatch.diagnosis.sites import outermost
 from lightning_nanwatch.guard.check import Reading
 from lightning_nanwatch.guard.flight import Point
 from lightning_nanwatch.guard.verdicts import Fault, Tolerated
@@ -17,7 +20,8 @@ from lightning_nanwatch.incident import NOT_REPLAYED, Incident
 from lightning_nanwatch.numerics import sums
 from lightning_nanwatch.numerics.onset import SMOOTHING
 from lightning_nanwatch.numerics.spans import worst_of
-from lightning_nanwatch.replay import update_copy
+from lightning_nanwatch.replay import confinement, update_copy
+from lightning_nanwatch.replay.confinement import Confinement, Refused
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.sandbox import Sandbox
 from lightning_nanwatch.state import snapshot
@@ -78,16 +82,18 @@ class Tolerance:
         """Whether the dropped update, tried and taken back, leaves the weights and the optimizer's state finite."""
         ranks, tensors = self._loop.ranks, list(gradients.values())
         has_nothing_to_teach = fault.symptom.kind == "loss" and not self._norm_of_the_finite(tensors) > 0
+        if ranks.any(confinement.obstacle() is not None):
+            return False
         if has_nothing_to_teach or not ranks.any(any(map(worst_of, tensors))):  # a manual step may have zeroed them
             return False
         with Sandbox(self._loop, self._survey).entered(UndoPoint([], None), {}):
             for param, gradient in gradients.items():
                 param.grad = gradient
             try:
-                self._loop.clip(optimizer)
+                self._confined(lambda: self._loop.clip(optimizer))
                 is_clean = not ranks.any(any(map(worst_of, gradients_in(optimizer))))
                 is_clean = is_clean or _has_own_step(optimizer) and self._steps_cleanly(optimizer)
-            except Exception:  # as with error_if_nonfinite=True
+            except (Exception, Refused):  # as with error_if_nonfinite=True
                 is_clean = False
         if not all(ranks.gather(is_clean)):
             self._not_cleaned.append((_symptoms_of(fault), fault.bad_gradients))
@@ -107,12 +113,20 @@ class Tolerance:
         attributes.seal()
         before = snapshot.Snapshot(self._loop.step, inventory, [], UndoPoint([], None), Staging(pinned=False))
         try:
-            type(optimizer).step(optimizer, lambda: torch.zeros(()))  # type: ignore[arg-type,return-value]
+            self._confined(lambda: type(optimizer).step(optimizer, lambda: torch.zeros(())))  # type: ignore[arg-type,return-value]
             written = [*parameters_in(optimizer), *(moment for *_, moment in inventory.moments())]
             return not sums.any_suspicious(written, ranks)
         finally:
             attributes.restore()
             before.restore()
+
+    def _confined(self, run: Callable[[], Any]) -> None:
+        """If one rank's trial is refused, all are."""
+        confined = Confinement(self._survey.modules.values())
+        with contextlib.suppress(Refused), confined.entered():
+            outermost(run)
+        if self._loop.ranks.any(confined.reason is not None):
+            raise Refused
 
     def _norm_of_the_finite(self, gradients: Sequence[Tensor]) -> float:
         ranks = self._loop.ranks

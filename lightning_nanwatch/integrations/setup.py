@@ -7,6 +7,7 @@ from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.policy import Policy
 from lightning_nanwatch.monitors.lookouts import post_lookouts
+from lightning_nanwatch.replay import signals
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.reporter import Reporter
@@ -31,6 +32,7 @@ class Setup:
 
     def make_guard(self, folder: str) -> Guard:
         guard = Guard(self.loop, self.reporter, self.ledger, self.policy, folder)
+        self._patches.callback(signals.release)
         for join in self.joiners:
             join(guard)
         post_lookouts(guard)

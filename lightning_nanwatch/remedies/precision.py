@@ -14,8 +14,7 @@ from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.numerics import eps as eps_rules
 from lightning_nanwatch.remedies.layer_search import with_guilty_layers
 from lightning_nanwatch.replay.changes import Change
-from lightning_nanwatch.replay.loop import Loop
-from lightning_nanwatch.replay.saved_steps import HOOKS
+from lightning_nanwatch.replay.loop import HOOKS, Loop
 from lightning_nanwatch.replay.widening import Setting
 from lightning_nanwatch.state.record import Record
 
@@ -69,12 +68,15 @@ class WiderPrecision(Remedy):
         if "float32" in incident.fails_in or incident.phase in ("input", "parameter", "buffer"):
             yield Pass(otherwise.adding("this is no precision problem, so the precision stays"))
         # Without replays, the evidence is a scale that has collapsed, or would have if the scaler had seen these steps.
-        collapsed = failure.replay is None and (failure.is_at_lowest_scale or otherwise.gives_up)
+        # An infinite loss whose gradients are finite may be an overflow too, and is about to be let through for good.
+        is_infinite = failure.replay is None and failure.fault is not None and failure.fault.symptom.worst != "nan"
+        is_last_chance = otherwise.gives_up or is_infinite and bool(otherwise.tolerates)
+        collapsed = failure.replay is None and (failure.is_at_lowest_scale or is_last_chance)
         if incident.phase == "unknown" and not collapsed:
             return
         now = self._investigator.clock
         self._evidence = [*(step for step in self._evidence if now - step < self._window), now]
-        if not otherwise.gives_up and (len(self._evidence) < self._patience or now < self._no_trials_until):
+        if not is_last_chance and (len(self._evidence) < self._patience or now < self._no_trials_until):
             return
         own_refusals: list[str] = []
         for setting, is_proven in self._candidates(failure, own_refusals):

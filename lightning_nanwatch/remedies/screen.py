@@ -1,5 +1,6 @@
 """Leave known records, and those with a NaN where it is known to do harm, out of a batch before its step."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -131,7 +132,8 @@ class Screen(Remedy):
     def _without(self, place: Place, portion: Portion, contents: Contents, gone: set[int]) -> Portion | None:
         left = (contents.size or 0) - len(gone)
         if left > 1:  # batch norm raises on a batch of one
-            choices = without(self._loop, portion.batch, contents, gone, place.dataloader_idx)
+            transfer = functools.partial(self._loop.transfer, dataloader_idx=place.dataloader_idx)
+            choices = without(transfer, portion.batch, contents, gone)
             return choices[0] if len(choices) == 1 else None
         # An update from nothing but zeros would still move the weights.
         is_dispensable = self._has_a_real_batch or self._loop.is_accumulating

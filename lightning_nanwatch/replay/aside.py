@@ -18,6 +18,8 @@ from lightning_nanwatch.diagnosis.sites import outermost
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.numerics.spans import worst_of
+from lightning_nanwatch.replay import confinement
+from lightning_nanwatch.replay.confinement import Confinement, Refused
 from lightning_nanwatch.replay.lockstep import Lockstep, PeerLeft
 from lightning_nanwatch.replay.sandbox import quiet_and_eager
 
@@ -37,8 +39,10 @@ class Aside:
 def birth_in(aside: Aside, module: nn.Module, ranks: Ranks, blank: Incident) -> Incident | None:
     """``blank`` with the operator, line and cause. ``None`` unless the value is born there again, on a line of its own.
 
-    What the code writes to older tensors is taken back. One that holds a collective is not run past it.
+    What the code writes to older tensors is taken back. It is not run past a collective or a way out.
     """
+    if confinement.obstacle():
+        return None
     tracer, journal, returned = Tracer(module), Journal(), []
     tracer.begin_batch(aside.batch, dict(aside.state))
     with Patches() as patches:
@@ -46,9 +50,10 @@ def birth_in(aside: Aside, module: nn.Module, ranks: Ranks, blank: Incident) -> 
         patches.callback(journal.take_back)
         patches.enter_context(shared("replay", quiet_and_eager()))
         try:
-            with journal, tracer.watching(), Lockstep(ranks.alone(), None, checks_sizes=False):
+            lockstep = Lockstep(ranks.alone(), None, checks_sizes=False)
+            with Confinement(module.modules()).entered(), journal, tracer.watching(), lockstep:
                 outermost(lambda: returned.append(aside.run()))
-        except (Exception, PeerLeft):
+        except (Exception, PeerLeft, Refused):
             return None
         if (tensor := aside.symptom(returned[0])) is None or not (worst := worst_of(tensor)):
             return None

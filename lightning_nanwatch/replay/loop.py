@@ -17,6 +17,15 @@ from lightning_nanwatch.diagnosis.protocols import SymptomKind
 from lightning_nanwatch.replay.widening import Setting
 from lightning_nanwatch.state.record import Record
 
+HOOKS = {
+    "train": "training_step",
+    "sanity_check": "validation_step",
+    "validate": "validation_step",
+    "test": "test_step",
+    "predict": "predict_step",
+}
+"""The step of each stage, as files and messages name it."""
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -26,6 +35,8 @@ class Traits:
     ranks_on_node: int = 1
     shards_the_model: bool = False
     """Whether a forward pass gathers weights, so that no rank can run one alone or leave one early."""
+    can_leave_a_pass: bool = True
+    """Whether the model is usable, or can be recovered, after a replay that ended midway."""
     keeps_weights: bool = False
     """Whether it flattens or casts weights and optimizer state, so that they cannot be copied or set from outside."""
     keeps_update: bool = False

@@ -1,15 +1,17 @@
 """Whether a recorded step may be run again, and the ``Replay`` that runs it."""
 
+import contextlib
 import functools
 import os
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import OutOfStep, Ranks
 from lightning_nanwatch.diagnosis.forms.mode import Repairing
 from lightning_nanwatch.diagnosis.forms.repair import Repair, superseded
@@ -17,10 +19,11 @@ from lightning_nanwatch.diagnosis.forms.trial import Trial
 from lightning_nanwatch.diagnosis.protocols import Observer, Outcome, SymptomKind
 from lightning_nanwatch.diagnosis.sites import outermost
 from lightning_nanwatch.diagnosis.vanishing import Suspicion
-from lightning_nanwatch.replay import widening
+from lightning_nanwatch.replay import confinement, signals, widening
 from lightning_nanwatch.replay.changes import NO_CHANGE, Change
+from lightning_nanwatch.replay.confinement import Confinement, Refused
 from lightning_nanwatch.replay.lockstep import PeerLeft
-from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.replay.loop import HOOKS, Loop
 from lightning_nanwatch.replay.sandbox import Sandbox
 from lightning_nanwatch.replay.take import Found, OnUpdate, Take
 from lightning_nanwatch.replay.widening import Setting
@@ -31,9 +34,27 @@ T = TypeVar("T")
 _OWN_FOLDERS = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
+class Unrepeatable:
+    """The hooks that a replay has shown to reach outside, or to go another way. They are not replayed again."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say, self._reasons = say, dict[str, str]()
+
+    def why(self, stage: str) -> str | None:
+        return self._reasons.get(HOOKS[stage])
+
+    def add(self, stage: str, what_it_does: str) -> None:
+        if self.why(stage) is None:
+            reason = self._reasons[HOOKS[stage]] = f"the step {what_it_does}, so it is not run again"
+            self._say(f"{HOOKS[stage]}: {reason}. Its faults are looked for in the batch and the weights alone.")
+
+
 class Replayer:
-    def __init__(self, loop: Loop, survey: Survey, ranks: Ranks, *, allowed: bool) -> None:
-        self.ranks = ranks
+    def __init__(
+        self, loop: Loop, survey: Survey, ranks: Ranks, unrepeatable: Unrepeatable | None, *, allowed: bool = True
+    ) -> None:
+        """Without ``unrepeatable`` the replays are not confined: the user has asked for the step to be run."""
+        self.ranks, self.unrepeatable = ranks, unrepeatable
         self.repairs: Sequence[Repair] = ()
         """Those that are in force, as they are in every replay."""
         self._loop, self._survey, self.is_allowed = loop, survey, allowed
@@ -43,6 +64,8 @@ class Replayer:
         traits = self._loop.traits
         if not self.is_allowed:
             return "replay=False forbids running the step again"
+        if self.unrepeatable and (why := self.unrepeatable.why(records[0].place.stage) or confinement.obstacle()):
+            return why
         if traits.shards_the_model and (traits.keeps_update or records[0].place.stage != "train"):
             return "a sharded model is replayed only in training, and not under ZeRO stage 3"
         if not all(record.copy.is_intact() for record in records):
@@ -55,7 +78,9 @@ class Replayer:
 
     def of(self, records: Sequence[Record], weights: Mapping[Tensor, Tensor] | None = None) -> "Replay":
         """``weights`` are those that the step saw, if they have moved since."""
-        return Replay(self._loop, self._survey, self.ranks, records, weights or {}, tuple(self.repairs))
+        return Replay(
+            self._loop, self._survey, self.ranks, records, weights or {}, tuple(self.repairs), self.unrepeatable
+        )
 
 
 @dataclass(frozen=True)
@@ -69,10 +94,13 @@ class Replay:
     weights: Mapping[Tensor, Tensor]
     repairs: tuple[Repair, ...] = ()
     """Those that were in force when the step ran."""
+    unrepeatable: Unrepeatable | None = None
     suspicion: Suspicion | None = None
     """The calls at which an infinity ends as a zero, in a step that is finite."""
     written: set[str] = field(default_factory=set)
     """The parameters that the step has been seen to write, in any run so far."""
+    unrecorded: set[str] = field(default_factory=set)
+    """Likewise the arrays and the objects outside the model that it changes, and of which ``records`` have no copy."""
 
     @property
     def rank(self) -> int:
@@ -95,7 +123,14 @@ class Replay:
         return None if self.records[0].place.stage == "train" else self.loop.precision.evaluation
 
     def sandbox(self) -> Sandbox:
+        if self.unrepeatable is not None:
+            signals.hold()
         return Sandbox(self.loop, self.survey)
+
+    def went_another_way(self, how: str) -> None:
+        """On all of its ranks."""
+        if self.unrepeatable is not None and not self.unrecorded:
+            self.unrepeatable.add(self.records[0].place.stage, f"did not repeat itself in a replay ({how})")
 
     def run(
         self,
@@ -112,6 +147,10 @@ class Replay:
         if dtype or repairs:
             change = Change(Setting(dtype) if dtype else None, repairs=repairs)
         sandbox, first, error = self.sandbox(), self.records[0], None
+        if self.unrepeatable and (why := self.ranks.first(self.unrepeatable.why(first.place.stage))):
+            return Outcome(error=why, is_void=True)
+        confined = Confinement(self.survey.modules.values(), stops=self.loop.traits.can_leave_a_pass)
+        arrays: list[str] = []
         setting = change.setting or self._own_setting
         take = Take(
             self.loop, self.survey, self.ranks, sandbox.journal, looking_for, observer, change, setting, on_update
@@ -124,20 +163,28 @@ class Replay:
             with sandbox.entered(first.state, {**self.weights, **change.weights}) as patches:
                 is_whole = False
                 try:
-                    outermost(take.play, patches, self.records, edit_batch)
+                    with self._confined(confined, take, patches):
+                        outermost(take.play, patches, self.records, edit_batch)
                     is_whole = True
-                except (Found, PeerLeft):
+                except (Found, PeerLeft, Refused):
                     pass
-                except Exception as raised:
-                    error = _described(raised)
+                except (Exception, SystemExit) as raised:
+                    error, arrays = _described(raised), _arrays_behind(raised, first.state.uncopied_arrays)
                 finally:
                     can_go_on = is_whole or not self.loop.traits.shards_the_model or self.loop.recover()
                 if not can_go_on and (error or self.ranks.size > 1):
                     raise OutOfStep(f"a replay left the sharded model in mid-pass: {error or take.lockstep.trouble}")
                 take.lockstep.leave()
         own = Outcome(take.symptom, error, (), sandbox.written, frozenset(sandbox.journal.dtypes), take.spoiled)
-        everyone, troubles, norms = zip(*self.ranks.gather((own, take.lockstep.trouble, take.norm)), strict=True)
+        self.survey.learn_arrays(arrays)
+        unrecorded = self.survey.learn_outside(confined.changed).union(arrays)
+        told = self.ranks.gather((own, take.lockstep.trouble, take.norm, confined.reason, unrecorded))
+        everyone, troubles, norms, reasons, unrecorded_anywhere = zip(*told, strict=True)
         self.written.update(*(each.written for each in everyone))
+        self.unrecorded.update(*unrecorded_anywhere)
+        if self.unrepeatable and (reason := next(filter(None, reasons), None)):
+            self.unrepeatable.add(first.place.stage, reason)
+            return Outcome(error=self.unrepeatable.why(first.place.stage), is_void=True)
         return Outcome(
             next(filter(None, (each.symptom for each in everyone)), None),
             next(filter(None, (*(each.error for each in everyone), *troubles)), None),
@@ -150,6 +197,24 @@ class Replay:
             needs_peers=self.ranks.size == 1 and take.lockstep.trouble is not None,
             norms=take.norms or {},
         )
+
+    def _confined(self, confined: Confinement, take: Take, patches: Patches) -> contextlib.AbstractContextManager[None]:
+        if self.unrepeatable is None:
+            return contextlib.nullcontext()
+        if outside := self.records[0].outside:
+            patches.callback(outside.of_the_same_things().restore)
+            outside.restore()
+        patches.enter_context(self.records[0].state.uncopied_arrays_read_only())
+        take.before_each_batch = confined.close_iterators
+        return confined.entered()
+
+
+def _arrays_behind(error: BaseException, read_only: Collection[str]) -> list[str]:
+    """Those that the step has tried to write to: the ones that its code names, or else any."""
+    if not isinstance(error, ValueError) or "read-only" not in str(error):
+        return []
+    named = {name for frame, _ in traceback.walk_tb(error.__traceback__) for name in frame.f_code.co_names}
+    return [name for name in read_only if name.rpartition(".")[2] in named] or list(read_only)
 
 
 def _described(error: BaseException) -> str:

@@ -10,19 +10,12 @@ from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.diagnosis.journal import overwrite
 from lightning_nanwatch.diagnosis.randomness import Randomness
 from lightning_nanwatch.replay import portable
+from lightning_nanwatch.replay.loop import HOOKS
 from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.state.batch_copies import BatchCopy
 from lightning_nanwatch.state.record import Place, Record
 from lightning_nanwatch.state.undo_point import UndoPoint
 
-HOOKS = {
-    "train": "training_step",
-    "sanity_check": "validation_step",
-    "validate": "validation_step",
-    "test": "test_step",
-    "predict": "predict_step",
-}
-"""How a file names each stage."""
 _CARRIED = (Tensor, bool, int, float, str, torch.Generator)
 
 

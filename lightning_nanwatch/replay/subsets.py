@@ -2,15 +2,16 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from lightning_nanwatch.base.nesting import copy_nested
 from lightning_nanwatch.data.contents import Contents
+from lightning_nanwatch.diagnosis.sites import outermost
 from lightning_nanwatch.replay.changes import Change
-from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.replay.confinement import Confinement, Refused
 from lightning_nanwatch.replay.replayer import Replay
-from lightning_nanwatch.state.record import Portion
+from lightning_nanwatch.state.record import Portion, Record
 
 
 class Spot(NamedTuple):
@@ -25,13 +26,28 @@ Kept = dict[tuple[int, int], list[int]]
 """The positions that stay, by rank and batch. A batch with none has no entry."""
 
 
-def without(loop: Loop, batch: Any, contents: Contents, gone: Collection[int], dataloader_idx: int) -> list[Portion]:
+def without(transfer: Callable[[Any], Any], batch: Any, contents: Contents, gone: Collection[int]) -> list[Portion]:
     """The batch that never held these records. There are several if the axis of the records is in doubt."""
     less = contents.less(gone)
     return [
-        Portion(loop.transfer(each.batch, dataloader_idx) if each.collated_anew else each.batch, less)
+        Portion(transfer(each.batch) if each.collated_anew else each.batch, less)
         for each in contents.without(batch, gone)
     ]
+
+
+def for_a_trial(replay: Replay, record: Record, gone: Collection[int]) -> list[Portion]:
+    """The same, of a recorded batch. There is none if a transfer hook would reach outside."""
+
+    def transfer(batch: Any) -> Any:
+        moved = []
+        with Confinement().entered():
+            outermost(lambda: moved.append(replay.loop.transfer(batch, record.place.dataloader_idx)))
+        return moved[0]
+
+    try:
+        return without(transfer, record.copy.fresh(), record.contents, gone)
+    except Refused:
+        return []
 
 
 class Subsets:
@@ -75,7 +91,7 @@ class Subsets:
         gone = set(range(record.contents.size)).difference(positions)
         if not gone:
             return Portion(record.copy.fresh(), record.contents)
-        choices = without(self._replay.loop, record.copy.fresh(), record.contents, gone, record.place.dataloader_idx)
+        choices = for_a_trial(self._replay, record, gone)
         self.has_choices |= len(choices) > 1
         return choices[min(self.axis_choice, len(choices) - 1)] if choices else None
 

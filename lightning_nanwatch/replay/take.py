@@ -58,6 +58,7 @@ class Take:
         self.norms: dict[str, float] | None = None
         self.modes: list[Callable[[], contextlib.AbstractContextManager[Any]]] = []
         """Each batch runs in a new one of each. They lie under the observer, which sees calls as written."""
+        self.before_each_batch: Callable[[Patches], None] = lambda patches: None
         self._loop, self._survey, self._ranks, self._journal = loop, survey, ranks, journal
         self._looking_for, self._observer, self._change, self._setting = looking_for, observer, change, setting
         self._widens = setting is not None and loop.precision.has_half_weights
@@ -93,6 +94,7 @@ class Take:
                 if self._observer:
                     self._observer.begin_batch(batch, record.state.tensors)
                 record.randomness.restore()
+                self.before_each_batch(local)
                 local.enter_context(self._journal)
                 for mode in self.modes:
                     local.enter_context(mode())

@@ -1,10 +1,14 @@
 """Where a model keeps state, and which of its large tensors a step changes. Learnt now and then, used on every step."""
 
+import weakref
+from collections.abc import Iterable
 from itertools import filterfalse
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_nanwatch.base import torch_internals
@@ -14,6 +18,9 @@ from lightning_nanwatch.state.undo_point import SMALL, UndoPoint, is_mutable
 
 TRIAL_BYTES = 64 * 2**20
 """A survey copies this much of the tensors that are not known to change, to see whether they do."""
+MOST_ARRAY_BYTES = 256 * 2**20
+"""A larger NumPy array is not copied, although steps write to it."""
+MOST_OUTSIDE = 64
 _ATOMS = frozenset({bool, int, float, str, type(None)})
 
 
@@ -37,6 +44,9 @@ class Survey:
         self._trial_bytes, self._on_trial = 0, False
         self._root_looks: object = None
         self._root_keys: list[str] = []
+        self._metrics_outside: list[weakref.ref[Any]] = []
+        self.outside: list[weakref.ref[Any]] = []
+        """Other objects outside the model that a replay has seen the step change, such as a meter."""
 
     def renew(self) -> None:
         """Walk the model. The next undo point also copies large tensors on trial."""
@@ -77,6 +87,8 @@ class Survey:
             self._root_looks, self._root_keys = looks, list(dict.fromkeys(_mutable_attributes(own) + tuples))
         for key in self._root_keys:
             point.add(key, own[key], whole=whole)
+        for metric in self._metrics_outside and _alive(self._metrics_outside):
+            point.add_object(metric)
         point.seal()
         self._trial_bytes = 0
         return point
@@ -95,11 +107,31 @@ class Survey:
         """Copy from now on what has changed since ``before``. Comparing by content reads from the device."""
         if before.large_versions:
             self._changing |= before.changed_large(by_content=by_content)
+        if by_content:
+            self.learn_arrays(before.changed_arrays())
         if self._on_trial:
             rebound, self._on_trial = before.rebound(), False
             self._rebound |= rebound
             self._tables += [table for table in self._idle_tables if id(table) in rebound]
             self._idle_tables = [table for table in self._idle_tables if id(table) not in rebound]
+
+    def learn_arrays(self, names: Iterable[str]) -> None:
+        self._changing.update(names)
+
+    def learn_outside(self, objects: Iterable[object]) -> set[str]:
+        """Later steps record them, so that they can be run again. Returns the classes of those that were not known."""
+        unknown = set()
+        for each in objects:
+            is_metric = type(each).__module__.startswith("torchmetrics.") or isinstance(each, Metric)
+            references = self._metrics_outside if is_metric else self.outside
+            references[:] = map(weakref.ref, known := _alive(references))
+            if not isinstance(each, Optimizer) and not any(each is other for other in known):
+                unknown.add(type(each).__name__)
+                references += [weakref.ref(each)] if len(known) < MOST_OUTSIDE and type(each).__weakrefoffset__ else []
+        return unknown
+
+    def outside_point(self) -> UndoPoint:
+        return UndoPoint.of_objects(_alive(self.outside))
 
     def guarded_buffers(self) -> dict[str, Tensor]:
         """The buffers that every step checks: those that may change, and were finite at the survey."""
@@ -114,13 +146,17 @@ class Survey:
         self._unguarded |= names
         self._buffers = [each for each in self._buffers if each[0] not in names]
 
-    def _copies_large(self, name: str, tensor: Tensor) -> bool:
+    def _copies_large(self, name: str, tensor: Tensor | np.ndarray) -> bool:
         if name in self._changing:
-            return True
+            return isinstance(tensor, Tensor) or tensor.nbytes <= MOST_ARRAY_BYTES
         if tensor.nbytes > self._trial_bytes:
             return False
         self._trial_bytes -= tensor.nbytes
         return True
+
+
+def _alive(references: list[weakref.ref[Any]]) -> list[Any]:
+    return [target for reference in references if (target := reference()) is not None]
 
 
 def _mutable_attributes(own: dict[str, Any]) -> list[str]:

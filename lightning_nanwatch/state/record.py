@@ -71,6 +71,8 @@ class Record:
     """The ``id`` of the batch itself, to which ``state`` may refer."""
     number: int = 0
     """How many training steps this run had begun before the batch's own."""
+    outside: UndoPoint | None = None
+    """Of the objects outside the model that steps change. They go back for a replay or a retry, but not for a skip."""
 
     def on_the_host(self) -> "Record":
         """The same, with its batch off the accelerator until it is run again."""
@@ -86,4 +88,6 @@ class Record:
 
     def rewind(self) -> None:
         self.state.restore()
+        if self.outside is not None:
+            self.outside.restore()
         self.randomness.restore()

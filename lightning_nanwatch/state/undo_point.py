@@ -1,5 +1,6 @@
 """A copy of what a step may change in the modules, and the way back to it."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import leaves_in, map_stored
@@ -42,7 +44,7 @@ def _is_mutable_type(cls: type) -> bool:
 
 class UndoPoint:
     def __init__(
-        self, tables: list[dict[Any, Any]], copies_large: Callable[[str, Tensor], bool] | None, foreign: int = 0
+        self, tables: list[dict[Any, Any]], copies_large: Callable[[str, Any], bool] | None, foreign: int = 0
     ) -> None:
         """Keep the bindings in ``tables``, of which the last ``foreign`` ones are the loop's and not the model's.
 
@@ -61,6 +63,23 @@ class UndoPoint:
         self._large: dict[str, Tensor] = {}
         self.large_versions: dict[str, int] = {}
         """Those of the large tensors, copied or not."""
+        self.uncopied_arrays: dict[str, np.ndarray] = {}
+        self._large_arrays: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+    @classmethod
+    def of_objects(cls, objects: Iterable[object]) -> "UndoPoint":
+        """Of their attributes. Large tensors and arrays are not copied."""
+        point = cls([], lambda name, values: False)
+        for each in objects:
+            point.add_object(each)
+        point.seal()
+        return point
+
+    def add_object(self, target: object) -> None:
+        self._tables.append(own := vars(target))
+        self._bindings.append(dict(own))
+        for key in own.keys() - torch_internals.MODULE_BOOKKEEPING:
+            self.add(f"{type(target).__name__}@{id(target):x}.{key}", own[key], whole=isinstance(target, Metric))
 
     def add(self, name: str, value: Any, *, whole: bool = False, depth: int = 0) -> None:
         """Keep what is inside ``value``. ``whole`` copies a container however long it is."""
@@ -82,8 +101,13 @@ class UndoPoint:
         elif isinstance(value, torch.Generator):
             self._generators.append((value, value.get_state()))
         elif isinstance(value, np.ndarray):
-            if value.size <= SMALL and value.flags.writeable and self._copies_large:
+            if value.flags.writeable and self._copies_large:
+                if value.size > SMALL and not self._copies_large(name, value):
+                    self.uncopied_arrays[name] = value
+                    return
                 self._containers.append((value, value.copy()))
+                if value.size > SMALL:
+                    self._large_arrays[name] = self._containers[-1]
         elif is_mutable(value) and hasattr(value, "__dict__") and depth < _DEPTH:
             self._tables.append(vars(value))
             self._bindings.append(dict(vars(value)))
@@ -148,6 +172,30 @@ class UndoPoint:
             found |= {name for name, old in self._large.items() if not same_values(self.tensors[name], old)}
         return found
 
+    def changed_arrays(self) -> set[str]:
+        """Among the large ones that were copied."""
+        return {name for name, (array, old) in self._large_arrays.items() if array.tobytes() != old.tobytes()}
+
+    @contextlib.contextmanager
+    def uncopied_arrays_read_only(self) -> Iterator[None]:
+        """An array has no version by which a write would show."""
+        arrays = [each for each in self.uncopied_arrays.values() if each.flags.writeable]
+        for array in arrays:
+            array.flags.writeable = False
+        try:
+            yield
+        finally:
+            for array in sorted(arrays, key=lambda each: each.base is not None):  # a view needs a writeable base
+                array.flags.writeable = True
+
+    def has_changed(self) -> bool:
+        return (
+            bool(self.rebound() or self.changed_large())
+            or not all(_is_filled_with(container, old) for container, old in self._containers)
+            or any(_added(*end) for end in self._ends)
+            or not all(same_values(self.tensors[name], values) for name, values in self.copies().items())
+        )
+
     def rebound(self) -> set[int]:
         """The ids of the tables whose bindings have changed since."""
         return {id(table) for table, old in zip(self._tables, self._bindings, strict=True) if _differs(table, old)}
@@ -209,11 +257,18 @@ def put_back(tensor: Tensor, old: Tensor) -> None:
         tensor.data = old.to(tensor.device, copy=True)
 
 
-def _refill(container: Any, old: Any) -> None:
+def _is_filled_with(container: Any, old: Any) -> bool:
     if isinstance(container, np.ndarray):
-        if container.tobytes() != old.tobytes():
-            container[...] = old
-    elif len(container) != len(old) or not all(map(is_, container, old)):
+        return container.tobytes() == old.tobytes()
+    return len(container) == len(old) and all(map(is_, container, old))
+
+
+def _refill(container: Any, old: Any) -> None:
+    if _is_filled_with(container, old):
+        return
+    if isinstance(container, np.ndarray):
+        container[...] = old
+    else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(old)
 

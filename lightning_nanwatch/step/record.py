@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_nanwatch.replay.saved_steps import HOOKS
+from lightning_nanwatch.replay.loop import HOOKS
 from lightning_nanwatch.state import record as current
 
 

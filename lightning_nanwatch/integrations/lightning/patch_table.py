@@ -37,6 +37,7 @@ PATCHES = {
     "trainer.fit_loop.epoch_loop.automatic_optimization.run": "enclose a batch, after its hooks and before schedulers",
     "trainer.fit_loop.epoch_loop.manual_optimization.run": "the same, in manual optimisation",
     "trainer.strategy.training_step": "catch a forward pass that raises",
+    "trainer.should_stop": "a stop that only a replay asks for is taken back",
     "trainer.strategy.backward": "see each loss; in a replay, leave out the scaler and the callbacks",
     "trainer.strategy.optimizer_step": "catch a dropped update; in a replay, leave the update out",
     "trainer.precision_plugin.post_backward": "measure gradients before any hook can clip them",

@@ -14,8 +14,7 @@ from lightning_nanwatch.integrations.lightning import internals, strategies
 from lightning_nanwatch.integrations.lightning.patch_table import replace
 from lightning_nanwatch.integrations.lightning.precision import STEP_CONTEXTS, LivePrecision
 from lightning_nanwatch.integrations.lightning.watched import WatchedValues
-from lightning_nanwatch.replay.loop import Take
-from lightning_nanwatch.replay.saved_steps import HOOKS
+from lightning_nanwatch.replay.loop import HOOKS, Take
 from lightning_nanwatch.replay.widening import Setting
 from lightning_nanwatch.state.record import Record
 
@@ -27,6 +26,7 @@ class Player:
 
     def prepare(self, patches: Patches, record: Record, take: Take, setting: Setting | None) -> None:
         trainer, hook = self._trainer, HOOKS[record.place.stage]
+        replace(patches, trainer, "trainer.should_stop", trainer.should_stop)
         internals.untoggle(trainer.lightning_module)
         replace(patches, trainer, "trainer.strategy.backward", functools.partial(self._backward, take))
         replace(patches, trainer, "trainer.strategy.optimizer_step", functools.partial(self._update, take))

@@ -27,7 +27,8 @@ def traits_of(trainer: Trainer) -> Traits:
     traits = Traits(
         name=type(strategy).__name__,
         ranks_on_node=trainer.num_devices,
-        shards_the_model=is_a(strategy, "FSDPStrategy", "ModelParallelStrategy"),
+        shards_the_model=(is_sharded := is_a(strategy, "FSDPStrategy", "ModelParallelStrategy")),
+        can_leave_a_pass=not is_sharded or _recoverable_roots(trainer) is not None,
         keeps_weights=is_a(strategy, "FSDPStrategy"),
         watches_gradients=getattr(_ddp(trainer), "static_graph", False),
         is_manual=not module.automatic_optimization,
@@ -71,19 +72,22 @@ def rebuild_wrapper(trainer: Trainer) -> None:
 
 
 def recover(trainer: Trainer) -> bool:
+    roots = _recoverable_roots(trainer)
+    for root in roots or ():
+        root.reset_iter_state()
+    return roots is not None
+
+
+def _recoverable_roots(trainer: Trainer) -> list[Any] | None:
     """Only FSDP2 has a way out of a pass that was cut short, and only in recent releases of torch."""
+    if not is_a(trainer.strategy, "ModelParallelStrategy"):
+        return None
     roots, inside = [], set()
     for module in trainer.lightning_module.modules():
         if id(module) not in inside and any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__):
             roots.append(module)
             inside |= set(map(id, module.modules()))
-    if not is_a(trainer.strategy, "ModelParallelStrategy") or not all(
-        hasattr(each, "reset_iter_state") for each in roots
-    ):
-        return False
-    for root in roots:
-        root.reset_iter_state()  # type: ignore[operator]
-    return True
+    return roots if all(hasattr(each, "reset_iter_state") for each in roots) else None
 
 
 def can_go_on_after(trainer: Trainer, where: str) -> bool:

@@ -1,0 +1,308 @@
+"""Close the ways out of the process while the user's code is run again, and see which other objects it changes.
+
+An audit hook sees files being opened or renamed, sockets and processes. A profile function sees the calls that are not
+audited, as a write to a file that is open already. Both stop the call before it has an effect.
+"""
+
+import builtins
+import contextlib
+import cProfile
+import dis
+import functools
+import gc
+import inspect
+import io
+import os
+import queue
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType, FunctionType, GeneratorType
+from typing import Any
+
+from torch import nn
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.base.process_wide import shared
+from lightning_nanwatch.diagnosis import sites
+from lightning_nanwatch.replay import signals
+from lightning_nanwatch.replay.silence import silence, terminal_streams
+from lightning_nanwatch.state.undo_point import UndoPoint
+
+_WRITES, _SENDS, _STARTS = "writes to a file", "sends or receives something", "starts a process or a thread"
+_DRAWS, _ACTS = "draws from an iterator or an open file", "acts on an environment"
+_WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+
+
+def _each(names: str, what: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), what)
+
+
+_EVENTS = (
+    _each("open os.rename os.remove os.mkdir os.rmdir os.link os.symlink os.truncate os.chmod os.utime", _WRITES)
+    | _each("sqlite3.connect", _WRITES)
+    | _each("socket.connect socket.bind socket.sendto socket.sendmsg socket.getaddrinfo os.kill os.killpg", _SENDS)
+    | _each("builtins.input builtins.breakpoint", "waits for input")
+    | _each("subprocess.Popen os.system os.exec os.fork os.forkpty os.posix_spawn os.spawn", _STARTS)
+)
+_METHODS: dict[str, tuple[tuple[type | str, str], ...]] = {
+    **dict.fromkeys(["write", "writelines", "truncate"], ((io.IOBase, _WRITES), ("mmap", _WRITES), ("posix", _WRITES))),
+    **dict.fromkeys(["read", "readline", "readlines", "readinto"], ((io.IOBase, _DRAWS),)),
+    **dict.fromkeys(["writerow", "writerows"], (("_csv", _WRITES),)),
+    **dict.fromkeys(["execute", "executemany", "executescript"], (("sqlite3", _WRITES),)),
+    **dict.fromkeys(["sendall", "recv", "recv_into"], ((socket.socket, _SENDS),)),
+    **dict.fromkeys(["put", "put_nowait", "get_nowait"], ((queue.SimpleQueue, _SENDS),)),
+    "send": ((socket.socket, _SENDS), (GeneratorType, _DRAWS)),
+    "_exit": (("posix", "ends the process"),),
+    "pwrite": (("posix", _WRITES),),
+    "dump": (("_pickle.dump", _WRITES),),
+    "tofile": (("numpy", _WRITES),),
+    "imwrite": (("cv2", _WRITES),),
+    "serialize_file": (("safetensors", _WRITES),),
+}
+"""Functions written in C, by name. With each, the class that it is a method of, or its package."""
+_FUNCTIONS = {
+    ("torch.serialization", "save"): (_WRITES, "f"),
+    ("torch.jit._script", "save"): (_WRITES, "f"),
+    ("torch.jit._serialization", "save"): (_WRITES, "f"),
+    ("h5py._hl.group", "create_dataset"): (_WRITES, None),
+    ("h5py._hl.dataset", "__setitem__"): (_WRITES, None),
+    ("threading", "start"): (_STARTS, None),
+    ("multiprocessing.process", "start"): (_STARTS, None),
+    **{(module, name): (_SENDS, "self") for module in ("queue", "multiprocessing.queues") for name in ("put", "get")},
+    **{("multiprocessing.connection", name): (_SENDS, "self") for name in ("send_bytes", "recv")},
+}
+"""Functions written in Python. One that names an argument is harmless if the replay itself has made that object."""
+_OF_LIBRARIES = _each("write writestr writelines addfile", _WRITES) | _each("request send publish submit", _SENDS)
+"""The methods of any installed library's objects."""
+_KEEP_CACHES = ("importlib", "_frozen_importlib", "triton", "numba", "cupy", "torch._inductor", "torch.utils.cpp_ext")
+"""What these write and start is none of the step's doing. Another dtype or batch size may need a new kernel."""
+_STORES = {dis.opmap[name] for name in ("STORE_ATTR", "STORE_SUBSCR")}
+_MUTATORS = frozenset({"append", "appendleft", "extend", "insert", "add", "update", "pop", "popleft", "clear", "add_"})
+_OF_METRICS = ("forward", "wrapped_func", "update", "compute", "reset")
+_MOST_CODES = 20_000
+
+Watcher = Callable[["Confinement", FrameType], None]
+_WATCHERS: dict[int, tuple[CodeType, Watcher | None]] = {}
+_ACTIVE: dict[int, "Confinement"] = {}
+"""By thread."""
+
+
+class Refused(BaseException):
+    """Ends a replay before a call that would get out, through any ``except Exception`` of the step's."""
+
+
+def obstacle() -> str | None:
+    """Python has one profile function for a thread, and not every profiler's can be put back."""
+    owner = sys.getprofile()
+    can_take_over = owner is None or isinstance(owner, cProfile.Profile) or callable(owner)
+    return None if can_take_over else "a profiler is recording Python's calls, so a replay could not be kept inside"
+
+
+class Confinement:
+    def __init__(self, modules: Iterable[nn.Module] = (), *, stops: bool = True) -> None:
+        """``modules`` are put back by others. Without ``stops`` a way out is only noted."""
+        self.reason: str | None = None
+        """Afterwards, what the code did to get out, and where."""
+        self.changed: list[object] = []
+        """Afterwards, the objects outside ``modules`` whose methods changed them. They have been put back."""
+        self._modules, self._stops = {id(module): module for module in modules}, stops
+        self._seen: dict[int, tuple[object, UndoPoint | None]] = {}
+        self._patches = Patches()
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """``Refused`` comes out of it."""
+        _add_audit_hook()
+        signals.hold()  # a handler would be confined too
+        with self._patches as patches:
+            patches.enter_context(shared("confinement", _process_wide()))
+            patches.callback(self._put_back)
+            patches.callback(_ACTIVE.pop, threading.get_ident())
+            _ACTIVE[threading.get_ident()] = self
+            owner = sys.getprofile()
+            if isinstance(owner, cProfile.Profile):
+                owner.disable()
+            patches.callback(owner.enable if isinstance(owner, cProfile.Profile) else lambda: sys.setprofile(owner))
+            sys.setprofile(self._profile)
+            try:
+                yield
+            finally:
+                sys.setprofile(None)
+
+    def close_iterators(self, patches: Patches) -> None:
+        """A ``for`` loop or ``islice`` draws from a module's iterator without a call that could be seen."""
+        for module in self._modules.values() if self._stops else ():
+            if not type(module).__module__.startswith("torch.nn."):
+                for name, value in list(vars(module).items()):
+                    draw = getattr(type(value), "__next__", None)
+                    if draw and not isinstance(draw, FunctionType) and not isinstance(value, io.IOBase):
+                        patches.set(module, name, iter(functools.partial(self.refuse, _DRAWS), ...))
+
+    def refuse(self, what: str) -> None:
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code is not sites.outermost.__code__:
+            if (frame.f_globals.get("__name__") or "").startswith(_KEEP_CACHES):
+                return
+            frame = frame.f_back
+        self.reason = self.reason or f"{what} at {sites.own_line()}"
+        if self._stops:
+            raise Refused
+
+    def refuse_unless_new(self, what: str, target: object) -> None:
+        is_inside = _is_new(target) and not isinstance(target, os.PathLike)
+        if not is_inside and not any(target is stream for stream in terminal_streams()):
+            self.refuse(what)
+
+    def keep(self, target: Any) -> None:
+        """A method that may change this object has been called."""
+        if id(target) in self._seen or id(target) in self._modules or type(getattr(target, "__dict__", 0)) is not dict:
+            return
+        self._seen[id(target)] = target, None
+        if not _is_new(target):
+            with torch_internals.no_modes():
+                point = UndoPoint.of_objects([target])
+            self._patches.enter_context(point.uncopied_arrays_read_only())
+            self._seen[id(target)] = target, point
+
+    def _put_back(self) -> None:
+        for target, point in reversed(self._seen.values()):
+            if point is not None and point.has_changed():
+                self.changed.append(target)
+                point.restore()
+
+    def _profile(self, frame: FrameType, event: str, function: Any) -> None:
+        try:
+            if event == "c_call":
+                if function.__name__ in _METHODS:
+                    self._on_c_call(function)
+            elif event == "call":
+                watcher = (_WATCHERS.get(id(frame.f_code)) or _learn_watcher(frame))[1]
+                if watcher is not None:
+                    watcher(self, frame)
+        except BaseException:
+            self._profile_again(frame)
+            raise
+
+    def _on_c_call(self, function: Any) -> None:
+        owner = function.__self__
+        package = f"{function.__module__ or type(owner).__module__}.{function.__name__}"
+        for kind, what in _METHODS[function.__name__]:
+            if isinstance(kind, type) and isinstance(owner, kind) or kind == "_csv" and package.startswith("_csv"):
+                self.refuse_unless_new(what, owner)
+            elif isinstance(kind, str) and package.startswith(kind) and "Pickler" not in type(owner).__name__:
+                self.refuse(what)
+
+    def _profile_again(self, frame: FrameType) -> None:
+        """Python takes off a profile function that raises, and the step's ``finally`` blocks have yet to run."""
+        tracer, frames = sys.gettrace(), [(each, each.f_trace) for each in (frame, frame.f_back) if each]
+
+        def once(*_: Any) -> None:
+            for each, own in frames:
+                each.f_trace = own
+            sys.settrace(tracer)
+            sys.setprofile(self._profile)
+
+        for each, _ in frames:
+            each.f_trace = once
+        sys.settrace(once)
+
+
+def _learn_watcher(frame: FrameType) -> tuple[CodeType, Watcher | None]:
+    if len(_WATCHERS) > _MOST_CODES:
+        _WATCHERS.clear()
+    code = frame.f_code
+    return _WATCHERS.setdefault(id(code), (code, _watcher_of(code, frame.f_globals.get("__name__") or "")))
+
+
+def _watcher_of(code: CodeType, module: str) -> Watcher | None:
+    if (module, code.co_name) in _FUNCTIONS:
+        what, argument = _FUNCTIONS[module, code.co_name]
+        return lambda it, frame: it.refuse_unless_new(what, frame.f_locals.get(argument or ""))
+    # An exception would end a generator for good.
+    is_method = code.co_argcount and code.co_varnames[0] == "self" or "self" in code.co_freevars
+    if not is_method or code.co_flags & inspect.CO_GENERATOR:
+        return None
+    if code.co_name == "__next__":
+        return lambda it, frame: it.refuse_unless_new(_DRAWS, frame.f_locals.get("self"))
+    is_own = not sites.is_library(module, code.co_filename)
+    if not is_own and not sites.is_framework(module) and code.co_name in _OF_LIBRARIES:
+        return functools.partial(_before_a_library_writes, _OF_LIBRARIES[code.co_name])
+    may_change = _may_write(code) if is_own else module.startswith("torchmetrics.") and code.co_name in _OF_METRICS
+    if code.co_name in ("step", "reset"):
+        return functools.partial(_before_a_step, may_change)
+    return (lambda it, frame: it.keep(frame.f_locals.get("self"))) if may_change else None
+
+
+def _before_a_library_writes(what: str, confinement: Confinement, frame: FrameType) -> None:
+    """Stopped only at the file or socket, a compressor or a connection would be left in mid-write."""
+    if not isinstance(target := frame.f_locals.get("self"), nn.Module):
+        confinement.refuse_unless_new(what, target)
+
+
+def _before_a_step(may_change: bool, confinement: Confinement, frame: FrameType) -> None:
+    """An environment's simulator keeps its state where it cannot be put back."""
+    if "action_space" in dir(target := frame.f_locals.get("self")) and not isinstance(target, nn.Module):
+        confinement.refuse_unless_new(_ACTS, target)
+    if may_change:
+        confinement.keep(target)
+
+
+def _may_write(code: CodeType) -> bool:
+    return not _STORES.isdisjoint(code.co_code[::2]) or not _MUTATORS.isdisjoint(code.co_names)
+
+
+def _is_new(target: object) -> bool:
+    """Whether it was made in this replay, during which nothing leaves the garbage collector's youngest generation."""
+    return gc.is_tracked(target) and id(target) in map(id, reversed(gc.get_objects(0)))
+
+
+def _current() -> Confinement | None:
+    if (own := _ACTIVE.get(threading.get_ident())) or torch_internals.running_node() is None:
+        return own
+    return [None, *_ACTIVE.values()][-1]  # an accelerator's backward pass has a thread of its own
+
+
+@functools.cache
+def _add_audit_hook() -> None:
+    """It cannot be removed, so a run that never replays has none."""
+    sys.addaudithook(_audit)
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if not _ACTIVE or event not in _EVENTS or (confinement := _current()) is None:
+        return
+    if event == "open" and (not args[2] & _WRITING_FLAGS or args[0] == os.devnull):
+        return
+    if event == "os.kill" and args[0] == os.getpid() or event == "os.mkdir" and os.path.isdir(args[0]):
+        return
+    confinement.refuse(_EVENTS[event])
+
+
+@contextlib.contextmanager
+def _process_wide() -> Iterator[None]:
+    with Patches() as patches:
+        if gc.isenabled():  # it would also run other objects' finalizers, which close and delete files
+            gc.disable()
+            patches.callback(gc.enable)
+        gc.collect(0)
+        silence(patches, _current)
+        # A profile function is not shown the arguments of a function that is written in C.
+        patches.set(builtins, "next", functools.partial(_next, next))
+        patches.set(builtins, "print", functools.partial(_print, print))
+        yield
+
+
+def _next(real: Callable[..., Any], iterator: Any, *default: Any) -> Any:
+    caller = sys._getframe(1).f_globals.get("__name__") or ""
+    if not sites.is_framework(caller) and (confinement := _current()):
+        confinement.refuse_unless_new(_DRAWS, iterator)
+    return real(iterator, *default)
+
+
+def _print(real: Callable[..., None], *values: Any, **options: Any) -> None:
+    if isinstance(options.get("file"), io.IOBase) and (confinement := _current()):
+        confinement.refuse_unless_new(_WRITES, options["file"])
+    real(*values, **options)
