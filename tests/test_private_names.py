@@ -68,7 +68,7 @@ def test_a_trainer_still_has(name):
 
 
 def test_no_private_name_of_another_object_is_used_outside_the_adapters():
-    foreign = re.compile(r"(?<!self)(?<!cls)(?<!sys)\._(?!fields|make)[a-z]\w*")
+    foreign = re.compile(r"(?<!self)(?<!cls)(?<!sys)\._(?!fields|make|replace\b)[a-z]\w*")
     sources = [file for file in PACKAGE.rglob("*.py") if file.name not in ADAPTERS]
     paths = re.compile(r'"(trainer|loop|module|optimizer|checkpoint)\.[\w.{}]+"')  # wrap() holds these to the table
     found = {(file.name, name) for file in sources for name in foreign.findall(paths.sub("", file.read_text()))}

@@ -135,7 +135,10 @@ class Investigator:
     ) -> Incident:
         changed = undone.lost_state | undone.lost_weights | records[0].state.lost()
         if replay is None:
-            return self._inspect(records, changed | fault.innocent, blank, here, self.replayer.obstacle(records) or "")
+            found = self._inspect(records, changed | fault.innocent, blank, here, self.replayer.obstacle(records) or "")
+            alike = self._known(dataclasses.replace(found, kind="not_reproduced")) if found.phase == "unknown" else None
+            # Whether one device has them all is what tells faulty hardware.
+            return self._repeat(alike, records, blank) if alike and alike.symptom == found.symptom else found
         signature = self._signature(records, fault)
         if not self._budget.allows(signature, self.clock):
             if usual := self._budget.usual_culprit(signature):

@@ -13,12 +13,10 @@ import gc
 import inspect
 import io
 import os
-import queue
-import socket
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType, FunctionType, GeneratorType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from torch import nn
@@ -27,61 +25,13 @@ from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.process_wide import shared
 from lightning_nanwatch.diagnosis import sites
-from lightning_nanwatch.replay import signals
+from lightning_nanwatch.replay import internals, signals
 from lightning_nanwatch.replay.silence import silence, terminal_streams
 from lightning_nanwatch.state.undo_point import UndoPoint
 
-_WRITES, _SENDS, _STARTS = "writes to a file", "sends or receives something", "starts a process or a thread"
-_DRAWS, _ACTS = "draws from an iterator or an open file", "acts on an environment"
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-
-
-def _each(names: str, what: str) -> dict[str, str]:
-    return dict.fromkeys(names.split(), what)
-
-
-_EVENTS = (
-    _each("open os.rename os.remove os.mkdir os.rmdir os.link os.symlink os.truncate os.chmod os.utime", _WRITES)
-    | _each("sqlite3.connect", _WRITES)
-    | _each("socket.connect socket.bind socket.sendto socket.sendmsg socket.getaddrinfo os.kill os.killpg", _SENDS)
-    | _each("builtins.input builtins.breakpoint", "waits for input")
-    | _each("subprocess.Popen os.system os.exec os.fork os.forkpty os.posix_spawn os.spawn", _STARTS)
-)
-_METHODS: dict[str, tuple[tuple[type | str, str], ...]] = {
-    **dict.fromkeys(["write", "writelines", "truncate"], ((io.IOBase, _WRITES), ("mmap", _WRITES), ("posix", _WRITES))),
-    **dict.fromkeys(["read", "readline", "readlines", "readinto"], ((io.IOBase, _DRAWS),)),
-    **dict.fromkeys(["writerow", "writerows"], (("_csv", _WRITES),)),
-    **dict.fromkeys(["execute", "executemany", "executescript"], (("sqlite3", _WRITES),)),
-    **dict.fromkeys(["sendall", "recv", "recv_into"], ((socket.socket, _SENDS),)),
-    **dict.fromkeys(["put", "put_nowait", "get_nowait"], ((queue.SimpleQueue, _SENDS),)),
-    "send": ((socket.socket, _SENDS), (GeneratorType, _DRAWS)),
-    "_exit": (("posix", "ends the process"),),
-    "pwrite": (("posix", _WRITES),),
-    "dump": (("_pickle.dump", _WRITES),),
-    "tofile": (("numpy", _WRITES),),
-    "imwrite": (("cv2", _WRITES),),
-    "serialize_file": (("safetensors", _WRITES),),
-}
-"""Functions written in C, by name. With each, the class that it is a method of, or its package."""
-_FUNCTIONS = {
-    ("torch.serialization", "save"): (_WRITES, "f"),
-    ("torch.jit._script", "save"): (_WRITES, "f"),
-    ("torch.jit._serialization", "save"): (_WRITES, "f"),
-    ("h5py._hl.group", "create_dataset"): (_WRITES, None),
-    ("h5py._hl.dataset", "__setitem__"): (_WRITES, None),
-    ("threading", "start"): (_STARTS, None),
-    ("multiprocessing.process", "start"): (_STARTS, None),
-    **{(module, name): (_SENDS, "self") for module in ("queue", "multiprocessing.queues") for name in ("put", "get")},
-    **{("multiprocessing.connection", name): (_SENDS, "self") for name in ("send_bytes", "recv")},
-}
-"""Functions written in Python. One that names an argument is harmless if the replay itself has made that object."""
-_OF_LIBRARIES = _each("write writestr writelines addfile", _WRITES) | _each("request send publish submit", _SENDS)
-"""The methods of any installed library's objects."""
-_KEEP_CACHES = ("importlib", "_frozen_importlib", "triton", "numba", "cupy", "torch._inductor", "torch.utils.cpp_ext")
-"""What these write and start is none of the step's doing. Another dtype or batch size may need a new kernel."""
 _STORES = {dis.opmap[name] for name in ("STORE_ATTR", "STORE_SUBSCR")}
 _MUTATORS = frozenset({"append", "appendleft", "extend", "insert", "add", "update", "pop", "popleft", "clear", "add_"})
-_OF_METRICS = ("forward", "wrapped_func", "update", "compute", "reset")
 _MOST_CODES = 20_000
 
 Watcher = Callable[["Confinement", FrameType], None]
@@ -139,12 +89,12 @@ class Confinement:
                 for name, value in list(vars(module).items()):
                     draw = getattr(type(value), "__next__", None)
                     if draw and not isinstance(draw, FunctionType) and not isinstance(value, io.IOBase):
-                        patches.set(module, name, iter(functools.partial(self.refuse, _DRAWS), ...))
+                        patches.set(module, name, iter(functools.partial(self.refuse, internals.DRAWS), ...))
 
     def refuse(self, what: str) -> None:
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame.f_code is not sites.outermost.__code__:
-            if (frame.f_globals.get("__name__") or "").startswith(_KEEP_CACHES):
+            if (frame.f_globals.get("__name__") or "").startswith(internals.KEEP_CACHES):
                 return
             frame = frame.f_back
         self.reason = self.reason or f"{what} at {sites.own_line()}"
@@ -176,7 +126,7 @@ class Confinement:
     def _profile(self, frame: FrameType, event: str, function: Any) -> None:
         try:
             if event == "c_call":
-                if function.__name__ in _METHODS:
+                if function.__name__ in internals.C_FUNCTIONS:
                     self._on_c_call(function)
             elif event == "call":
                 watcher = (_WATCHERS.get(id(frame.f_code)) or _learn_watcher(frame))[1]
@@ -189,7 +139,7 @@ class Confinement:
     def _on_c_call(self, function: Any) -> None:
         owner = function.__self__
         package = f"{function.__module__ or type(owner).__module__}.{function.__name__}"
-        for kind, what in _METHODS[function.__name__]:
+        for kind, what in internals.C_FUNCTIONS[function.__name__]:
             if isinstance(kind, type) and isinstance(owner, kind) or kind == "_csv" and package.startswith("_csv"):
                 self.refuse_unless_new(what, owner)
             elif isinstance(kind, str) and package.startswith(kind) and "Pickler" not in type(owner).__name__:
@@ -218,19 +168,21 @@ def _learn_watcher(frame: FrameType) -> tuple[CodeType, Watcher | None]:
 
 
 def _watcher_of(code: CodeType, module: str) -> Watcher | None:
-    if (module, code.co_name) in _FUNCTIONS:
-        what, argument = _FUNCTIONS[module, code.co_name]
+    if (module, code.co_name) in internals.PYTHON_FUNCTIONS:
+        what, argument = internals.PYTHON_FUNCTIONS[module, code.co_name]
         return lambda it, frame: it.refuse_unless_new(what, frame.f_locals.get(argument or ""))
     # An exception would end a generator for good.
     is_method = code.co_argcount and code.co_varnames[0] == "self" or "self" in code.co_freevars
     if not is_method or code.co_flags & inspect.CO_GENERATOR:
         return None
     if code.co_name == "__next__":
-        return lambda it, frame: it.refuse_unless_new(_DRAWS, frame.f_locals.get("self"))
+        return lambda it, frame: it.refuse_unless_new(internals.DRAWS, frame.f_locals.get("self"))
     is_own = not sites.is_library(module, code.co_filename)
-    if not is_own and not sites.is_framework(module) and code.co_name in _OF_LIBRARIES:
-        return functools.partial(_before_a_library_writes, _OF_LIBRARIES[code.co_name])
-    may_change = _may_write(code) if is_own else module.startswith("torchmetrics.") and code.co_name in _OF_METRICS
+    if not is_own and not sites.is_framework(module) and code.co_name in internals.OF_LIBRARIES:
+        return functools.partial(_before_a_library_writes, internals.OF_LIBRARIES[code.co_name])
+    may_change = (
+        _may_write(code) if is_own else module.startswith("torchmetrics.") and code.co_name in internals.OF_METRICS
+    )
     if code.co_name in ("step", "reset"):
         return functools.partial(_before_a_step, may_change)
     return (lambda it, frame: it.keep(frame.f_locals.get("self"))) if may_change else None
@@ -245,7 +197,7 @@ def _before_a_library_writes(what: str, confinement: Confinement, frame: FrameTy
 def _before_a_step(may_change: bool, confinement: Confinement, frame: FrameType) -> None:
     """An environment's simulator keeps its state where it cannot be put back."""
     if "action_space" in dir(target := frame.f_locals.get("self")) and not isinstance(target, nn.Module):
-        confinement.refuse_unless_new(_ACTS, target)
+        confinement.refuse_unless_new(internals.ACTS, target)
     if may_change:
         confinement.keep(target)
 
@@ -272,13 +224,13 @@ def _add_audit_hook() -> None:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if not _ACTIVE or event not in _EVENTS or (confinement := _current()) is None:
+    if not _ACTIVE or event not in internals.AUDIT_EVENTS or (confinement := _current()) is None:
         return
     if event == "open" and (not args[2] & _WRITING_FLAGS or args[0] == os.devnull):
         return
     if event == "os.kill" and args[0] == os.getpid() or event == "os.mkdir" and os.path.isdir(args[0]):
         return
-    confinement.refuse(_EVENTS[event])
+    confinement.refuse(internals.AUDIT_EVENTS[event])
 
 
 @contextlib.contextmanager
@@ -298,11 +250,11 @@ def _process_wide() -> Iterator[None]:
 def _next(real: Callable[..., Any], iterator: Any, *default: Any) -> Any:
     caller = sys._getframe(1).f_globals.get("__name__") or ""
     if not sites.is_framework(caller) and (confinement := _current()):
-        confinement.refuse_unless_new(_DRAWS, iterator)
+        confinement.refuse_unless_new(internals.DRAWS, iterator)
     return real(iterator, *default)
 
 
 def _print(real: Callable[..., None], *values: Any, **options: Any) -> None:
     if isinstance(options.get("file"), io.IOBase) and (confinement := _current()):
-        confinement.refuse_unless_new(_WRITES, options["file"])
+        confinement.refuse_unless_new(internals.WRITES, options["file"])
     real(*values, **options)

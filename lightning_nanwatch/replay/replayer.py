@@ -128,8 +128,8 @@ class Replay:
         return Sandbox(self.loop, self.survey)
 
     def went_another_way(self, how: str) -> None:
-        """On all of its ranks."""
-        if self.unrepeatable is not None and not self.unrecorded:
+        """On all of its ranks. Compiled code and repairs are not run in a replay as they are in the step."""
+        if self.unrepeatable is not None and not (self.unrecorded or self.repairs or self.loop.traits.is_compiled):
             self.unrepeatable.add(self.records[0].place.stage, f"did not repeat itself in a replay ({how})")
 
     def run(

@@ -9,22 +9,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from lightning_nanwatch.base.patches import Patches
-
-_LOGS = re.compile(r"log|log_.*|add_.*|track|report_.*|set_tags?|alert|save|flush")
-_TRACKERS = (
-    *("torch.utils.tensorboard", "tensorboardX", "wandb", "mlflow", "comet_ml", "clearml", "aim", "dvclive"),
-    *("trackio", "swanlab", "lightning.fabric.loggers.csv_logs", "lightning_fabric.loggers.csv_logs"),
-)
-"""Of these modules and their classes, the functions whose names match ``_LOGS``."""
-_CLASSES = {
-    ("lightning.fabric.loggers.logger", "Logger"): _LOGS,
-    ("lightning_fabric.loggers.logger", "Logger"): _LOGS,
-    ("wandb.sdk.wandb_run", "Run"): _LOGS,
-    ("wandb.sdk.data_types.base_types.media", "Media"): re.compile("__init__"),  # it writes a temporary file
-    ("tqdm.std", "tqdm"): re.compile("write|display|clear|update"),
-    ("loguru._logger", "Logger"): re.compile("_log"),
-}
-"""With their subclasses. Nothing is imported for this."""
+from lightning_nanwatch.replay import internals
 
 
 def terminal_streams() -> list[Any]:
@@ -53,11 +38,11 @@ def _silenced(function: Callable[..., Any], applies: Callable[[], object], retur
 
 def _functions() -> Iterator[tuple[Any, str]]:
     owners: list[tuple[Any, re.Pattern[str]]] = []
-    for name in filter(sys.modules.get, _TRACKERS):
+    for name in filter(sys.modules.get, internals.TRACKERS):
         classes = [each for each in vars(sys.modules[name]).values() if issubclass(type(each), type)]
         own = [each for each in classes if each.__module__.startswith(name)]
-        owners += [(each, _LOGS) for each in (sys.modules[name], *own)]
-    for (module, name), pattern in _CLASSES.items():
+        owners += [(each, internals.LOGS) for each in (sys.modules[name], *own)]
+    for (module, name), pattern in internals.LOGGER_CLASSES.items():
         if base := getattr(sys.modules.get(module), name, None):
             owners += [(each, pattern) for each in _with_subclasses(base)]
     for owner, pattern in owners:

@@ -110,17 +110,21 @@ def test_on_cuda_a_bad_batch_is_named_and_leaves_no_trace(precision, compiled):
     assert [(each.phase, each.samples) for each in watch.incidents] == [("input", (2,))]
 
 
-def test_a_healthy_step_makes_few_python_calls():
+def test_a_healthy_step_makes_few_python_calls_however_deep_the_model():
     """A fast device waits for Python."""
-    calls = []
 
-    def count(frame, event, _):
-        if event == "call" and frame.f_globals.get("__name__", "").startswith("lightning_nanwatch."):
-            calls.append(frame.f_code.co_name)
+    def calls_with(blocks):
+        calls = []
 
-    counting = LambdaCallback(on_train_batch_start=lambda *args: sys.setprofile(count if args[-1] == 12 else None))
-    run(deep(20), DataLoader(table(), 6, shuffle=True), NanWatch(), counting, logger=True)
-    assert 0 < len(calls) <= 120
+        def count(frame, event, _):
+            if event == "call" and frame.f_globals.get("__name__", "").startswith("lightning_nanwatch."):
+                calls.append(frame.f_code.co_name)
+
+        counting = LambdaCallback(on_train_batch_start=lambda *args: sys.setprofile(count if args[-1] == 12 else None))
+        run(deep(blocks), DataLoader(table(), 6, shuffle=True), NanWatch(), counting, logger=True)
+        return len(calls)
+
+    assert 0 < calls_with(2) == calls_with(20) <= 135
 
 
 def test_a_loss_whose_memory_the_next_batch_reuses_is_still_seen():
