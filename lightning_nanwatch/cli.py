@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from lightning_nanwatch.commands import checkpoint, replay
+from lightning_nanwatch.commands.output import show
 from lightning_nanwatch.reporting import files, record_list
 
 
@@ -20,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except Exception as error:
         kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
-        print(f"nanwatch: {kind}{' '.join(str(error).split())}", file=sys.stderr)
+        show(f"nanwatch: {kind}{' '.join(str(error).split())}", file=sys.stderr)
         return 2
 
 
@@ -36,8 +37,8 @@ def _run(options: argparse.Namespace) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nanwatch", description=__doc__.replace("``", ""))
     commands = parser.add_subparsers(dest="command", required=True)
-    show = commands.add_parser("show", help="list and print a run's incidents")
-    show.add_argument("dir", help="an incident's folder, or any folder above it")
+    listing = commands.add_parser("show", help="list and print a run's incidents")
+    listing.add_argument("dir", help="an incident's folder, or any folder above it")
     again = commands.add_parser("replay", help="run an incident's step again; exits with 1 if the fault is still there")
     again.add_argument("dir", help="the folder of an incident saved with save='replay', or a folder above it")
     again.add_argument("--model", metavar="MODULE:NAME", help="a function or class that makes the LightningModule")
@@ -57,21 +58,19 @@ def _show(path: str) -> int:
         try:
             incidents[folder] = files.read_incident(folder)
         except files.UnreadableFile as error:
-            print(f"nanwatch: {error}", file=sys.stderr)
+            show(f"nanwatch: {error}", file=sys.stderr)
             status = 2
     if incidents or not status:
         noun = "incident" if len(incidents) == 1 else "incidents"
-        print(f"{len(incidents) or 'No'} {noun} under {path}")
+        show(f"{len(incidents) or 'No'} {noun} under {path}")
     for each in incidents.values():
-        print(f"  step {each.step}: {each.count} x {each.culprit} ({each.stage}, {each.kind}): {each.outcome}")
+        show(f"  step {each.step}: {each.count} x {each.culprit} ({each.stage}, {each.kind}): {each.outcome}")
     for folder, incident in incidents.items():
         title = f"{folder} (can be replayed)" if files.has_replay(folder) else folder
-        print(f"\n{title}\n{incident}")
+        show(f"\n{title}\n{incident}")
     for folder in dict.fromkeys(folder.rpartition("/")[0] for folder in incidents):
         if count := record_list.count_records(folder):
-            print(
-                f"\n{count} {'record is' if count == 1 else 'records are'} listed in {folder}/{record_list.FILE_NAME}"
-            )
+            show(f"\n{count} {'record is' if count == 1 else 'records are'} listed in {folder}/{record_list.FILE_NAME}")
     return status
 
 

@@ -1,10 +1,13 @@
 """The record of one fault, its report, and the error that carries both."""
 
 import dataclasses
+import os
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from lightning_nanwatch.base.text import printable
 
 KINDS = {
     "overflow": "overflow",
@@ -76,7 +79,7 @@ class Incident:
     file: str | None = None
     line: int | None = None
     source: str | None = None
-    """The text of that line."""
+    """The text of that line, unless the file has been edited since the code was imported."""
     caller: str | None = None
     """``"file:line"`` of the user's own code, when the culprit is in an installed library."""
     tensor: str | None = None
@@ -110,9 +113,9 @@ class Incident:
     """Further observations, and the limits of this diagnosis."""
 
     def __str__(self) -> str:
-        lines = [self.headline]
+        lines = [printable(self.headline)]
         for label, paragraphs in self._sections():
-            body = [line for paragraph in paragraphs for line in paragraph]
+            body = [printable(line, keep="\t") for paragraph in paragraphs for line in paragraph]
             lines += [f"  {label:<8}{line}" for line in body[:1]] + [_MARGIN + line for line in body[1:]]
         return "\n".join(lines)
 
@@ -134,14 +137,19 @@ class Incident:
         if self.kind == "outlier" and self.tensor is None:
             return "the batch"
         module = "the model" if self.module == "" else self.module
-        return ", ".join(filter(None, [self.tensor or module, self.op])) or "unknown"
+        return printable(", ".join(filter(None, [self.tensor or module, self.op]))) or "unknown"
+
+    @property
+    def ends_the_run(self) -> bool:
+        return self.outcome in ("raised", "stopped")
 
     @property
     def key(self) -> tuple[object, ...]:
         """Incidents with equal keys have one culprit, and are folded."""
         unplaced = self.symptom if self.phase in ("unknown", "parameter") else None
         unplaced = f"{self.host} {self.device} {self.rank}" if self.kind == "not_reproduced" else unplaced
-        return self.stage, self.phase, self.kind, self.module, self.op, self.file, self.line, self.tensor, unplaced
+        file = self.file and os.path.basename(self.file)  # all that a checkpoint keeps
+        return self.stage, self.phase, self.kind, self.module, self.op, file, self.line, self.tensor, unplaced
 
     def _sections(self) -> Iterator[tuple[str, list[list[str]]]]:
         # Locations are never wrapped, so that terminals and editors can follow them.
@@ -174,7 +182,7 @@ class Incident:
         if self.rank is not None and self.ranks > 1:
             parts.append(f"rank {self.rank}")
         if self.device and self.kind == "not_reproduced":
-            parts.append(f"on {self.device} of {self.host}")
+            parts.append(f"on {self.device} of {self.host}" if self.host else f"on {self.device}")
         return ", ".join(parts)
 
 
@@ -190,7 +198,7 @@ class NonFiniteError(RuntimeError):
 
 
 def to_primitives(incident: Incident) -> dict[str, Any]:
-    """The incident as it is stored in checkpoints and files."""
+    """The incident as it is stored."""
     return dataclasses.asdict(incident)
 
 

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_nanwatch.base import errors
+
 T = TypeVar("T")
 
 
@@ -62,14 +64,14 @@ class Ranks:
             try:
                 result = work(*args)
             except Exception as error:
-                self._exchange(_Failed(self._depth, f"on rank {self.rank}, {type(error).__name__}: {error}"), error)
+                self._exchange(_Failed(self._depth, f"on rank {self.rank}, {errors.described(error)}"), error)
                 raise
             self.meet()
             return result
         except _PeerFailed as peer:
             if peer.failed.depth < self._depth:
                 raise
-            raise RuntimeError(peer.failed.message) from None
+            raise errors.PeerError(peer.failed.message) from None
         finally:
             self._depth -= 1
 

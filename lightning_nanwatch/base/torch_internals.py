@@ -161,6 +161,10 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
     return _table(module._parameters)
 
 
+def forward_hooks_of(module: nn.Module) -> list[object]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def buffers_of(module: nn.Module) -> dict[str, Any]:
     """The live table of a module's own buffers."""
     return _table(module._buffers)

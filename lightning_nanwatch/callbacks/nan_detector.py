@@ -1,6 +1,7 @@
 """Find non-finite values and explain them."""
 
 import os
+import uuid
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.monitors.stall import StallWatch
 from lightning_nanwatch.monitors.startup import StartupChecks
 from lightning_nanwatch.reporting.ledger import Ledger
+from lightning_nanwatch.reporting.publishing import published
 
 
 class NanDetector(StatefulPart):
@@ -26,9 +28,11 @@ class NanDetector(StatefulPart):
         save: ``"report"`` writes a folder for each incident, and ``"none"`` nothing. ``"replay"`` adds what
             ``nanwatch replay`` needs, which includes the weights and the failed batch, and so training data.
         dirpath: Where those folders go, as a path or an fsspec URL. By default a ``nanwatch`` folder for the run.
+            If another run has written there, this one gets ``run-2`` in it, and so on.
     """
 
     _KEPT_IN_STATE = ("ledger",)
+    _VERSION = 2
 
     def __init__(
         self,
@@ -52,6 +56,9 @@ class NanDetector(StatefulPart):
         """One for each culprit, oldest first, and at most 100."""
         return self.ledger.incidents
 
+    def _begin_anew(self) -> None:
+        self.ledger.run_id = None
+
     def _bring(self, session: Setup) -> None:
         session.policy, session.ledger = Policy(self.on_incident, self.replay, self.save, self.dirpath), self.ledger
 
@@ -64,10 +71,13 @@ class NanDetector(StatefulPart):
         self.ledger = Ledger()
 
     def _state(self) -> dict[str, Any]:
-        return {"incidents": [to_primitives(incident) for incident in self.incidents]}
+        incidents = [to_primitives(published(incident)) for incident in self.incidents]
+        return {"incidents": incidents, "run": self.ledger.run_id if incidents else None}
 
     def _load(self, state: Mapping[str, Any]) -> None:
         self.ledger.merge(map(from_primitives, state.get("incidents", ())))
+        if state.get("incidents"):  # version 1 names no run
+            self.ledger.run_id = self.ledger.run_id or state.get("run") or uuid.uuid4().hex
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"address": self.ledger.address}

@@ -1,8 +1,10 @@
 """Keep a run going through a formula that keeps failing, with a stable form of that one line."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from lightning_nanwatch.base.text import quoted
 from lightning_nanwatch.callbacks.part import StatefulPart
 from lightning_nanwatch.diagnosis.forms.repair import Repair
 from lightning_nanwatch.diagnosis.forms.table import FORMS
@@ -22,6 +24,7 @@ class OperatorRepair(StatefulPart):
     """
 
     _KEPT_IN_STATE = ("_repairs",)
+    _VERSION = 2
 
     def __init__(self) -> None:
         self._forget()
@@ -46,17 +49,25 @@ class OperatorRepair(StatefulPart):
         for repair in stored:
             found = guard.reporter.attempt("finding a repair's line", repair.found_again)
             if guard.loop.ranks.any(found is None or found.form not in FORMS) or found is None:
-                guard.reporter.notice(f"the repair of {repair.spots[0]} is dropped, since that code has changed.")
+                guard.reporter.notice(
+                    f"the repair of {repair.spots[0]} is dropped, since that code has changed or is not imported."
+                )
                 continue
-            self._repairs.append(found)
-            edit = f"; the edit to make is: {found.patch}" if found.patch else "."
+            reports = (each for each in guard.ledger.incidents if (each.file, each.line) == (found.file, repair.line))
+            patch = found.patch or next((report.patch for report in reports if report.outcome == "repaired"), None)
+            self._repairs.append(dataclasses.replace(found, patch=patch))
+            edit = f"; the edit to make is: {quoted(patch)}" if patch else "."
             guard.reporter.action(f"{found.spots[0]} was repaired earlier in this run, and stays so{edit}")
 
     def _forget(self) -> None:
         self._repairs: list[Repair] = []
 
     def _state(self) -> dict[str, Any]:
-        return {"repairs": [each.to_primitives() for each in self._repairs]}
+        return {"repairs": [repair.published().to_primitives() for repair in self._repairs]}
 
     def _load(self, state: Mapping[str, Any]) -> None:
         self._repairs[:] = map(Repair.from_primitives, state.get("repairs", ()))
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        super().__setstate__(stored)
+        self._repairs[:] = [repair.found_again() or repair for repair in self._repairs]

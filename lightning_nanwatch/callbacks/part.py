@@ -11,8 +11,6 @@ from lightning_nanwatch.integrations.lightning.internals import callbacks_of
 from lightning_nanwatch.integrations.lightning.session import Session
 from lightning_nanwatch.integrations.setup import Setup
 
-STATE_VERSION = 1
-PICKLE_VERSION = 1
 _BOUND_TO_THE_MODEL = ("log", "log_dict")  # Lightning sets them on each callback
 
 
@@ -21,6 +19,8 @@ class Part(Callback):
 
     _KEPT_IN_STATE: tuple[str, ...] = ()
     """The attributes that ``_forget`` sets, and that a pickle holds as ``_state`` instead."""
+    _VERSION = 1
+    """Of the format of ``_state``, in checkpoints and in pickles."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.enter(Session.of(trainer), stage, callbacks_of(trainer), is_new=stage == "fit" and not trainer.global_step)
@@ -58,7 +58,7 @@ class Part(Callback):
         """Set the state to that of a new callback."""
 
     def _state(self) -> dict[str, Any]:
-        """Primitives only."""
+        """Primitives only. It gets published: no source text, sample values, host names or absolute paths."""
         return {}
 
     def _load(self, state: Mapping[str, Any]) -> None:
@@ -71,10 +71,10 @@ class Part(Callback):
     def __getstate__(self) -> dict[str, Any]:
         left_out = (*self._KEPT_IN_STATE, *_BOUND_TO_THE_MODEL)
         attributes = {name: value for name, value in vars(self).items() if name not in left_out}
-        return {"pickle_version": PICKLE_VERSION, "attributes": attributes, "state": self._state()}
+        return {"pickle_version": self._VERSION, "attributes": attributes, "state": self._state()}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        if stored.get("pickle_version", PICKLE_VERSION) > PICKLE_VERSION:
+        if stored.get("pickle_version", self._VERSION) > self._VERSION:
             raise ValueError(f"This {type(self).__name__} was pickled by a newer release. Upgrade lightning_nanwatch.")
         attributes = dict(stored["attributes"] if "pickle_version" in stored else stored)
         state = stored["state"] if "pickle_version" in stored else self._from_unversioned_pickle(attributes)
@@ -87,13 +87,13 @@ class Part(Callback):
 class StatefulPart(Part):
     def state_dict(self) -> dict[str, Any]:
         """Empty while nothing has happened, so that a healthy run's checkpoints hold no trace of us."""
-        return {"version": STATE_VERSION, **self._state()} if self._has_acted() else {}
+        return {"version": self._VERSION, **self._state()} if self._has_acted() else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("version", STATE_VERSION) > STATE_VERSION:
+        if state_dict.get("version", self._VERSION) > self._VERSION:
             raise ValueError(
                 f"This checkpoint holds {type(self).__name__} state in format {state_dict['version']}, and this "
-                f"release reads up to {STATE_VERSION}. Upgrade lightning_nanwatch."
+                f"release reads up to {self._VERSION}. Upgrade lightning_nanwatch."
             )
         self._load(state_dict)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_nanwatch.base import arguments
+from lightning_nanwatch.base.text import is_absolute_path
 from lightning_nanwatch.callbacks.part import StatefulPart
 from lightning_nanwatch.data.record_id import rank_of
 from lightning_nanwatch.guard.account import Account
@@ -91,7 +92,7 @@ class SampleFilter(StatefulPart):
     def _state(self) -> dict[str, Any]:
         filtered = self._filtered
         return {
-            "records": filtered.guilty.records.state_dict(),
+            "records": filtered.guilty.records.state_dict(without=is_absolute_path),
             "id_key": self.id_key,
             "dataset_sizes": filtered.guilty.dataset_sizes,
             "is_active": filtered.is_active,

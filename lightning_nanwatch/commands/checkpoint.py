@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from lightning_nanwatch.base.text import printable
 from lightning_nanwatch.commands.checkpoint_formats import stored_tensors
 from lightning_nanwatch.numerics.spans import count_non_finite, dtype_name, number, real_values, span_of
 from lightning_nanwatch.numerics.trend import LOW_HEADROOM
@@ -12,7 +13,7 @@ from lightning_nanwatch.numerics.trend import LOW_HEADROOM
 def inspect(path: str) -> int:
     seen = faults = 0
     for stored in stored_tensors(path):
-        name, dtype = stored.name, dtype_name(stored.tensor.dtype)
+        name, dtype = printable(stored.name), dtype_name(stored.tensor.dtype)
         # float8 has few kernels, and is scaled to fill its range on purpose.
         is_float8 = dtype.startswith("float8")
         if (values := real_values(stored.tensor.float() if is_float8 else stored.tensor)) is None:

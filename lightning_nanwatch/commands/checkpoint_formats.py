@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import tarfile
 import warnings
 import zipfile
@@ -16,10 +17,10 @@ from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 
 from lightning_nanwatch.commands import stand_ins
+from lightning_nanwatch.state.inventory import Shapes
 
 _MODEL_KEYS = ("state_dict", "current_model_state")
-# Lightning's own callbacks keep infinities as their best score so far.
-_BOOKKEEPING = ("callbacks", "loops")
+_AVERAGE = re.compile(r"average|avg|shadow|(?<![a-z])(ema|swa)(?![a-z])", re.IGNORECASE)
 _ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _LONGEST_HEADER = 10**8  # as the safetensors format has it
@@ -101,9 +102,23 @@ def _by_section(checkpoint: Any) -> Iterator[Stored]:
     elif isinstance(checkpoint, stand_ins.StandIn) and checkpoint.items:
         sections = [*checkpoint.items, ("", checkpoint.state)]
     for section, content in sections:
-        if section not in _BOOKKEEPING:
+        if section == "callbacks" and isinstance(content, dict):
+            yield from _averages(content, [part for key, part in sections if key in _MODEL_KEYS])
+        elif section != "loops":
             for name, tensor in stand_ins.tensors_under(content, str(section)):
                 yield Stored(name, tensor, section in _MODEL_KEYS)
+
+
+def _averages(callbacks: dict[Any, Any], model: list[Any]) -> Iterator[Stored]:
+    """The copies of the weights, by their shapes or their name. A best score so far is often infinite by design."""
+    weights = [tensor for _, tensor in stand_ins.tensors_under(model, "")]
+    shapes = Shapes(weights, weights)
+    for key, state in callbacks.items():
+        for field, value in state.items() if isinstance(state, dict) else [(None, state)]:
+            tensors = dict(stand_ins.tensors_under({key: value if field is None else {field: value}}, "callbacks"))
+            is_named = _AVERAGE.search(str(field)) and any(tensor.numel() > 1 for tensor in tensors.values())
+            for name, tensor in (tensors if is_named else shapes.like_weights(tensors)).items():
+                yield Stored(name, tensor, is_weight=True)
 
 
 def _check_length(file: IO[bytes], size: int) -> None:

@@ -13,6 +13,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch.commands.models import make_model
+from lightning_nanwatch.commands.output import show
 from lightning_nanwatch.diagnosis.diagnose import prove
 from lightning_nanwatch.diagnosis.forms.repair import Repair
 from lightning_nanwatch.diagnosis.protocols import Symptom
@@ -53,7 +54,7 @@ def replay(path: str, model: str | None, config: str | None, wishes: Wishes) -> 
     module = make_model(model, config)
     layers = () if precision else stored["layers"]
     chosen = precision or stored["precision"]
-    print(f"Replaying step {incident.step} of {folder} in {chosen} on {device}.")
+    show(f"Replaying step {incident.step} of {folder} in {chosen} on {device}.")
     package = package_of(module)
     logging.getLogger(package.__name__).setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
@@ -93,7 +94,7 @@ def _folder(path: str) -> str:
         why = "was not saved for a replay; use NanDetector(save='replay')" if folders else "holds no incident"
         raise ValueError(f"{path} {why}")
     if len(replayable) > 1:
-        print(f"{len(replayable)} incidents can be replayed, and this takes the first. Name a folder for another.")
+        show(f"{len(replayable)} incidents can be replayed, and this takes the first. Name a folder for another.")
     return replayable[0]
 
 
@@ -107,7 +108,7 @@ class _InPlaceOfABatch(Callback):
         if different := saved_steps.load_state(pl_module, self._stored, trainer.strategy.root_device):
             if len(different) >= len(self._stored["tensors"]):
                 raise ValueError(f"this is not the model of the incident: they differ in {listed(different, most=3)}")
-            print(f"The model and the file do not share {listed(different, most=3)}; those stay as they were made.")
+            show(f"The model and the file do not share {listed(different, most=3)}; those stay as they were made.")
         loop, survey = TrainerLoop(trainer), Survey(Inventory(pl_module))
         try:
             if self._layers:
@@ -127,14 +128,14 @@ class _InPlaceOfABatch(Callback):
         again = investigator.replayer.of(records)
         outcome = again.run()
         if outcome.finite:
-            print("The step is finite: the fault is gone." + self._caveat(trainer))
+            show("The step is finite: the fault is gone." + self._caveat(trainer))
             return 0
         symptom = outcome.symptom or Symptom("exception", str(outcome.error).split()[0].rstrip(":"))
         found = investigator.investigate(records, Fault(symptom, self._incident.step), again)
         if outcome.error and found.phase == "unknown":
             raise ValueError(f"the step raised {outcome.error}")
         same = all(getattr(found, field) == getattr(self._incident, field) for field in ("module", "op", "tensor"))
-        print(f"{found}\nThe fault is still there, with {'the same' if same else 'another'} culprit.")
+        show(f"{found}\nThe fault is still there, with {'the same' if same else 'another'} culprit.")
         if self._wishes.debug:
             _stop_at_culprit(again, symptom)
         return _try_the_form(again, investigator.candidates(found), found) if self._wishes.repair else 1
@@ -143,7 +144,7 @@ class _InPlaceOfABatch(Callback):
         """Those that were in force when the step ran, but for lines that have been edited since."""
         found = [Repair.from_primitives(each).found_again() for each in self._stored.get("repairs", ())]
         for repair in filter(None, found):
-            print(f"{repair.spots[0]} is repaired, as it was when the step ran.")
+            show(f"{repair.spots[0]} is repaired, as it was when the step ran.")
         return list(filter(None, found))
 
     on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = on_train_epoch_start
@@ -160,9 +161,9 @@ class _InPlaceOfABatch(Callback):
 
 def _try_the_form(again: Replay, candidates: tuple[Repair, ...], incident: Incident) -> int:
     if proven := prove(again, candidates, incident):
-        print(f"With a stable form of {listed([each.spots[0] for each in proven])}, the step is finite.")
+        show(f"With a stable form of {listed([each.spots[0] for each in proven])}, the step is finite.")
         return 0
-    print("No stable form makes the step finite." if candidates else "No stable form applies to this fault.")
+    show("No stable form makes the step finite." if candidates else "No stable form applies to this fault.")
     return 1
 
 
@@ -176,7 +177,7 @@ def _stop_at_culprit(again: Replay, symptom: Symptom) -> None:
 
 
 def _debug(frame: FrameType) -> None:
-    print("The operator on this line has just run. Type c or q to leave.")
+    show("The operator on this line has just run. Type c or q to leave.")
     debugger = pdb.Pdb(nosigint=True)
     debugger.reset()
     with torch.no_grad():

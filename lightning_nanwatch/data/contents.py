@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from lightning_nanwatch.base import errors
 from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.data import rows
 from lightning_nanwatch.data.part import Flaw, Part
@@ -141,7 +142,7 @@ class Contents:
         try:
             parts = tuple(part if _is_whole(part, kept) else part.only(kept) for part, kept in self._kept(positions))
         except Exception as error:
-            return Contents.unknown(f"the records could not be fetched again ({type(error).__name__}: {error})")
+            return Contents.unknown(f"the records could not be fetched again ({errors.described(error)})")
         return dataclasses.replace(self, parts=parts) if parts else self
 
     @functools.cached_property
@@ -151,7 +152,7 @@ class Contents:
             try:
                 ids = part.ids()
             except Exception as error:
-                ids = f"the ids could not be read ({type(error).__name__}: {error})"
+                ids = f"the ids could not be read ({errors.described(error)})"
             if isinstance(ids, str):
                 return ids if part.name is None else f"in loader {part.name!r}, {ids}"
             found += ids

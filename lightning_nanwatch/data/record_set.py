@@ -2,7 +2,7 @@
 
 import bisect
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from lightning_nanwatch.data.record_id import LoaderName, RecordId, rank_of
@@ -64,8 +64,11 @@ class RecordSet:
         for loader, values in self._by_loader():
             yield from (RecordId(loader, value) for value in values)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"loaders": [{"name": loader, "ids": values} for loader, values in self._by_loader()]}
+    def state_dict(self, without: Callable[[object], bool] = lambda value: False) -> dict[str, Any]:
+        """``without`` chooses string ids to leave out."""
+        left_out = {value for values in self._strings.values() for value in values if without(value)}
+        kept = ((loader, [value for value in values if value not in left_out]) for loader, values in self._by_loader())
+        return {"loaders": [{"name": loader, "ids": values} for loader, values in kept]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """In place of what it held."""

@@ -21,7 +21,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, dataloader, default_collate
 
-from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base import errors, torch_internals
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.data.draw import Draw, Fetcher
 from lightning_nanwatch.data.record_id import LoaderName
@@ -172,7 +172,7 @@ class Tap:
             self._failed(error)
 
     def _failed(self, error: Exception) -> None:
-        self._why_unseen = f"the loader's sampler could not be observed ({type(error).__name__}: {error})"
+        self._why_unseen = f"the loader's sampler could not be observed ({errors.described(error)})"
 
 
 def _name_on_this_rank(loader: DataLoader, name: LoaderName) -> LoaderName:

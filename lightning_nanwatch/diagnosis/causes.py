@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from lightning_nanwatch.base.text import quoted
 from lightning_nanwatch.diagnosis import rounding
 from lightning_nanwatch.diagnosis.evidence import SPREADS, has_word, so_many
 from lightning_nanwatch.diagnosis.graph import Evidence, Origin, Value
@@ -285,7 +286,9 @@ def _far_outside(clues: Clues) -> Explanation | None:
         cause += f". The argument comes from {source.name}"
         advice = f"find out why {source.name} holds such values; forcing them into range would hide the mistake"
     elif source is not None and source.site is not None:
-        cause += f". The argument comes from {source.site}" + (f": {source.site.source}" if source.site.source else "")
+        cause += f". The argument comes from {source.site}" + (
+            f": {quoted(source.site.source)}" if source.site.source else ""
+        )
         advice = f"check the formula, from {source.site} on; forcing its result into range would hide the mistake"
     if source is not None and source.name is None and source.from_weights:
         cause += ". It is computed from the weights"

@@ -1,6 +1,7 @@
 """Put a culprit into words, on the rank where it was born."""
 
 import dataclasses
+import os
 
 from torch import nn
 
@@ -61,6 +62,8 @@ class Finding:
             cause = f"{explanation.cause}; that goes back to the -inf in the parameter {parameter}"
             explanation = causes.Explanation(explanation.kind, cause, causes.STARTS_AT_MINUS_INFINITY)
             incident = dataclasses.replace(incident, tensor=parameter)
+        if incident.file and incident.source is None and os.path.isfile(incident.file):
+            notes.append("the file has been edited since it was imported, so its line is not quoted")
         if self._changed:
             notes.append(f"the step writes to {listed(sorted(self._changed))}, which the replay saw as it was left")
         cause = explanation.cause + _inputs(origin.value if self._is_in_own_derivative else forward)

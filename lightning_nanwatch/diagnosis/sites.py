@@ -1,7 +1,6 @@
 """Which module, operator and source line the running code belongs to."""
 
 import functools
-import linecache
 import os
 import sys
 import sysconfig
@@ -15,6 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.diagnosis.source_lines import line_of
 
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "contextlib")
 _OURS = __name__.partition(".")[0]
@@ -57,10 +57,8 @@ class Site:
     """The name under which ``file`` was imported."""
     compiled: bool = False
     """Whether ``torch.compile`` has this code when no replay is running it."""
-
-    @property
-    def source(self) -> str | None:
-        return linecache.getline(self.file or "", self.line or 0).strip() or None
+    source: str | None = None
+    """The text of the line, if the file still holds the code that runs."""
 
     def __str__(self) -> str:
         module = f" in {self.module}" if self.module else ""
@@ -118,7 +116,7 @@ class Locator:
         self._names = {id(module): name for name, module in root.named_modules()}
 
     def here(self, spelled: str | None, kernel: str) -> Site:
-        module = place = own = functional = imported_as = compiled = None
+        module = place = own = functional = imported_as = compiled = source = None
         recomputed = in_derivative = False
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
@@ -129,6 +127,7 @@ class Locator:
             if module is None and code.co_argcount and code.co_varnames[0] == "self":
                 module = self._names.get(id(frame.f_locals.get("self")))
             if package.partition(".")[0] not in (*_FRAMEWORKS, _OURS):
+                source = source if place else line_of(code, frame.f_lineno or 0)
                 place, imported_as = place or (code.co_filename, frame.f_lineno), imported_as or package
                 own = own or (None if _is_installed(code.co_filename) else (code.co_filename, frame.f_lineno))
             elif place is None and package == "torch.nn.functional" and not code.co_name.startswith("_"):
@@ -144,7 +143,7 @@ class Locator:
         file, line = place or (None, None)
         caller = f"{own[0]}:{own[1]}" if own and own != place else None
         op = spelled or functional or _USUAL_NAMES.get(kernel, kernel)
-        return Site(op, module, file, line, caller, recomputed, in_derivative, imported_as, bool(compiled))
+        return Site(op, module, file, line, caller, recomputed, in_derivative, imported_as, bool(compiled), source)
 
 
 def users_frame() -> FrameType | None:

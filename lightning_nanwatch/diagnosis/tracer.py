@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base import errors, torch_internals
 from lightning_nanwatch.diagnosis import blame
 from lightning_nanwatch.diagnosis.blame import Labels, Taint
 from lightning_nanwatch.diagnosis.call import Call
@@ -186,7 +186,7 @@ class Tracer(torch_internals.DispatchMode):
             with self.paused():
                 yield
         except Exception as error:
-            self.failure = self.failure or f"{type(error).__name__}: {error}"
+            self.failure = self.failure or errors.described(error)
         finally:
             self._spelling.name = spelled
 

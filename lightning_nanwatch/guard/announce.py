@@ -13,7 +13,8 @@ from lightning_nanwatch.replay.saved_steps import Capturer
 from lightning_nanwatch.reporting.files import MOST_REPLAY_BYTES, MOST_REPLAYS
 from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.record_list import Entry
-from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.reporting.reporter import SAVING, Reporter
+from lightning_nanwatch.reporting.run_directory import RunDirectory
 from lightning_nanwatch.state.soundness import Soundness
 
 _MOST_UNSHARED = 10_000
@@ -22,10 +23,16 @@ _REPORTED = Plan("reported", "reported only: evaluation is never stopped, and it
 
 class Announcer:
     def __init__(
-        self, loop: Loop, reporter: Reporter, ledger: Ledger, policy: Policy, folder: str, soundness: Soundness
+        self,
+        loop: Loop,
+        reporter: Reporter,
+        ledger: Ledger,
+        policy: Policy,
+        directory: RunDirectory,
+        soundness: Soundness,
     ) -> None:
         self._loop, self._ranks, self._reporter, self._ledger = loop, loop.ranks, reporter, ledger
-        self._on_incident, self._folder, self._soundness = policy.on_incident, folder, soundness
+        self._on_incident, self._directory, self._soundness = policy.on_incident, directory, soundness
         self._capturer = Capturer(loop.module) if policy.save == "replay" else None
         self._unshared: list[tuple[Incident, Plan]] = []
         self._unlisted: list[Entry] = []
@@ -33,6 +40,7 @@ class Announcer:
 
     def training(self, failure: Failure, plan: Plan | None) -> Stop | None:
         self._reporter.log_counters()
+        self._soundness.step_failed_on(failure.incident.tensor)
         self._list(failure)
         if plan is not None and not plan.gives_up:
             self.report(failure.incident, plan)
@@ -49,9 +57,7 @@ class Announcer:
             earlier = self._loop.last_good(failure.onset.step)
             said.append("the state is not saved as last-good.ckpt, for it comes from after the onset")
             said += [f"the last checkpoint from before it is {earlier[0]}"] if earlier else []
-        elif plan and (
-            saved := self._reporter.attempt("saving a checkpoint", self._ranks.together, self._save_last_good)
-        ):
+        elif plan and (saved := self._reporter.save_together(self._ranks, self._save_last_good)):
             said.append(saved)
         raises = self._on_incident == "raise"
         entry = self.report(
@@ -73,6 +79,7 @@ class Announcer:
     def evaluation(self, failure: Failure, plan: Plan | None) -> None:
         """Ranks may have different numbers of batches here, so they compare notes when the loop ends."""
         incident, words = failure.incident, _words(plan or _REPORTED)
+        self._soundness.step_failed_on(incident.tensor)
         if self._ranks.size == 1:
             self._list(failure)
             self.report(incident, words)
@@ -91,6 +98,7 @@ class Announcer:
 
     def exception(self, failure: Failure, error: Exception) -> None:
         """For an exception that goes on. The other ranks know nothing of it."""
+        self._soundness.step_failed_on(failure.incident.tensor)
         self._list(failure)
         plan = Plan("raised", "this step cannot be rescued, so its own exception goes on")
         notes_are_shown = hasattr(error, "add_note")  # from Python 3.11
@@ -107,12 +115,14 @@ class Announcer:
             not earlier
             or plan.mends
             or bool(plan.may_go_on)
-            or plan.outcome in ("raised", "stopped")
+            or entry.ends_the_run
             or (entry.key, entry.outcome) not in self._told
         )
         self._told = {told for told in self._told if told[0] in self._ledger} | {(entry.key, entry.outcome)}
+        is_own = alone and entry.ends_the_run
         self._reporter.attempt(
-            "reporting", lambda: self._reporter.incident(entry, incident.step, news=news, aloud=aloud)
+            "reporting",
+            lambda: self._reporter.incident(entry, incident.step, news=news, aloud=aloud, alone=is_own),
         )
         return entry
 
@@ -125,9 +135,9 @@ class Announcer:
         obstacle = next(filter(None, (record.obstacle for record in replay.records)), None)
         if self._loop.traits.shards_the_model or obstacle:
             reporter.notice(f"no replay is saved: {obstacle or 'the model is sharded'}.")
-        elif reporter.attempt("saving an incident", files.room_for_replay, size) is False:
+        elif reporter.attempt(SAVING, files.room_for_replay, size) is False:
             reporter.notice(f"no replay is saved beyond {MOST_REPLAYS} files or {MOST_REPLAY_BYTES / 1e9:g} GB.")
-        elif payload := reporter.attempt("saving an incident", self._capturer.capture, replay):
+        elif payload := reporter.attempt("capturing a replay", self._capturer.capture, replay):
             reporter.replays[incident.key] = payload
 
     def _list(self, failure: Failure) -> None:
@@ -135,11 +145,12 @@ class Announcer:
             self._reporter.list_records(failure.guilt.entries)
 
     def _save_last_good(self) -> str | None:
-        path = f"{self._folder}/last-good.ckpt"
         if poison := self._soundness.poison_in_run():
             earlier = self._loop.last_good()
             where = f"; the last sound checkpoint is {earlier[0]}" if earlier else ""
             return f"the state is not saved as last-good.ckpt, for the non-finite {listed(poison, most=3)}{where}"
+        directory = self._ranks.first(None if self._ranks.rank else self._directory.claim())
+        path = f"{directory}/last-good.ckpt"
         if self._loop.save(path, self._soundness.poison_in_checkpoint):
             return f"the last good state is in {path}"
         return None

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base import errors, torch_internals
 from lightning_nanwatch.base.optimizers import gradients_in, named_gradients
 from lightning_nanwatch.diagnosis.protocols import Symptom, spoiled_name
 from lightning_nanwatch.diagnosis.symptoms import spoiled_buffers, symptoms
@@ -133,7 +133,7 @@ class Check:
                 raise
             symptom = Symptom("unchecked", type(error).__name__)
             blank = step.records[-1].place.blank_incident(self._ranks, symptom, self._loop.step)
-            cause = f"looking for non-finite values raised {type(error).__name__}: {error}"
+            cause = f"looking for non-finite values raised {errors.described(error)}"
             return Fault(symptom, self._loop.step, incident=dataclasses.replace(blank, cause=cause))
 
     def _fault(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from lightning_nanwatch.base.nesting import leaves_in
+from lightning_nanwatch.base.text import printable
 from lightning_nanwatch.guard.flight import Point
 from lightning_nanwatch.incident import listed
 from lightning_nanwatch.numerics.spans import dtype_name, number
@@ -43,5 +44,5 @@ def add_note(error: BaseException, records: Sequence[Record], points: Sequence[P
     if recent and math.isfinite(recent[-1].loss):
         losses, norms = (", ".join(number(getattr(each, field)) for each in recent) for field in ("loss", "norm"))
         lines.append(f"The updates before it were finite, with losses {losses} and gradient norms {norms}.")
-    notes.append(note := "\n  ".join([*lines, _CAUSES]))
+    notes.append(note := "\n  ".join(map(printable, [*lines, _CAUSES])))
     return note

@@ -53,6 +53,7 @@ from lightning_nanwatch.replay.replayer import Replayer
 from lightning_nanwatch.reporting.files import IncidentFiles
 from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.reporting.run_directory import RunDirectory
 from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.inventory import Inventory
 from lightning_nanwatch.state.record import Place, Portion, Record
@@ -66,6 +67,7 @@ class Guard:
     def __init__(self, loop: Loop, reporter: Reporter, ledger: Ledger, policy: Policy | None, folder: str) -> None:
         """Make it once the model and its optimizers are set up. ``policy`` is ``None`` without a detector."""
         self.loop, self.reporter, self.ledger, self.folder = loop, reporter, ledger, folder
+        self.directory = RunDirectory(folder, ledger.run_id or "")
         self.policy = policy or Policy()
         self._attempt: Callable[..., Any] = reporter.attempt
         self.crew = Crew(reporter, policy)
@@ -91,7 +93,7 @@ class Guard:
         self._tolerance = Tolerance(loop, self.survey, self.inventory)
         self.account = Account(self.flight)
         self._decider = Decider(self.crew.remedies, loop.precision, reporter)
-        self.announcer = Announcer(loop, reporter, ledger, self.policy, folder, self.soundness)
+        self.announcer = Announcer(loop, reporter, ledger, self.policy, self.directory, self.soundness)
         deciding = self.alone, self._examiner, self._decider
         self._exceptions = Exceptions(loop, self.crew, *deciding, self.flight, self.announcer, reporter)
         self.evaluation = EvaluationGuard(
@@ -101,7 +103,7 @@ class Guard:
         self._update: Update | None = None
         self._follows_a_drop = False
         if self.policy.save != "none":
-            reporter.files = IncidentFiles(folder, loop.ranks.rank)
+            reporter.files = IncidentFiles(self.directory, loop.ranks.rank)
 
     def intercept_asserts(self, patches: Patches) -> None:
         """Until ``patches`` close, no step gives a non-finite value to a kernel that would assert on it."""

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
+from lightning_nanwatch.base import errors
 from lightning_nanwatch.diagnosis import inspection
 from lightning_nanwatch.diagnosis.budget import MOST_IN_WINDOW, WINDOW, ReplayBudget
 from lightning_nanwatch.diagnosis.diagnose import Diagnosis, Known, Original, Untrusted, diagnose, unknown
@@ -81,7 +82,7 @@ class Investigator:
         try:
             return self.ranks.together(self._investigate, records, fault, replay, undone or Undone(), blank, here)
         except Exception as error:
-            return unknown(blank, f"the diagnosis itself failed with {type(error).__name__}: {error}")
+            return unknown(blank, f"the diagnosis itself failed with {errors.described(error)}")
 
     def explain(self, records: Sequence[Record], error: Exception) -> tuple[Incident | None, bool]:
         """The incident behind an exception, if a non-finite value is, and whether the step runs through without that.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from lightning_nanwatch.base import errors
 from lightning_nanwatch.guard.investigate import Investigator
 from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Failure
@@ -93,7 +94,8 @@ class WiderPrecision(Remedy):
         if ours is None or ours.dtype != torch.bfloat16 or "bfloat16" not in str(error).lower():
             return None
         part, note = ("evaluation", self._note_evaluation) if evaluating else ("training", self._note_training)
-        action = f"{HOOKS[record.place.stage]} does not run in bfloat16 ({error}), so {part} goes on in {_FLOAT32}."
+        why = errors.described(error)
+        action = f"{HOOKS[record.place.stage]} does not run in bfloat16 ({why}), so {part} goes on in {_FLOAT32}."
         return Plan("fallback", action, Change(_FLOAT32), adopt=note)
 
     def idle_for(self, number: int) -> float:

@@ -9,6 +9,7 @@ import torch
 
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.process_wide import shared
+from lightning_nanwatch.base.text import quoted
 from lightning_nanwatch.diagnosis import advice
 from lightning_nanwatch.diagnosis.diagnose import prove
 from lightning_nanwatch.diagnosis.forms.mode import Repairing
@@ -125,5 +126,5 @@ def _action(failure: Failure, proven: Sequence[Repair]) -> str:
     if any(each.is_compiled for each in proven):
         parts.append("The line is in compiled code, so steps run uncompiled from now on")
     patch = patch_of(proven)
-    parts.append(f"No file was changed; the edit to make is: {patch}" if patch else "No file was changed")
+    parts.append(f"No file was changed; the edit to make is: {quoted(patch)}" if patch else "No file was changed")
     return ". ".join(parts)

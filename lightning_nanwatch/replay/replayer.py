@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lightning_nanwatch.base import errors
 from lightning_nanwatch.base.ranks import OutOfStep, Ranks
 from lightning_nanwatch.diagnosis.forms.mode import Repairing
 from lightning_nanwatch.diagnosis.forms.repair import Repair, superseded
@@ -157,5 +158,4 @@ def _described(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     outside = [frame for frame in frames if not frame.filename.startswith(_OWN_FOLDERS)]
     place = f" at {outside[-1].filename}:{outside[-1].lineno}" if outside else ""
-    first_line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}{place}: {first_line[:200]}"
+    return errors.described(error, place)

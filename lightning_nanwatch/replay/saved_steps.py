@@ -1,6 +1,8 @@
 """Everything that another process needs to replay a step, and the way back from it to records."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -61,6 +63,22 @@ class Capturer:
         return type(value) is not type(old) or value != old
 
 
+@dataclass(frozen=True, kw_only=True)
+class _StoredBatch(BatchCopy):
+    """Each copy is decoded anew, since copying an object runs its ``__reduce__`` and ``__setstate__``."""
+
+    encoded: Any
+    device: torch.device
+    cast: Callable[[Tensor], Tensor]
+
+    def fresh(self, convert: Callable[[Tensor], Tensor] | None = None, *, whole: bool = False) -> Any:
+        def converted(tensor: Tensor, is_reached: bool) -> Tensor:
+            tensor = self.cast(tensor) if is_reached else tensor
+            return convert(tensor) if convert else tensor
+
+        return portable.decode(self.encoded, self.device, converted)
+
+
 def load_state(module: nn.Module, stored: dict[str, Any], device: torch.device) -> list[str]:
     """Returns the names of the tensors that the model and the file do not have in common."""
     # torch.compile puts a wrapper's name in the path, and a replay needs no compilation.
@@ -94,13 +112,16 @@ def records_from(
     """``state`` is the model's after ``load_state``, and ``convert`` casts a batch as the loop would."""
     records: list[Record] = []
     for batch in stored["batches"]:
-        first, *rest = portable.decode(batch["arguments"], device)
+        _, _, (first, *others), _ = batch["arguments"]
+        rest = [portable.decode(argument, device) for argument in others]
+        copy = _StoredBatch(None, encoded=first, device=device, cast=convert)
+        copy = dataclasses.replace(copy, kept=copy.fresh())
         Randomness.impose(portable.decode(batch["randomness"], torch.device("cpu")), device)
         counters = dict(batch["counters"])
         position = {"batch_idx": batch["batch_idx"], "dataloader_idx": batch["dataloader_idx"]}
         place = Place(stage, counters.pop("global_step"), **counters, **position)
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        records.append(Record(place, BatchCopy(convert(first)), tuple(rest), Randomness(device), state, *modes))
+        records.append(Record(place, copy, tuple(rest), Randomness(device), state, *modes))
         state = UndoPoint([], None)  # later batches go on from what the earlier ones leave
     return records
 

@@ -5,12 +5,15 @@ import sys
 
 from tqdm import tqdm
 
+from lightning_nanwatch.base.text import printable
+
 _log = logging.getLogger("lightning_nanwatch")
 _canary = logging.getLogger("lightning_nanwatch_canary")
 """Nobody mutes it by name. If it is muted, a library has swept over Lightning's loggers, and did not mean ours."""
 
 
 def say(message: str) -> None:
+    message = printable(message, keep="\n\t")
     # tqdm's bars are cleared and drawn again. Rich's redirects sys.stderr, which is therefore looked up each time.
     with tqdm.external_write_mode(file=sys.stderr):
         _log.warning("%s", message)

@@ -1,12 +1,12 @@
 """One folder for each incident: ``incident.json``, ``report.md`` and, on request, ``replay.pt``."""
 
 import contextlib
-import dataclasses
+import functools
 import hashlib
-import itertools
 import json
+import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import fsspec
@@ -16,6 +16,7 @@ from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.incident import Incident, from_primitives, to_primitives
 from lightning_nanwatch.reporting.markdown import code_block
 from lightning_nanwatch.reporting.record_list import RecordList
+from lightning_nanwatch.reporting.run_directory import RunDirectory, write_whole
 
 INCIDENT_FORMAT, REPLAY_FORMAT = "lightning_nanwatch.incident", "lightning_nanwatch.replay"
 VERSION = 1
@@ -30,11 +31,14 @@ class UnreadableFile(ValueError):
 
 
 class IncidentFiles:
-    """Several runs may share the directory. The caps count what is in it, so they hold across resumed runs."""
+    """The caps count what is in the run's directory, so they hold across resumes."""
 
-    def __init__(self, dirpath: str, rank: int) -> None:
-        self._dirpath, self._rank, self.records = dirpath, rank, RecordList(dirpath)
-        self._chosen: dict[str, str] = {}
+    def __init__(self, directory: RunDirectory, rank: int) -> None:
+        self.directory, self._rank = directory, rank
+
+    @functools.cached_property
+    def records(self) -> RecordList:
+        return RecordList(self.directory.claim())
 
     def write(self, incident: Incident) -> None:
         """Create or update the incident's folder."""
@@ -44,7 +48,7 @@ class IncidentFiles:
             self._put(incident, name, lambda file, text=text: file.write(f"{text}\n".encode(errors="replace")))  # type: ignore[misc]
 
     def room_for_replay(self, size: int) -> bool:
-        filesystem, root = fsspec.core.url_to_fs(self._dirpath)
+        filesystem, root = fsspec.core.url_to_fs(self.directory.claim())
         sizes = [filesystem.size(f"{folder}/replay.pt") for folder in _folders(filesystem, root, "replay.pt")]
         return len(sizes) < MOST_REPLAYS and sum(sizes) + size <= MOST_REPLAY_BYTES
 
@@ -56,56 +60,11 @@ class IncidentFiles:
             self._put(incident, "replay.pt", lambda file: torch.save(stored, file))
 
     def _put(self, incident: Incident, name: str, write: Callable[[IO[bytes]], object]) -> None:
-        filesystem, root = fsspec.core.url_to_fs(self._dirpath)
-        folder, draft = f"{root}/{self._own_name(incident)}", f"{root}/.draft-{self._rank}"
-        if not filesystem.exists(folder) and len(_folders(filesystem, root, "incident.json")) >= MOST_FOLDERS:
-            return
-        filesystem.makedirs(root, exist_ok=True)
-        try:  # neither a reader nor a kill ever meets half a file
-            with filesystem.open(draft, "wb") as file:
-                write(file)
-            filesystem.makedirs(folder, exist_ok=True)
-            filesystem.mv(draft, f"{folder}/{name}")
-        except Exception:
-            with contextlib.suppress(OSError):
-                filesystem.rm(draft)
-            raise
-
-    def _own_name(self, incident: Incident) -> str:
-        name = folder_name(incident)
-        if name not in self._chosen:
-            self._chosen[name] = self._choose_name(incident)
-        return self._chosen[name]
-
-    def _choose_name(self, incident: Incident) -> str:
-        """Another run may have met the same culprit at the same step. Later ones add ``-2``, ``-3``... to the name."""
-        filesystem, root = fsspec.core.url_to_fs(self._dirpath)
-        first, taken = folder_name(incident), []
-        for free in itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2))):
-            if not filesystem.exists(f"{root}/{free}/incident.json"):
-                break
-            taken.append(free)
-        stored = {name: _earlier_count(f"{self._dirpath}/{name}", incident) for name in reversed(taken)}
-        alike = {name: count for name, count in stored.items() if count is not None}
-        if alike and incident.count > 1:  # it began before this run was resumed
-            return min(alike, key=lambda name: abs(incident.count - 1 - alike[name]))
-        # Other ranks write only the replay, and rank 0 may just have written the report.
-        if self._rank and taken and taken[-1] in alike and not has_replay(f"{self._dirpath}/{taken[-1]}"):
-            return taken[-1]
-        return free
-
-
-def _earlier_count(folder: str, incident: Incident) -> int | None:
-    """How often the folder's incident had struck, if it differs from this one only in what a repeat changes."""
-    try:
-        stored = read_incident(folder)
-    except UnreadableFile:
-        return None
-    later = {
-        name: getattr(incident, name)
-        for name in ("count", "outcome", "action", "notes", "records", "about_records", "patch")
-    }
-    return stored.count if dataclasses.replace(stored, **later) == incident else None
+        path, folder = self.directory.claim(), folder_name(incident)
+        filesystem, root = fsspec.core.url_to_fs(path)
+        is_optional = not incident.ends_the_run and not filesystem.exists(f"{root}/{folder}")
+        if not is_optional or len(_folders(filesystem, root, "incident.json")) < MOST_FOLDERS:
+            write_whole(f"{path}/{folder}/{name}", write, f"{path}/.draft-{self._rank}")
 
 
 def folder_name(incident: Incident) -> str:
@@ -126,6 +85,14 @@ def incident_folders(path: str) -> list[str]:
         raise UnreadableFile(f"{path}: no such folder")
     found = [file.rpartition("/")[0] for file in sorted(filesystem.find(root)) if file.endswith("/incident.json")]
     return [filesystem.unstrip_protocol(each) for each in found] if "://" in path else found
+
+
+def incidents_in(directory: str) -> Iterator[Incident]:
+    """The readable ones of one run."""
+    filesystem, root = fsspec.core.url_to_fs(directory)
+    for folder in _folders(filesystem, root, "incident.json"):
+        with contextlib.suppress(UnreadableFile):
+            yield read_incident(f"{directory}/{posixpath.basename(folder.rstrip('/'))}")
 
 
 def read_incident(folder: str) -> Incident:

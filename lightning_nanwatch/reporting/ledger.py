@@ -20,10 +20,13 @@ class Ledger:
     def __init__(self) -> None:
         self._entries: dict[tuple[object, ...], Incident] = {}
         self.address = _register(self)
+        self.run_id: str | None = None
+        """That of the run whose directory has the files. It outlives a call of ``fit``, and a resume."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickles of release 0.1.0 hold a ledger."""
-        self._entries, self.address = state["_entries"], _register(self)
+        self.replace(state["_entries"].values())
+        self.address, self.run_id = _register(self), None
 
     def stand_in_for(self, address: tuple[int, int] | None) -> None:
         """A copy in a spawned process takes the original's address. Any other copy keeps its own."""
@@ -32,7 +35,7 @@ class Ledger:
 
     def for_parent(self) -> object:
         """An object that, when it is unpickled where this ledger was made, brings the original up to date."""
-        return _Delivery(self.address, self.incidents)
+        return _Delivery(self.address, self.incidents, self.run_id)
 
     @property
     def incidents(self) -> list[Incident]:
@@ -55,6 +58,8 @@ class Ledger:
                 about_records=incident.about_records if is_first_named else first.about_records,
                 records=(*first.records, *incident.records),
                 patch=first.patch or incident.patch,
+                file=incident.file,  # an entry from a checkpoint has no folder and no source
+                source=first.source or incident.source,
             )
         incident = dataclasses.replace(incident, records=_in_order(incident.records))
         self._entries[incident.key] = incident
@@ -100,13 +105,15 @@ def _register(ledger: Ledger) -> tuple[int, int]:
 class _Delivery:
     """``ddp_spawn`` returns no callback state, and gives the parent no hook in which to fetch any."""
 
-    def __init__(self, address: tuple[int, int], incidents: list[Incident]) -> None:
-        self._arguments = address, incidents  # as a dataclass, Lightning would take it apart to look for tensors
+    def __init__(self, address: tuple[int, int], incidents: list[Incident], run_id: str | None) -> None:
+        # As a dataclass, Lightning would take it apart to look for tensors.
+        self._arguments = address, incidents, run_id
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _deliver, self._arguments
 
 
-def _deliver(address: tuple[int, int], incidents: list[Incident]) -> None:
+def _deliver(address: tuple[int, int], incidents: list[Incident], run_id: str | None) -> None:
     if (ledger := _LEDGERS.get(address)) is not None:
         ledger.replace(incidents)
+        ledger.run_id = run_id

@@ -11,6 +11,7 @@ import fsspec
 
 from lightning_nanwatch.data.record_id import RecordId
 from lightning_nanwatch.data.record_set import RecordSet
+from lightning_nanwatch.reporting.run_directory import write_whole
 
 FILE_NAME = "records.csv"
 HEADER = (
@@ -24,6 +25,9 @@ HEADER = (
     "columns",
     "first_step",
 )
+_ALWAYS_REWRITTEN = 2**20
+"""In bytes. A longer list is written again once it has grown by ``_LEAST_GROWTH``, and at the end."""
+_LEAST_GROWTH = 0.02
 _STAGE = HEADER.index("stage")
 # A spreadsheet takes the first six for the start of a formula. With the apostrophe, taking one off gives the id back.
 _NEED_AN_APOSTROPHE = ("=", "+", "-", "@", "\t", "\r", "'")
@@ -34,7 +38,7 @@ class Entry:
     record: RecordId
     stage: str
     culprit: str
-    first_step: int
+    first_step: int | None
     field: str | None = None
     columns: tuple[int, ...] = ()
 
@@ -47,34 +51,45 @@ class RecordList:
 
     def __init__(self, dirpath: str) -> None:
         self._dirpath, self.path = dirpath, f"{dirpath}/{FILE_NAME}"
-        self._listed: dict[str, RecordSet] | None = None
+        self._listed: defaultdict[str, RecordSet] | None = None
+        self._unwritten = bytearray()
+        self._size = 0
 
-    def append(self, entries: Iterable[Entry]) -> int:
-        """Returns how many rows were added. The file is made with its first row."""
-        # After a failed write, the file is read again to learn what it holds.
-        listed, self._listed = self._listed, None
-        if listed is None:
-            listed = defaultdict(RecordSet)
+    def append(self, entries: Iterable[Entry], *, unless_named: bool = False) -> int:
+        """Returns how many rows were added. ``unless_named`` leaves out an id that is listed for any loader."""
+        rows = list(map(_cells, entries))
+        if unless_named:
+            self.flush()
+            named = {(row[0], row[_STAGE]) for row in _rows(self._dirpath)}
+            rows = [row for row in rows if (row[0], row[_STAGE]) not in named]
+        return self._add(rows)
+
+    def copy_from(self, dirpath: str) -> None:
+        self._add(_rows(dirpath))
+
+    def flush(self) -> None:
+        """The file is made with its first row. It is never appended to, since a kill would leave half a row."""
+        if not self._unwritten:
+            return
+        filesystem, path = fsspec.core.url_to_fs(self.path)
+        unwritten, self._unwritten = self._unwritten, bytearray()
+        listed, self._listed = self._listed, None  # after a failed write, the file is read again
+        earlier = filesystem.cat_file(path) if filesystem.exists(path) else b""
+        whole = (earlier[: earlier.rfind(b"\n") + 1] or _line(HEADER)) + unwritten
+        write_whole(self.path, lambda file: file.write(whole), f"{self._dirpath}/.draft-records")
+        self._listed, self._size = listed, len(whole)
+
+    def _add(self, rows: Iterable[list[str]]) -> int:
+        if self._listed is None:
+            listed = defaultdict[str, RecordSet](RecordSet)
             for row in _rows(self._dirpath):
                 listed[row[_STAGE]].add(_key(row))
-        rows = [row for row in map(_cells, entries) if listed[row[_STAGE]].add(_key(row))]
-        if rows:
-            self._write(rows)
-        self._listed = listed
-        return len(rows)
-
-    def _write(self, rows: list[list[str]]) -> None:
-        filesystem, root = fsspec.core.url_to_fs(self._dirpath)
-        path, text = f"{root}/{FILE_NAME}", io.StringIO()
-        size = filesystem.size(path) if filesystem.exists(path) else 0
-        if not size:
-            filesystem.makedirs(root, exist_ok=True)
-            csv.writer(text).writerow(HEADER)
-        elif filesystem.cat_file(path, start=size - 1) != b"\n":  # a run was killed while it wrote
-            text.write("\r\n")
-        csv.writer(text).writerows(rows)
-        with filesystem.open(path, "ab" if size else "wb") as file:
-            file.write(text.getvalue().encode())
+            self._listed = listed
+        lines = [_line(row) for row in rows if self._listed[row[_STAGE]].add(_key(row))]
+        self._unwritten += b"".join(lines)
+        if self._size < _ALWAYS_REWRITTEN or len(self._unwritten) > _LEAST_GROWTH * self._size:
+            self.flush()
+        return len(lines)
 
 
 def count_records(dirpath: str) -> int:
@@ -87,6 +102,11 @@ def _rows(dirpath: str) -> Iterator[list[str]]:
     if filesystem.exists(path := f"{root}/{FILE_NAME}"):
         with filesystem.open(path, "r", encoding="utf-8-sig", errors="replace", newline="") as file:
             yield from (row for row in csv.reader(file) if len(row) >= len(HEADER) and row[0:2] != list(HEADER[:2]))
+
+
+def _line(row: Iterable[str]) -> bytes:
+    csv.writer(text := io.StringIO()).writerow(row)
+    return text.getvalue().encode()
 
 
 def _cells(entry: Entry) -> list[str]:

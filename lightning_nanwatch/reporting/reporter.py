@@ -7,16 +7,24 @@ import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from lightning_nanwatch.base import errors
+from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.base.text import printable, publishable
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.reporting import board, console
 from lightning_nanwatch.reporting.files import IncidentFiles, folder_name
 from lightning_nanwatch.reporting.heat_map import HeatMap, Scale
 from lightning_nanwatch.reporting.ledger import CAPACITY
+from lightning_nanwatch.reporting.publishing import published
 from lightning_nanwatch.reporting.record_list import Entry
 from lightning_nanwatch.reporting.rows import Rows
 from lightning_nanwatch.reporting.sink import Outlet, Sink, Tracker
 
 T = TypeVar("T")
+SAVING = "saving an incident"
+"""The one topic of all that is written to the run's directory, so that it fails with one warning."""
+_OUTPUT = (SAVING, "logging to", "writing to")
+"""The errors of a disk or a logger hold no sample, and are shown whole."""
 
 
 class Reporter:
@@ -52,18 +60,21 @@ class Reporter:
         interval = every_n_steps or self.sink.every_n_steps
         return -(self.sink.step + 1) % interval if interval else math.inf
 
-    def incident(self, entry: Incident, step: int, *, news: bool, aloud: bool) -> None:
-        """In full if there is ``news``. A mere repeat gets one line, when its count reaches a power of two."""
+    def incident(self, entry: Incident, step: int, *, news: bool, aloud: bool, alone: bool) -> None:
+        """In full if there is ``news``. A mere repeat gets one line, when its count reaches a power of two.
+
+        ``alone``: only this rank knows of it, and so has to save it.
+        """
         self.keep(entry)
         if not news and entry.count.bit_count() != 1:
             return
+        self._save(entry, alone=alone)
         if aloud:
             repeat = f"NanWatch: {entry.culprit} again at step {step} ({entry.count} times so far): {entry.action}"
-            self.say(str(entry) if news else repeat)
+            self.say(str(entry) if news else printable(repeat))
         self.text("nanwatch/incident", str(entry))
-        self.text("nanwatch/action", f"{entry.culprit}: {entry.action}")
-        self._to_trackers("nanwatch/incident", folder_name(entry), str(entry), is_urgent=news)
-        self._save(entry)
+        self.text("nanwatch/action", printable(f"{entry.culprit}: {entry.action}"))
+        self._incident_to_trackers(entry, is_urgent=news)
 
     def keep(self, entry: Incident) -> None:
         """For the summary, and for the last word in its files."""
@@ -71,11 +82,12 @@ class Reporter:
             self._incidents[entry.key] = entry
 
     def list_records(self, entries: Sequence[Entry]) -> None:
-        if entries and self.files is not None and self.sink.is_main:
-            self._has_listed |= bool(self.attempt("listing the records", self.files.records.append, entries))
+        if entries and (files := self.files) is not None and self.sink.is_main:
+            self._has_listed |= bool(self.attempt(SAVING, lambda: files.records.append(entries)))
 
     def action(self, message: str) -> None:
         """Announce something that was done without an incident."""
+        message = printable(message, keep="\n\t")
         self.say(f"NanWatch: {message}")
         self.text("nanwatch/action", message)
         self._to_trackers("nanwatch/action", f"step-{self.step():07d}-action", message, is_urgent=False)
@@ -90,9 +102,10 @@ class Reporter:
         for incident in incidents:
             self._save(incident)
             if incident.count.bit_count() != 1 or incident.records:  # it has changed since it was last sent
-                self._to_trackers("nanwatch/incident", folder_name(incident), str(incident), is_urgent=False)
+                self._incident_to_trackers(incident, is_urgent=False)
         totals = [line for total in self.totals if (line := self.attempt("the summary", total))]
         if self._has_listed and self.files is not None:
+            self.attempt(SAVING, self.files.records.flush)
             totals.append(f"the records are listed in {self.files.records.path}")
         if verdict is not None and (totals or incidents or self._has_warned):
             totals += self.attempt("the summary", verdict) or []
@@ -101,7 +114,7 @@ class Reporter:
                 f"{each.count} x {each.culprit} ({each.stage}, {each.kind}), from step {each.step}: {each.outcome}"
                 for each in incidents
             ]
-            self.say(summary := "\n  ".join(["NanWatch summary:", *lines, *totals]))
+            self.say(summary := "\n  ".join(map(printable, ["NanWatch summary:", *lines, *totals])))
             self.text("nanwatch/summary", summary)
             self._to_trackers("nanwatch/summary", "summary", summary, is_urgent=True)
         self.totals, self._has_listed, self._has_warned = [], False, False
@@ -120,6 +133,8 @@ class Reporter:
 
     def scalars(self, values: Mapping[str, float | None]) -> None:
         """Straight to the loggers: ``self.log`` would fill ``callback_metrics``, and be undone with a skipped step."""
+        if not "".join(values).isprintable():
+            values = {printable(tag): value for tag, value in values.items()}
         finite = {tag: value for tag, value in values.items() if value is not None and math.isfinite(value)}
         if not finite or not self.sink.is_main:
             return
@@ -140,7 +155,7 @@ class Reporter:
         self._to_boards(board.add_text, tag, text, self.step())
 
     def histogram(self, tag: str, lowest: int, counts: Sequence[float]) -> None:
-        self._to_boards(board.add_histogram, tag, lowest, counts, self.step())
+        self._to_boards(board.add_histogram, tag if tag.isprintable() else printable(tag), lowest, counts, self.step())
 
     def heat_map(self, tag: str, data: HeatMap, scale: Scale) -> None:
         frozen = data.frozen()
@@ -156,7 +171,7 @@ class Reporter:
 
     def notice(self, message: str) -> None:
         """A warning, once, on the console and beside the curves."""
-        if message not in self._said:
+        if (message := printable(message)) not in self._said:
             self.say_once(message, f"NanWatch: {message}")
             self.text("nanwatch/warning", message)
             self._to_trackers("nanwatch/warning", f"step-{self.step():07d}-warning", message, is_urgent=True)
@@ -175,7 +190,7 @@ class Reporter:
     def say_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            self.say(message)
+            self.say(printable(message))
 
     def attempt(self, what: str, work: Callable[..., T], *args: Any) -> T | None:
         """The result of ``work``, or ``None`` and one warning if it raises."""
@@ -189,7 +204,17 @@ class Reporter:
         """On whichever rank it happened."""
         if what not in self._said:
             self._said.add(what)
-            _say(f"NanWatch: {what} failed, and the run goes on: {type(error).__name__}: {error}")
+            why = f"{type(error).__name__}: {error}" if what.startswith(_OUTPUT) else errors.described(error)
+            _say(printable(f"NanWatch: {what} failed, and the run goes on: {why}"))
+
+    def save_together(self, ranks: Ranks, work: Callable[..., T], *args: Any) -> T | None:
+        """``attempt``, for a file in the run's directory that all ranks take part in. Rank 0 warns for all."""
+        try:
+            return ranks.together(work, *args)
+        except Exception as error:
+            if self.sink.is_main:
+                self.failed(SAVING, error)
+            return None
 
     def _draw(self, tag: str, draw: Callable[[Any], Any]) -> None:
         """Off the training thread. Pictures are rare, so each gets a thread, which ``finish`` waits for."""
@@ -216,9 +241,12 @@ class Reporter:
             for tracker in self._trackers():
                 self._post(tracker, tag, functools.partial(tracker.picture, tag, pixels, step))
 
+    def _incident_to_trackers(self, incident: Incident, *, is_urgent: bool) -> None:
+        self._to_trackers("nanwatch/incident", folder_name(incident), str(published(incident)), is_urgent=is_urgent)
+
     def _to_trackers(self, tag: str, name: str, text: str, *, is_urgent: bool) -> None:
         for tracker in self._trackers():
-            report = functools.partial(tracker.report, tag, name, text, self.step(), is_urgent=is_urgent)
+            report = functools.partial(tracker.report, tag, name, publishable(text), self.step(), is_urgent=is_urgent)
             self._post(tracker, (name, text), report)
 
     def _post(self, tracker: Tracker, key: Hashable, call: Callable[[], None]) -> None:
@@ -240,11 +268,11 @@ class Reporter:
         for writer in writers or ():
             self.attempt("writing to TensorBoard", write, writer, *args)
 
-    def _save(self, incident: Incident) -> None:
-        if self.files is not None and self.sink.is_main:
-            self.attempt("saving an incident", self.files.write, incident)
+    def _save(self, incident: Incident, *, alone: bool = False) -> None:
+        if self.files is not None and (alone or self.sink.is_main):
+            self.attempt(SAVING, self.files.write, incident)
         if self.files is not None and (payload := self.replays.pop(incident.key, None)):
-            self.attempt("saving an incident", self.files.write_replay, incident, payload)
+            self.attempt(SAVING, self.files.write_replay, incident, payload)
 
 
 def _say(message: str) -> None:

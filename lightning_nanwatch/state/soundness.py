@@ -1,7 +1,8 @@
 """The one test of whether a state is fit to keep: for snapshots, ``ModelCheckpoint``'s files and ``last-good.ckpt``.
 
-NaN is poison wherever it was not at the start. An infinity is poison in a trainable weight and in a norm's running
-statistics. Elsewhere it is often meant: in a mask, an observer, a running minimum.
+NaN is poison wherever it was not at the start, except in a buffer that no step reads. An infinity is poison in a
+trainable weight and in a norm's running statistics. Elsewhere it is often meant: in a mask, an observer, a running
+minimum.
 """
 
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,7 @@ from lightning_nanwatch.base.nesting import leaves_in
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.numerics import sums
 from lightning_nanwatch.numerics.spans import worst_of
+from lightning_nanwatch.state.buffer_use import BufferUse
 from lightning_nanwatch.state.inventory import Inventory, Shapes
 
 _MODEL_ENTRIES = ("state_dict", "current_model_state")
@@ -33,17 +35,24 @@ class _Held:
 class Soundness:
     def __init__(self, inventory: Inventory, ranks: Ranks) -> None:
         self._inventory, self._ranks = inventory, ranks
+        self._culprits: set[str | None] = set()
         tensors = inventory.model_tensors()
         suspects = tensors.items() if sums.any_suspicious(tensors.values(), ranks.alone()) else ()
         self._at_start = {name: worst for name, each in suspects if (worst := worst_of(each))}
         self._shapes_at_start = {tensors[name].shape for name in self._at_start}
+
+    def step_failed_on(self, tensor: str | None) -> None:
+        """So it is read, whatever the code seems to say."""
+        self._culprits.add(tensor)
 
     def poison_in_run(self, *, for_going_on: bool = False) -> list[str]:
         """The poisoned tensors of any rank, by name. ``for_going_on`` adds infinite moments, which stop learning."""
         held = list(self._of_model(self._inventory.model_tensors()))
         for name, owner, moment in self._inventory.moments():
             held.append(_Held(name, moment, must_be_finite=for_going_on and owner is not None and moment.dim() > 0))
-        return self._poison([*held, *(_Held(name, each) for name, each in self._inventory.averages().items())])
+        held += [_Held(name, each) for name, each in self._inventory.averages().items()]
+        # A plain loop's next loss function may read any buffer.
+        return self._poison(held, any_may_be_read=for_going_on and not hasattr(self._inventory.module, "training_step"))
 
     def poison_in_checkpoint(self, checkpoint: Mapping[str, Any]) -> list[str]:
         """Outside the model and the optimizers only copies of the weights count: a logged NaN loss is history."""
@@ -66,10 +75,22 @@ class Soundness:
                 finite |= {name for name, _ in module.named_buffers(path)}
         return (_Held(name, each, name in finite, is_models=True) for name, each in tensors.items())
 
-    def _poison(self, held: list[_Held]) -> list[str]:
+    def _poison(self, held: list[_Held], *, any_may_be_read: bool = False) -> list[str]:
         suspects = held if sums.any_suspicious([each.tensor for each in held], self._ranks.alone()) else []
-        own = [each.name for each in suspects if self._is_poison(each)]
+        found = list(filter(self._is_poison, suspects))
+        own = [each.name for each in (found if any_may_be_read else self._without_statistics(found))]
         return list(dict.fromkeys(name for names in self._ranks.gather(own) for name in names))
+
+    def _without_statistics(self, found: list[_Held]) -> list[_Held]:
+        """A buffer that no step reads, such as the recall of each class, and its copies in averages of the model."""
+        parameters = self._inventory.parameters()
+        buffers = [held for held in found if held.is_models and not held.must_be_finite and held.name not in parameters]
+        if not buffers:
+            return found
+        use = BufferUse(self._inventory.module)
+        unread = {held.name for held in buffers if held.name not in self._culprits and not use.is_read(held.name)}
+        copies = tuple(ending for name in unread for ending in (f".{name}", f'"{name}"]', f'.{name}"]'))
+        return [held for held in found if not (held.name in unread if held.is_models else held.name.endswith(copies))]
 
     def _is_poison(self, held: _Held) -> bool:
         worst = worst_of(held.tensor)

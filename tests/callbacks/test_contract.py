@@ -27,6 +27,7 @@ from lightning_nanwatch import (
     SampleFilter,
     StepSkipper,
 )
+from lightning_nanwatch.reporting.publishing import published
 
 CALLBACKS = [
     NanDetector,
@@ -89,7 +90,8 @@ def test_nothing_of_ours_outlives_the_run(fails):
         made.fit(Toy(), loader(batches(put(NAN))))
     assert made.callbacks == [watch]
     assert attributes(made) == attributes(fit(Toy(), batches()))
-    assert copy.deepcopy(watch).incidents == pickle.loads(pickle.dumps(watch)).incidents == watch.incidents != []
+    shared = list(map(published, watch.incidents))
+    assert copy.deepcopy(watch).incidents == pickle.loads(pickle.dumps(watch)).incidents == shared != []
 
 
 def test_a_second_fit_is_watched_too():

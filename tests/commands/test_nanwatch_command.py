@@ -122,7 +122,7 @@ def test_pdb_stops_in_the_users_frame(here, monkeypatch, capsys):
 
 def test_training_data_is_written_only_on_request(capsys):
     fit(Toy(), batches(put(NAN)), NanWatch())
-    assert {file.name for file in Path().rglob("*") if file.is_file()} == {"incident.json", "report.md"}
+    assert {file.name for file in Path().rglob("[!.]*") if file.is_file()} == {"incident.json", "report.md"}
     assert main(["show", "."]) == 0
     assert "bad data in the batch" in capsys.readouterr().out
     assert main(["replay", ".", "--model", "kit:Toy"]) == 2
@@ -138,7 +138,7 @@ def test_folders_and_replays_are_capped(monkeypatch):
             return self.loss(*batch[batch_idx])
 
     fit(Keyed(), [{index: batch} for index, batch in enumerate(batches(put(NAN), bad=range(6)))], *saving())
-    assert (len(list(Path("saved").iterdir())), len(list(Path("saved").glob("*/replay.pt")))) == (4, 2)
+    assert (len(list(Path("saved").glob("step-*"))), len(list(Path("saved").glob("*/replay.pt")))) == (4, 2)
 
 
 @pytest.mark.parametrize(

@@ -179,3 +179,34 @@ def test_if_a_private_name_is_gone_it_says_that_the_protection_is_off(monkeypatc
     fit_saving(Toy(), batches(), NanWatch(), ModelCheckpoint("saved", "{step}"))
     assert "has no _as_an_older_release_named_it" in caplog.text and "protection of its files is off" in caplog.text
     assert files() == {"step=8.ckpt": False}
+
+
+def scaled(model, x):
+    return x * model.statistic
+
+
+class ByAComputedName(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain_0", torch.ones(3))
+
+    def forward(self, x, level=0):
+        return x * getattr(self, f"gain_{level}")
+
+
+@pytest.mark.parametrize(
+    ("name", "objective", "is_saved"),
+    [
+        ("statistic", lambda model, x, y: model.body(x).sum(), True),
+        ("statistic", lambda model, x, y: model.body(scaled(model, x)).sum(), False),
+        ("part.gain_0", lambda model, x, y: model.body(model.part(x)).sum(), False),
+    ],
+    ids=["unread", "read by a function", "read by a computed name"],
+)
+def test_a_nan_in_a_buffer_stops_checkpoints_only_if_a_step_reads_it(name, objective, is_saved):
+    model = Toy(objective, part=ByAComputedName)
+    model.register_buffer("statistic", torch.ones(3))
+    model.on_train_epoch_end = lambda: model.get_buffer(name).fill_(NAN)
+    model.on_save_checkpoint = lambda checkpoint: checkpoint.update(average=model.state_dict())
+    fit_saving(model, batches(count=2), NanWatch(), ModelCheckpoint("saved", "{step}"))
+    assert list(files()) == ["step=2.ckpt" if is_saved else "non-finite.ckpt"]

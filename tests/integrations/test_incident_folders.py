@@ -1,9 +1,11 @@
 """No run overwrites another's incidents, whatever the logger."""
 
+import contextlib
 from pathlib import Path
 
 import fsspec
 import pytest
+import torch
 from jobs import own_batches, spread
 from kit import NAN, Toy, batches, fit, put
 from lightning.pytorch.loggers import CSVLogger, Logger
@@ -115,5 +117,20 @@ def fail_on_rank_1(rank, tracked):
 def test_a_replay_that_another_rank_saves_lies_beside_its_report(job):
     for tracked in (True, False, False):
         job.run(fail_on_rank_1, tracked)
-    assert directories() == ["nanwatch", "nanwatch", "nanwatch/project/a"]
+    assert directories() == ["nanwatch", "nanwatch/project/a", "nanwatch/run-2"]
     assert list(map(files.has_replay, files.incident_folders("nanwatch"))) == [True, True, True]
+
+
+def raise_on_rank_1(rank):
+    def strict(model, x, y):
+        return torch.distributions.Normal(model.body(x), 1.0).log_prob(y).mean()
+
+    # Rank 0 is left waiting for the gradients, until the other's connection closes.
+    with contextlib.suppress(ValueError, RuntimeError):
+        fit(Toy(strict), own_batches(rank, put(NAN)), NanDetector(), **spread("ddp"))
+    torch.distributed.destroy_process_group()
+
+
+def test_an_exception_that_only_another_rank_sees_is_saved(job):
+    job.run(raise_on_rank_1)
+    assert [(each.rank, each.outcome) for each in files.incidents_in("nanwatch")] == [(1, "raised")]

@@ -54,6 +54,7 @@ def test_an_offline_wandb_run_has_the_report_an_alert_and_the_pictures(monkeypat
     (folder,) = Path("wandb").glob("offline-run-*")
     pages = [each.read_text() for each in folder.rglob("*.html")]
     assert any("NaN loss at step 4" in page and "&lt;b&gt;" in page for page in pages)
+    assert not any(secret in page for page in pages for secret in ("getattr(model", str(Path(__file__).parent), "-99"))
     assert any("1 of 8 updates were lost" in page for page in pages) and not any("<b>" in page for page in pages)
     assert len(list(folder.rglob("*.png"))) == 3
     assert b"NanWatch: NaN loss at step 4" in next(folder.glob("*.wandb")).read_bytes()

@@ -57,3 +57,12 @@ def test_a_record_whose_write_failed_can_be_added_later():
 
 def test_there_is_no_file_without_a_record():
     assert RecordList("out").append([]) == count_records("out") == 0 and not Path("out").exists()
+
+
+def test_a_long_list_is_written_in_larger_pieces_and_is_whole_at_the_end():
+    records = RecordList("out")
+    records.append(entry(f"{index:01000}") for index in range(1100))
+    records.append([entry(1)])
+    assert count_records("out") == 1100
+    records.flush()
+    assert count_records("out") == 1101

@@ -67,7 +67,7 @@ def test_users_text_stays_text():
     html = markdown_to_safe_html(texts(board.log_dir, "nanwatch/incident")[0])
     assert html.count("<") == len(["<pre>", "<code>", "</code>", "</pre>"])
     assert "&lt;b&gt;bold" in html
-    (folder,) = Path(board.log_dir, "nanwatch").iterdir()
+    (folder,) = Path(board.log_dir, "nanwatch").glob("step-*")
     assert sorted(file.name for file in folder.iterdir()) == ["incident.json", "report.md"]
 
 

@@ -72,6 +72,8 @@ class Source:
     def find(self, replaced: Replaced) -> Written:
         """By its position if Python has told that, and otherwise only if the line leaves no doubt."""
         line, ops = replaced.spot.line, (replaced.op, replaced.spot.op)
+        if [text.strip() for text in self._lines[line - 1 : line]] != [replaced.spot.source]:  # the file was edited
+            raise Unwritable
         found = [each for each in map(self.written, ast.walk(self._tree)) if each is not None]
         if replaced.end is not None:
             found = [each for each in found if (each.node.end_lineno, each.node.end_col_offset) == replaced.end]

@@ -1,5 +1,6 @@
 """Keep poison out of ModelCheckpoint's files, remember which files are good, and go back to one."""
 
+import contextlib
 import copy
 import functools
 from collections import deque
@@ -16,6 +17,7 @@ from lightning_nanwatch.integrations.lightning import internals
 from lightning_nanwatch.integrations.lightning.flavours import is_a
 from lightning_nanwatch.integrations.lightning.patch_table import wrap
 from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.reporting.run_directory import RunDirectory, renamed_into_place
 from lightning_nanwatch.state.inventory import Inventory
 
 PoisonIn = Callable[[Mapping[str, Any]], list[str]]
@@ -30,8 +32,8 @@ class _Refused(Exception):
 
 
 class Checkpoints:
-    def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
-        self._trainer, self._ranks = trainer, ranks
+    def __init__(self, trainer: Trainer, ranks: Ranks, *, is_sharded: bool) -> None:
+        self._trainer, self._ranks, self._is_sharded = trainer, ranks, is_sharded
         self.first_step = 0
         self._good: deque[tuple[str, int]] = deque(maxlen=_REMEMBERED)
         self._inherited: list[str] = []
@@ -39,9 +41,19 @@ class Checkpoints:
         self._is_saving = False
 
     def protect(
-        self, patches: Patches, reporter: Reporter, folder: str, poison_in: PoisonIn, rescue: Callable[[], None]
+        self,
+        patches: Patches,
+        reporter: Reporter,
+        directory: RunDirectory,
+        poison_in: PoisonIn,
+        rescue: Callable[[], None],
     ) -> None:
         """``rescue`` comes before each save, so that what is saved may be the state that it restores."""
+
+        def keep_aside(folder: str | None, save: Callable[[str], None]) -> str:
+            own = folder or self._ranks.first(None if self._ranks.rank else directory.claim())
+            self._write_whole(path := f"{own}/{_SPARE_NAME if folder else 'non-finite.pt'}", save)
+            return path
 
         def write(callback: Any, original: Callable[..., None], checkpoint: Any, path: str, **options: Any) -> None:
             poison = reporter.attempt("checking a checkpoint", self._ranks.together, poison_in, checkpoint)
@@ -50,12 +62,13 @@ class Checkpoints:
                 self._good.extend([(str(path), self._trainer.global_step)] if poison is not None else [])
                 return
             is_the_only_one = not self._trainer.interrupted and not self._has_a_file()
-            other = f"{callback.dirpath}/{_SPARE_NAME}" if is_the_only_one else f"{folder}/non-finite.pt"
-            original(checkpoint, other, **options)
+            folder, save = str(callback.dirpath) if is_the_only_one else None, functools.partial(original, checkpoint)
+            other = reporter.save_together(self._ranks, keep_aside, folder, functools.partial(save, **options))
             self._trainer.strategy.barrier()
             reporter.notice(
                 f"{type(callback).__name__} saves nothing under its own names while {listed(poison, most=3)} "
-                f"{'is' if len(poison) == 1 else 'are'} non-finite, so its files stay good. That state goes to {other}."
+                f"{'is' if len(poison) == 1 else 'are'} non-finite, so its files stay good."
+                + (f" That state goes to {other}." if other else "")
             )
             raise _Refused(other if is_the_only_one else None)
 
@@ -85,9 +98,10 @@ class Checkpoints:
     def save(self, path: str, poison_in: PoisonIn) -> bool:
         written = []
 
-        def write(original: Callable[..., None], checkpoint: Any, *args: Any, **options: Any) -> None:
+        def write(original: Callable[..., None], checkpoint: Any, _: str, **options: Any) -> None:
             if not poison_in(checkpoint):
-                self._ranks.together(lambda: original(checkpoint, *args, **options))  # only rank 0 may be writing
+                save = functools.partial(original, checkpoint, **options)
+                self._ranks.together(self._write_whole, path, save)  # only rank 0 may be writing
                 written.append(path)
 
         self._ranks.meet()
@@ -95,6 +109,21 @@ class Checkpoints:
             wrap(meanwhile, self._trainer, "trainer.strategy.save_checkpoint", write)
             self._trainer.save_checkpoint(path)
         return bool(written)
+
+    def _write_whole(self, path: str, save: Callable[[str], None]) -> None:
+        """Lightning may write in place, or copy from another disk. Shards and other plugins have their own layout."""
+        strategy = self._trainer.strategy
+        if self._is_sharded:
+            save(path)
+            return
+        with contextlib.ExitStack() as stack:
+            if is_a(plugin := strategy.checkpoint_io, "AsyncCheckpointIO"):  # its errors would end the run later
+                stack.callback(setattr, strategy, "checkpoint_io", plugin)
+                strategy.checkpoint_io = plugin.checkpoint_io  # type: ignore[attr-defined]
+            if type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO" and self._ranks.rank == 0:
+                stack.enter_context(renamed_into_place(draft := f"{path}.draft", path))
+                path = draft
+            save(path)
 
     def last_good(self, by: float) -> tuple[str, int] | None:
         steps = dict([(str(self._trainer.ckpt_path or ""), self.first_step), *self._good])  # a file may be overwritten

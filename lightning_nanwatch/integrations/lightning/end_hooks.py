@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_nanwatch.base import errors
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.integrations.lightning import internals
 from lightning_nanwatch.integrations.lightning.patch_table import wrap
@@ -29,7 +30,7 @@ def hand_over(patches: Patches, trainer: Trainer, hook: str, batch: Any, without
                     raise
                 without_output.notice(
                     f"{type(owners[at]).__name__}.{hook} is passed over for a batch that has no output "
-                    f"({type(error).__name__}: {error})."
+                    f"({errors.described(error)})."
                 )
             if at + 1 < len(owners):
                 wrap_next(at + 1)

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_nanwatch.base import errors
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.data.contents import Contents
 from lightning_nanwatch.data.draw import forked_randomness
@@ -285,4 +286,4 @@ def _has_transfer_hooks(trainer: Trainer) -> bool:
 
 
 def _reason(error: Exception) -> str:
-    return f"Lightning's loaders could not be observed ({type(error).__name__}: {error})"
+    return f"Lightning's loaders could not be observed ({errors.described(error)})"

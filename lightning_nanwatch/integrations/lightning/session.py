@@ -1,6 +1,7 @@
 """One call of ``fit``, ``validate``, ``test`` or ``predict``, which all our callbacks on a Trainer share."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,9 @@ from lightning_nanwatch.integrations.lightning.training import Training
 from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.reporting.reporter import Reporter
 
+_RUN_IDS: "weakref.WeakKeyDictionary[Trainer, str]" = weakref.WeakKeyDictionary()
+"""All that one Trainer runs has one directory."""
+
 
 class Session(Setup):
     """From the first callback's ``setup`` to the strategy's teardown. It then leaves nothing behind."""
@@ -32,7 +36,7 @@ class Session(Setup):
                 "Choose a DDP, FSDP or model-parallel strategy, or a single device."
             )
         super().__init__(TrainerLoop(trainer), Reporter(TrainerSink(trainer)))
-        self._trainer = trainer
+        self._trainer, self.run_id = trainer, _RUN_IDS.setdefault(trainer, self.run_id)
         self._callbacks = set(map(id, internals.callbacks_of(trainer)))
         self._loaders: Loaders | None = None
         self._guard: Guard | None = None
@@ -125,7 +129,7 @@ class Session(Setup):
             trainer = self._trainer
             self.loop.start()
             folder = self.policy and self.policy.dirpath or incident_folder(trainer)
-            self._guard = self.make_guard(folder)
+            self._guard = self.make_guard(folder, fits=trainer.state.fn == "fit")
             self._evaluation = Evaluation(self.loop, self._guard, self._loaders, self._patches, self._is_active)
             internals.send_to_parent(trainer, self.ledger.for_parent)
         return self._guard, self._loaders
@@ -137,7 +141,7 @@ class Session(Setup):
             strategies.guard_communication_hooks(self._trainer, guard)
             if guard.crew.detects and guard.crew.drops():
                 poison_in, rescue = guard.soundness.poison_in_checkpoint, lambda: self._catch_up(thorough=True)
-                self.loop.checkpoints.protect(self._patches, self.reporter, guard.folder, poison_in, rescue)
+                self.loop.checkpoints.protect(self._patches, self.reporter, guard.directory, poison_in, rescue)
 
     def _end_training(self) -> None:
         self._catch_up(thorough=True)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import fsspec
 import torch
 import torch.distributed as dist
 from lightning.fabric.utilities import move_data_to_device
@@ -20,6 +19,7 @@ from lightning_nanwatch.integrations.plain.precision import PlainPrecision
 from lightning_nanwatch.integrations.plain.recipe import Recipe
 from lightning_nanwatch.replay.loop import Clipping, Loop, Take, Traits
 from lightning_nanwatch.replay.widening import Setting
+from lightning_nanwatch.reporting.run_directory import write_whole
 from lightning_nanwatch.state.record import Record
 
 
@@ -128,8 +128,7 @@ class PlainLoop(Loop):
         if poison_in(stored):
             return False
         if self._ranks.rank == 0:
-            with fsspec.open(path, "wb") as file:
-                torch.save(stored, file)
+            write_whole(path, lambda file: torch.save(stored, file), f"{path}.draft")
         return True
 
     def last_good(self, by: float = math.inf) -> tuple[str, int] | None:

@@ -96,7 +96,8 @@ class PlainRun(Setup):
     def _start(self) -> tuple[Guard, Stepper]:
         self.loop.recipe.check_at_first_step()
         self._sink.steps, self._scheduled = self.loop.steps, self._scheduler_count()
-        guard = self.make_guard(self.policy and self.policy.dirpath or self.loop.ranks.gather(self._folder)[0])
+        folder = self.policy and self.policy.dirpath or self.loop.ranks.gather(self._folder)[0]
+        guard = self.make_guard(folder, fits=True)
         guard_hook_state(guard, lambda: self.loop.wrapper)
         self._started = guard, (stepper := Stepper(self.loop, guard))
         stepper.refuse_other_updates(self._patches)
