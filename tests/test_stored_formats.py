@@ -79,3 +79,16 @@ def test_incident_files_of_release_0_2_show(capsys):
     assert main(["show", str(STORED / "incident-v1-0.2.0")]) == 0
     shown = capsys.readouterr().out
     assert "3 incidents" in shown and "records 150, 165" in shown and "6 records are listed" in shown
+
+
+def test_callback_state_of_version_2_finds_its_repaired_line_by_the_digest():
+    watch, repair = NanWatch(), OperatorRepair()
+    trainer(watch, repair, max_epochs=2).fit(troubled(), ckpt_path=STORED / "state-v2.ckpt")
+    assert [each.outcome for each in watch.incidents] == ["repaired", "rolled_back", "filtered"]
+    assert [(each.op, each.file) for each in repair.repairs] == [("sqrt", "sample.py")]
+
+
+def test_state_of_version_1_loses_its_secrets_when_it_is_saved_again():
+    watch, *parts = pickle.loads((STORED / "callbacks-v1.pkl").read_bytes())
+    first, again = watch.incidents[0], pickle.dumps([watch, *parts])
+    assert [text for text in (first.source, first.patch) if text.encode() in again] == []

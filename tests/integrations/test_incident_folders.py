@@ -7,7 +7,7 @@ import fsspec
 import pytest
 import torch
 from jobs import own_batches, spread
-from kit import NAN, Toy, batches, fit, put
+from kit import BAD, NAN, Toy, batches, fit, put
 from lightning.pytorch.loggers import CSVLogger, Logger
 
 from lightning_nanwatch import NanDetector, NanWatch
@@ -123,12 +123,12 @@ def test_a_replay_that_another_rank_saves_lies_beside_its_report(job):
 
 def raise_on_rank_1(rank):
     def strict(model, x, y):
+        if rank == 0 and model.global_step == BAD:  # as the launcher would end it
+            raise InterruptedError
         return torch.distributions.Normal(model.body(x), 1.0).log_prob(y).mean()
 
-    # Rank 0 is left waiting for the gradients, until the other's connection closes.
-    with contextlib.suppress(ValueError, RuntimeError):
+    with contextlib.suppress(ValueError, InterruptedError):
         fit(Toy(strict), own_batches(rank, put(NAN)), NanDetector(), **spread("ddp"))
-    torch.distributed.destroy_process_group()
 
 
 def test_an_exception_that_only_another_rank_sees_is_saved(job):

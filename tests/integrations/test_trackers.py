@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from kit import NAN, Toy, assert_same, batches, events, fit, put
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
+from torch import nn
 
 from lightning_nanwatch import LoopWatch, NanWatch
 
@@ -16,6 +17,11 @@ class Logging(Toy):
     def training_step(self, batch, batch_idx):
         self.log("loss", loss := self.loss(*batch))
         return loss
+
+
+class Root(nn.Module):
+    def forward(self, proprietary):
+        return proprietary.sqrt()
 
 
 def run(logger, watch=None, spoil=None):
@@ -42,10 +48,8 @@ def test_an_offline_wandb_run_has_the_report_an_alert_and_the_pictures(monkeypat
     for name in ("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(Path(name).resolve()))
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    model = Logging()
-    model.add_module("<b>", model.body)
-    del model.body
-    model.objective = lambda model, x, y: getattr(model, "<b>")(x.abs()).square().mean().mul(x.min() + 50).sqrt()
+    model = Logging(lambda model, x, y: getattr(model, "<b>")(model.body(x.abs()).square().mean() * (x.min() + 50)))
+    model.add_module("<b>", Root())
     logger = WandbLogger(offline=True, settings=wandb.Settings(console="off", x_disable_stats=True))
     try:
         watched = fit(model, batches(put(-99.0)), NanWatch(), logger=logger, log_every_n_steps=2)
@@ -54,7 +58,7 @@ def test_an_offline_wandb_run_has_the_report_an_alert_and_the_pictures(monkeypat
     (folder,) = Path("wandb").glob("offline-run-*")
     pages = [each.read_text() for each in folder.rglob("*.html")]
     assert any("NaN loss at step 4" in page and "&lt;b&gt;" in page for page in pages)
-    assert not any(secret in page for page in pages for secret in ("getattr(model", str(Path(__file__).parent), "-99"))
+    assert not any(secret in page for page in pages for secret in ("proprietary", str(Path(__file__).parent)))
     assert any("1 of 8 updates were lost" in page for page in pages) and not any("<b>" in page for page in pages)
     assert len(list(folder.rglob("*.png"))) == 3
     assert b"NanWatch: NaN loss at step 4" in next(folder.glob("*.wandb")).read_bytes()
