@@ -14,6 +14,10 @@ _PLACEHOLDER = re.compile(r"%[-#0-9.]*[a-z]|\{[^{}]*\}|\n")
 _IN_QUOTES = re.compile(r"""(?<=['"]).*(?=['"])""")
 
 
+class NoEffect(Exception):
+    """A remedy has been applied, and its check shows that it is not in force. The message says what was seen."""
+
+
 class PeerError(RuntimeError):
     """Another rank has failed. The message is that rank's ``described`` error."""
 

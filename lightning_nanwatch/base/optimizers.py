@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Adagrad, Optimizer
 
 from lightning_nanwatch.base.patches import Patches
 
@@ -37,6 +37,30 @@ def family(optimizer: Optimizer) -> list[Optimizer]:
             for each in _few_items(value):
                 if isinstance(each, Optimizer) and not any(each is known for known in found):
                     found.append(each)
+    return found
+
+
+def reset_state(optimizer: Optimizer) -> None:
+    """As before its first step."""
+    if not isinstance(optimizer, Adagrad):
+        optimizer.state.clear()
+        return
+    for state in optimizer.state.values():  # Adagrad makes its state in its constructor
+        state["step"].zero_()
+        state["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
+
+
+def inner_groups(optimizer: Optimizer, member: Optimizer) -> list[tuple[int, dict[str, Any]]]:
+    """The groups of ``member`` that do the work of ``optimizer``'s, each after the position of that one."""
+    if member is optimizer:
+        return list(enumerate(optimizer.param_groups))
+    positions = {id(param): at for at, group in enumerate(optimizer.param_groups) for param in group["params"]}
+    # A shard may be empty, and a wrapper may give its optimizer float32 copies of the weights.
+    is_parallel = len(member.param_groups) == len(optimizer.param_groups) and member in family(optimizer)
+    found = []
+    for at, group in enumerate(member.param_groups):
+        shared = {positions[id(param)] for param in group["params"] if id(param) in positions}
+        found += [(position, group) for position in shared or ([at] if is_parallel else [])]
     return found
 
 

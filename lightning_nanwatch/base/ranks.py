@@ -110,6 +110,10 @@ class Ranks:
         """The lowest rank's that is not ``None``."""
         return next((each for each in self.gather(item) if each is not None), None)
 
+    def union(self, names: list[str]) -> list[str]:
+        """Those of any rank, each once."""
+        return list(dict.fromkeys(name for own in self.gather(names) for name in own))
+
     def any(self, flag: bool) -> bool:
         return any(self.gather(flag))
 

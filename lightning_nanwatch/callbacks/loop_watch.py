@@ -17,6 +17,7 @@ from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.integrations.plain.loop import PlainLoop
 from lightning_nanwatch.integrations.plain.recipe import Recipe
 from lightning_nanwatch.integrations.plain.run import PlainRun
+from lightning_nanwatch.state import saved_rates
 
 STATE_VERSION = 1
 
@@ -126,7 +127,8 @@ class LoopWatch:
         """Primitives only, for your checkpoint. It holds no collective, so one rank may call it alone."""
         states = {name: state for name, part in self._parts.items() if (state := part.state_dict())}
         counts = {"steps": self._run.loop.steps, "batches": self._run.batches_seen}
-        return {"version": STATE_VERSION, **counts, "callbacks": states}
+        lowered = {saved_rates.KEY: edits} if (edits := self._run.lowered_rates()) else {}
+        return {"version": STATE_VERSION, **counts, "callbacks": states, **lowered}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         run = self._run
@@ -138,6 +140,8 @@ class LoopWatch:
         for name in self._parts.keys() & state_dict["callbacks"]:
             self._parts[name].load_state_dict(state_dict["callbacks"][name])
             self._parts[name].resume(run)
+        if run.is_capped():
+            run.put_rates_back(state_dict.get(saved_rates.KEY, []))
 
     def close(self) -> None:
         """Check the last update, give the verdict, and let go of the optimizer and the dataloader. On all ranks."""

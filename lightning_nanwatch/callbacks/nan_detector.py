@@ -56,6 +56,9 @@ class NanDetector(StatefulPart):
         """One for each culprit, oldest first, and at most 100."""
         return self.ledger.incidents
 
+    def _start_afresh(self) -> None:
+        self.ledger.replace([])  # a spawned process reports to this very ledger
+
     def _begin_anew(self) -> None:
         self.ledger.run_id = None
 

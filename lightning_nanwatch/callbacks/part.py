@@ -21,6 +21,10 @@ class Part(Callback):
     """The attributes that ``_forget`` sets, and that a pickle holds as ``_state`` instead."""
     _VERSION = 1
     """Of the format of ``_state``, in checkpoints and in pickles."""
+    _run_id: str | None = None
+    """Of the Trainer or the loop that it was last given to."""
+    _is_loaded = False
+    """Whether its state has been loaded for a run that has yet to start."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.enter(Session.of(trainer), stage, callbacks_of(trainer), is_new=stage == "fit" and not trainer.global_step)
@@ -28,8 +32,12 @@ class Part(Callback):
     def enter(self, session: Setup, stage: str, given: Sequence[object], *, is_new: bool) -> None:
         """Internal. ``given`` are the run's callbacks. ``is_new``: it trains from its first step, or a checkpoint."""
         name, reason = type(self).__name__, self._why_not(session)
+        if is_new and session.run_id != self._run_id and not self._is_loaded:
+            self._start_afresh()
         if is_new:
             self._begin_anew()
+        self._run_id = session.run_id
+        session.joiners.append(lambda guard: vars(self).update(_is_loaded=False))
         if reason is None:
             self._bring(session)
             session.joiners.append(lambda guard: self._join(guard, stage, asked_for=not session.is_hosted(self)))
@@ -40,6 +48,10 @@ class Part(Callback):
 
     def resume(self, session: Setup) -> None:
         """Internal. Put into force the state that has just been loaded."""
+
+    def _start_afresh(self) -> None:
+        """It is reused for another model, as in a sweep or in cross-validation."""
+        self._forget()
 
     def _begin_anew(self) -> None:
         """Forget what holds for the last run's data or rate alone."""
@@ -69,9 +81,10 @@ class Part(Callback):
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
-        left_out = (*self._KEPT_IN_STATE, *_BOUND_TO_THE_MODEL)
+        left_out = (*self._KEPT_IN_STATE, *_BOUND_TO_THE_MODEL, "_run_id", "_is_loaded")
         attributes = {name: value for name, value in vars(self).items() if name not in left_out}
-        return {"pickle_version": self._VERSION, "attributes": attributes, "state": self._state()}
+        stored = {"pickle_version": self._VERSION, "attributes": attributes, "state": self._state()}
+        return stored | {"is_loaded": self._is_loaded}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         if stored.get("pickle_version", self._VERSION) > self._VERSION:
@@ -79,7 +92,7 @@ class Part(Callback):
         attributes = dict(stored["attributes"] if "pickle_version" in stored else stored)
         state = stored["state"] if "pickle_version" in stored else self._from_unversioned_pickle(attributes)
         self._forget()
-        vars(self).update(attributes)
+        vars(self).update(attributes, _is_loaded=stored.get("is_loaded", True))
         if state:
             self._load(state)
 
@@ -96,6 +109,7 @@ class StatefulPart(Part):
                 f"release reads up to {self._VERSION}. Upgrade lightning_nanwatch."
             )
         self._load(state_dict)
+        self._is_loaded = True
 
     def _has_acted(self) -> bool:
         return any(self._state().values())

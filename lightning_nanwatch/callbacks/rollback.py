@@ -4,18 +4,25 @@ import functools
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from lightning.pytorch import LightningModule, Trainer
+
 from lightning_nanwatch.base import arguments
 from lightning_nanwatch.callbacks.part import StatefulPart
 from lightning_nanwatch.guard.flight import Rates
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.safe_rates import described, has_several_groups
+from lightning_nanwatch.integrations.lightning import internals
+from lightning_nanwatch.integrations.lightning.loop import TrainerLoop
+from lightning_nanwatch.integrations.lightning.sink import TrainerSink
 from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.remedies.ceiling import Ceiling, UnderCeiling
 from lightning_nanwatch.remedies.outlier_gate import CatchOutliers, Gate
-from lightning_nanwatch.remedies.recovery import Recover
+from lightning_nanwatch.remedies.recovery import HELD, Recover
 from lightning_nanwatch.remedies.rollback import GoBack, Rollbacks
 from lightning_nanwatch.remedies.shelf import Shelf, ShelfLosses
 from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.state import saved_rates
 
 
 class Rollback(StatefulPart):
@@ -73,13 +80,49 @@ class Rollback(StatefulPart):
             return f"{traits.name} keeps weights and state to itself. Resume from a checkpoint, or use FSDP2"
         return None
 
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._ceiling.rates:
+            session = internals.session_of(trainer)  # there is none after the fit
+            reporter = session.reporter if session else Reporter(TrainerSink(trainer))
+            edits = self._lowered_rates(session.loop if session else TrainerLoop(trainer), reporter)
+            checkpoint.update(saved_rates.edited(checkpoint, edits) | {saved_rates.KEY: edits})
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """The schedule goes on as it was, under the cap. Strategies differ in when they load the optimizers."""
+        if self.state_key in checkpoint["callbacks"] and (session := internals.session_of(trainer)):
+            session.put_rates_back(checkpoint.get(saved_rates.KEY, []))
+
+    def _lowered_rates(self, loop: Loop, reporter: Reporter) -> list[saved_rates.Edit]:
+        if not self._ceiling.rates:
+            return []
+        found = reporter.attempt(
+            "lowering the saved learning rate",
+            saved_rates.edits_for,
+            loop.optimizers,
+            loop.schedulers,
+            self._ceiling.rates,
+        )
+        edits, hold = found or ([], False)
+        if not hold:
+            reporter.say_once(
+                "saved rates",
+                "NanWatch: the schedule of the learning rate cannot be lowered in a checkpoint. Resume with Rollback, "
+                f"or keep the rate under {_described(loop, self._ceiling.rates)}.",
+            )
+        return edits
+
+    def _bring(self, session: Setup) -> None:
+        session.is_capped = lambda: bool(self._ceiling.rates)
+        session.lowered_rates = functools.partial(self._lowered_rates, session.loop, session.reporter)
+
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
         budget = None if self.max_host_gb is None else self.max_host_gb * 1e9
         sources = guard.loop, guard.inventory, guard.survey, guard.soundness
         guard.crew.add(shelf := Shelf(*sources, guard.reporter, self.every_n_steps, budget, guard.writes_early))
         guard.crew.add(ShelfLosses(shelf))
         go_back = GoBack(guard.loop, guard.audit, shelf, self._rollbacks, self.max_rollbacks, guard.went_back_to)
-        ceiling, applier = self._ceiling, UnderCeiling(self._ceiling)
+        ceiling = self._ceiling
+        applier = UnderCeiling(ceiling, guard.reporter, functools.partial(guard.announcer.retract, HELD))
         policy = {"lowers_rate": self.lower_rate, "acts_on_finite": self.on_divergence == "rollback"}
         policy["is_adaptive"] = any("eps" in group for each in guard.loop.optimizers for group in each.param_groups)
         describe = functools.partial(_described, guard.loop)
@@ -91,9 +134,9 @@ class Rollback(StatefulPart):
         guard.loss_watch.is_on = self.on_divergence != "ignore"
         guard.loss_watch.is_on_probation = recover.is_on_probation
         guard.reporter.counters.append(functools.partial(self._counters, guard.loop))
-        guard.account.settings.append(functools.partial(self._setting, guard.loop))
+        guard.account.settings.append(functools.partial(self._setting, guard.loop, applier))
         if ceiling.rates and stage == "fit":
-            guard.reporter.action(f"this run diverged earlier, so {self._setting(guard.loop)}.")
+            guard.reporter.action(f"this run diverged earlier, so {self._setting(guard.loop, applier)}.")
 
     def _counters(self, loop: Loop) -> dict[str, float]:
         counters: dict[str, float] = {"nanwatch/rollbacks": self.rollbacks}
@@ -104,7 +147,9 @@ class Rollback(StatefulPart):
                 counters[f"nanwatch.rate_ceiling/optimizer{index}.group{position}"] = rate
         return counters
 
-    def _setting(self, loop: Loop) -> str | None:
+    def _setting(self, loop: Loop, applier: UnderCeiling) -> str | None:
+        if applier.overruled:
+            return None
         return f"the learning rate is held to {_described(loop, self._ceiling.rates)}" if self._ceiling.rates else None
 
     def _begin_anew(self) -> None:

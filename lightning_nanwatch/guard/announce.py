@@ -126,6 +126,15 @@ class Announcer:
         )
         return entry
 
+    def retract(self, claim: str, instead: str) -> None:
+        """A remedy's effect could be checked only later, and is not there. Reports lose the words from ``claim`` on."""
+        self._reporter.notice(f"{instead}.")
+        for entry in self._ledger.incidents:
+            if claim in entry.action:
+                still_true = entry.action.partition(claim)[0]
+                plan = Plan(entry.outcome, still_true).adding(instead) if still_true else Plan("reported", instead)
+                self._reporter.keep(self._ledger.amend(entry, plan.outcome, plan.action))
+
     def keep_for_replay(self, incident: Incident, replay: Replay) -> None:
         """With ``save="replay"``, take what a new culprit's step saw, before any remedy changes it."""
         reporter, files = self._reporter, self._reporter.files

@@ -19,7 +19,10 @@ class Plan:
     is_proven: bool = False
     """Whether that has been done already."""
     adopt: Callable[[], str | None] | None = None
-    """Called once the plan is chosen, for what the change does not cover. It may return a remark."""
+    """Called once the plan is chosen, for what the change does not cover. It may return a remark.
+
+    It checks its own effect, and raises ``NoEffect`` on all ranks if there is none. The next plan then has its turn.
+    """
     retries: bool = False
     """Whether the step is taken again, under the change."""
     mends: bool = False

@@ -14,6 +14,7 @@ from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting import resuming
 from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.reporter import SAVING, Reporter
+from lightning_nanwatch.state import saved_rates
 
 
 class Setup:
@@ -28,12 +29,24 @@ class Setup:
         self.hosted: list[Any] = []
         """The parts of ``NanWatch``, of which the loop does not know."""
         self.id_key: str | int | None = None
+        self.is_capped: Callable[[], bool] = bool
+        self.lowered_rates: Callable[[], list[saved_rates.Edit]] = list
+        """What a saved state needs, so that a cap on the learning rate holds without us."""
         self.run_id = uuid.uuid4().hex  # it draws on no generator that the user seeds
         """Unless the ledger continues an earlier run."""
 
     def is_hosted(self, callback: object) -> bool:
         """Whether the callback came with ``NanWatch``, and was not asked for by name."""
         return any(callback is each for each in self.hosted)
+
+    def put_rates_back(self, lowered: list[saved_rates.Edit]) -> None:
+        """Once the optimizers and schedulers have been loaded, take back what ``lowered_rates`` did to their state."""
+
+        def put_back(guard: Guard) -> None:
+            loop, edits = self.loop, saved_rates.reverse(lowered)
+            self.reporter.attempt("resuming the schedule", saved_rates.apply, loop.optimizers, loop.schedulers, edits)
+
+        self.joiners += [put_back] if lowered else []
 
     def make_guard(self, folder: str, *, fits: bool) -> Guard:
         ledger, ranks = self.ledger, self.loop.ranks

@@ -1,16 +1,24 @@
 """A ceiling on the learning rate. It is kept outside the optimizer, whose rates schedulers overwrite or multiply."""
 
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.base.optimizers import family
+from lightning_nanwatch.base.optimizers import family, inner_groups
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.flight import Rates
 from lightning_nanwatch.guard.listener import Listener, Update
+from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.record import Record
+
+_ROUNDING = 1.01  # of a rate that is a 16-bit tensor
 
 
 @dataclass
@@ -56,7 +64,12 @@ def _rates(rows: list[list[Any]]) -> Rates:
 class UnderCeiling(Listener):
     """It has to hear of an update first, so that the others see the rate that applies."""
 
-    def __init__(self, ceiling: Ceiling) -> None:
+    def __init__(self, ceiling: Ceiling, reporter: Reporter, retract: Callable[[str], None]) -> None:
+        """``retract`` is told once if the cap does not hold, with what was seen."""
+        self.overruled: str | None = None
+        self._reporter, self._retract = reporter, retract
+        self._hidden: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        """Optimizers that have been seen to step for a wrapper, which keeps them where ``family`` does not look."""
         self.is_binding = False
         self._ceiling = ceiling
         self._lowered = Patches()
@@ -68,12 +81,12 @@ class UnderCeiling(Listener):
         if not self._ceiling.rates or not update.finite:
             return
         self._lift()
-        count = len(update.optimizer.param_groups)
-        # ZeRO has copied its rates to its inner optimizer by now.
-        members = [member for member in family(update.optimizer) if len(member.param_groups) == count]
-        for (index, position), limit in self._ceiling.rates.items():
-            for member in members if index == update.index and position < count else ():
-                self._lower(member.param_groups[position], limit)
+        # A wrapper may have copied its rates to its inner optimizer by now, as ZeRO has, or may yet set them.
+        for member in (*family(update.optimizer), *self._hidden):
+            self._lower_all(update, member)
+        checked: set[int] = set()
+        self._hook(register_optimizer_step_pre_hook, lambda member: self._lower_all(update, member))
+        self._hook(register_optimizer_step_post_hook, lambda member: self._check(update, member, checked))
 
     def after_update(self, update: Update) -> None:
         self._lift()
@@ -86,6 +99,44 @@ class UnderCeiling(Listener):
 
     def training_ended(self) -> None:
         self._lift()
+
+    def _hook(self, register: Callable[..., Any], work: Callable[[Optimizer], None]) -> None:
+        """On the step of every optimizer, until this update is over."""
+
+        def hook(optimizer: Optimizer, *_: Any) -> None:
+            self._reporter.attempt("capping the learning rate", work, optimizer)
+
+        self._lowered.callback(register(torch.compiler.disable(hook)).remove)
+
+    def _capped(self, update: Update, member: Optimizer) -> list[tuple[dict[str, Any], float]]:
+        caps = self._ceiling.rates
+        groups = inner_groups(update.optimizer, member)
+        return [(group, caps[update.index, at]) for at, group in groups if (update.index, at) in caps]
+
+    def _lower_all(self, update: Update, member: Optimizer) -> None:
+        for group, limit in self._capped(update, member):
+            self._lower(group, limit)
+
+    def _check(self, update: Update, member: Optimizer, checked: set[int]) -> None:
+        """The innermost optimizer is the first to finish its step on a parameter."""
+        for group, limit in self._capped(update, member):
+            if not group["params"] or id(group["params"][0]) in checked:
+                continue
+            checked.update(map(id, group["params"]))
+            rate = group.get("lr")
+            if rate is None or not rate > limit * _ROUNDING:
+                continue
+            if member not in (*family(update.optimizer), *self._hidden):
+                self._hidden.add(member)
+                self._reporter.notice(
+                    f"one update ran at a learning rate of {float(rate):g}, before the cap reached it."
+                )
+            elif self.overruled is None:
+                self.overruled = (
+                    f"the learning rate cannot be capped: {type(member).__name__}.step() sets its own "
+                    f"({float(rate):g}, with a cap of {limit:g}). Lower it there"
+                )
+                self._retract(self.overruled)
 
     def _lower(self, group: dict[str, Any], limit: float) -> None:
         rate = group.get("lr")

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
+from lightning_nanwatch.base.optimizers import family, inner_groups
 from lightning_nanwatch.guard.listener import Update
 from lightning_nanwatch.guard.policy import next_sampled
 from lightning_nanwatch.guard.remedy import Plan, Remedy
@@ -33,6 +35,7 @@ class TunedEps(Remedy):
         loop: Loop,
         reporter: Reporter,
         take_precaution: Callable[[Plan, Incident | None], None],
+        retract: Callable[[str, str], None],
         changes: list[dict[str, Any]],
         *,
         adapts: bool,
@@ -41,6 +44,10 @@ class TunedEps(Remedy):
         """Each change is appended to ``changes``."""
         self._loop, self._reporter, self._take_precaution = loop, reporter, take_precaution
         self._changes, self._adapts, self._asked_for = changes, adapts, asked_for
+        self._retract = retract
+        self._unchecked: dict[tuple[int, int], tuple[str, dict[str, Any]]] = {}
+        """The changes that no update has used yet."""
+        self._overruled: set[tuple[int, int]] = set()
         self._updates: Counter[int] = Counter()
         self._next_look: Counter[int] = Counter()
         self._low_looks: Counter[tuple[int, int]] = Counter()
@@ -58,6 +65,8 @@ class TunedEps(Remedy):
 
     def after_update(self, update: Update) -> None:
         index = update.index
+        if self._unchecked:
+            self._check(update)
         self._updates[index] += 1
         count = self._updates[index]
         if count > self._next_look[index]:
@@ -69,16 +78,30 @@ class TunedEps(Remedy):
             if count % interval == 0:
                 self._loop.ranks.together(self._lower_if_needed, update, position, group)
 
+    def _check(self, update: Update) -> None:
+        """A step of the user's optimizer, or a hook, may set eps again."""
+        for key in [key for key in self._unchecked if key[0] == update.index]:
+            action, change = self._unchecked.pop(key)
+            worker, group = _innermost(update.optimizer, key[1])
+            if group["eps"] != change["new"]:
+                self._overruled.add(key)
+                self._changes.remove(change)
+                seen = f"{type(worker).__name__} was given {change['new']:g}, and has {group['eps']:g} after its update"
+                self._retract(action, f"eps cannot be changed: {seen}. Change it where it is set")
+
     def _raise_if_needed(self, update: Update, position: int, group: dict[str, Any]) -> None:
-        name, dtype = type(update.optimizer).__name__, eps_rules.narrowest_dtype(group)
-        denominator = eps_rules.denominator_of(update.optimizer, group)
+        worker, inner = _innermost(update.optimizer, position)
+        name, dtype = type(worker).__name__, _dtype_of(inner, group)
+        denominator = eps_rules.denominator_of(worker, inner)
+        if (update.index, position) in self._overruled:
+            return
         if denominator is None:
             if self._asked_for or dtype == torch.float16 and "eps" in group:
                 self._reporter.say_once(
                     f"no eps in {name}", f"NanWatch: AdamEpsTuner leaves {name} alone: it knows of no eps there."
                 )
             return
-        old, needed = group["eps"], eps_rules.bounding_eps(denominator, dtype)
+        old, needed = inner["eps"], eps_rules.bounding_eps(denominator, dtype)
         held = eps_rules.can_hold(old, denominator, dtype)
         if held and (old * HARMFUL_UPDATE >= needed or dtype != torch.float16):
             return
@@ -106,12 +129,15 @@ class TunedEps(Remedy):
         )
 
     def _lower_if_needed(self, update: Update, position: int, group: dict[str, Any]) -> None:
-        key, denominator = (update.index, position), eps_rules.denominator_of(update.optimizer, group)
+        worker, inner = _innermost(update.optimizer, position)
+        key, denominator = (update.index, position), eps_rules.denominator_of(worker, inner)
+        if key in self._overruled:
+            return
         if denominator is None or denominator.eps_under_root or not denominator.squared:
             return  # Adadelta's eps sets its step size, and Adamax's is part of its state
-        floor = max(FLOOR, eps_rules.bounding_eps(denominator, eps_rules.narrowest_dtype(group)))
-        old = group["eps"]
-        typical = eps_rules.typical_denominator(update.optimizer, group) if old > floor else None
+        floor = max(FLOOR, eps_rules.bounding_eps(denominator, _dtype_of(inner, group)))
+        old = inner["eps"]
+        typical = eps_rules.typical_denominator(worker, inner) if old > floor and inner["params"] else None
         typical = max((each for each in self._loop.ranks.gather(typical) if each is not None), default=None)
         if typical is None or typical >= old * (RELIEVED if self._low_looks[key] >= 2 else SMOTHERED):
             self._low_looks[key] = 0
@@ -120,7 +146,7 @@ class TunedEps(Remedy):
         if self._low_looks[key] < 2:
             return
         seen = (
-            f"{type(update.optimizer).__name__}'s eps of {old:g} smothers the updates of group {position}: "
+            f"{type(worker).__name__}'s eps of {old:g} smothers the updates of group {position}: "
             f"nine in ten of the values of sqrt(v) are under {number(typical)}"
         )
         if self._adapts:
@@ -134,10 +160,27 @@ class TunedEps(Remedy):
 
     def _plan(self, outcome: str, action: str, update: Update, position: int, new: float) -> Plan:
         def adopt() -> None:
-            group = update.optimizer.param_groups[position]
             where = {"step": self._loop.step, "optimizer": update.index, "group": position}
-            self._changes.append(where | {"old": float(group["eps"]), "new": new})
-            group["eps"] = new  # the optimizer's own state_dict takes it into checkpoints
+            self._changes.append(where | {"old": float(_innermost(update.optimizer, position)[1]["eps"]), "new": new})
+            for _, group in _groups_with_eps(update.optimizer, position):
+                group["eps"] = new  # the optimizer's own state_dict takes it into checkpoints
+            self._unchecked[update.index, position] = action, self._changes[-1]
             self._reporter.scalars({f"nanwatch.eps/optimizer{update.index}.group{position}": new})
 
         return Plan(outcome, action, adopt=adopt)
+
+
+def _groups_with_eps(optimizer: Optimizer, position: int) -> list[tuple[Optimizer, dict[str, Any]]]:
+    """Outermost first. ZeRO copies settings both ways, so all of them have to change together."""
+    groups = [(member, at, group) for member in family(optimizer) for at, group in inner_groups(optimizer, member)]
+    return [(member, group) for member, at, group in groups if at == position and "eps" in group]
+
+
+def _innermost(optimizer: Optimizer, position: int) -> tuple[Optimizer, dict[str, Any]]:
+    return (_groups_with_eps(optimizer, position) or [(optimizer, optimizer.param_groups[position])])[-1]
+
+
+def _dtype_of(inner: dict[str, Any], group: dict[str, Any]) -> torch.dtype:
+    """All ranks have to judge by the same parameters, and not by their shards. A wrapper may have float32 copies."""
+    is_shard = inner is group or set(map(id, inner["params"])) <= set(map(id, group["params"]))
+    return eps_rules.narrowest_dtype(group if is_shard else inner)

@@ -13,6 +13,7 @@ from lightning_nanwatch.remedies.shelf import Shelf
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.record import Record
 
+HELD = "; training goes on with the learning rate held to "
 PROBATION = 500
 """For so many steps after a change, a relapse is acted on even if it stays finite."""
 CALM = 250
@@ -55,14 +56,16 @@ class Recover(Remedy):
             return
         # What was taken on probation may hold the damage already.
         limit = min(onset.calm_step, self._went_back_to) if self.is_on_probation() else onset.calm_step
-        way = self._go_back.to_before(int(limit)) or self._go_back.to_before(onset.step)
-        if way is not None and (self._is_free(onset) or not self._go_back.is_used_up):
-            yield self._recovery(onset, *way)
-        elif is_finite:
-            why = "there is no state from before it" if way is None else self._go_back.used_up
-            yield Plan("reported", f"training goes on as it is, since {why}")
-        elif way is not None:  # so that the last checkpoint holds a good state
-            yield Plan("skipped", self._go_back.used_up, adopt=way[2], gives_up=True, mends=True)
+        # A state that fails its check is not offered again.
+        while way := self._go_back.to_before(int(limit)) or self._go_back.to_before(onset.step):
+            if self._is_free(onset) or not self._go_back.is_used_up:
+                yield self._recovery(onset, *way)
+            elif is_finite:
+                yield Plan("reported", f"training goes on as it is, since {self._go_back.used_up}")
+            else:  # so that the last checkpoint holds a good state
+                yield Plan("skipped", self._go_back.used_up, adopt=way[2], gives_up=True, mends=True)
+        if is_finite:
+            yield Plan("reported", "training goes on as it is, since there is no state from before it")
 
     def idle_for(self, number: int) -> float:
         return 0 if self._ceiling.rates else math.inf
@@ -75,7 +78,7 @@ class Recover(Remedy):
         is_bold = self._is_adaptive or 4 * ceiling.highest > ceiling.diverged_at
         if ceiling.calm_steps % (CAUTION * CALM if is_bold else CALM) == 0:
             is_binding, self._applier.is_binding = self._applier.is_binding, False
-            if is_binding and not ceiling.is_final:
+            if is_binding and not ceiling.is_final and not self._applier.overruled:
                 self._raise()
 
     def _follows_a_raise(self, onset: Onset) -> bool:
@@ -91,8 +94,10 @@ class Recover(Remedy):
         ceiling, earlier = self._ceiling, self._ceiling.before_raise if self._follows_a_raise(onset) else None
         rates = ceiling.lowered_to(onset.ceilings | (earlier or {})) if onset.ceilings and self._lowers_rate else None
         action = f"rolled back to {target}" + ("" if self._is_free(onset) else f" ({self._go_back.next_count})")
-        if rates:
-            action += f"; training goes on with the learning rate held to {self._describe(rates)}"
+        if rates and self._applier.overruled:
+            action += f"; {self._applier.overruled}"
+        elif rates:
+            action += f"{HELD}{self._describe(rates)}"
         elif onset.outlier_norm is not None:
             action += "; the learning rate stays, and such a record is caught before its update from now on"
         return Plan(

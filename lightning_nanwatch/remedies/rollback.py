@@ -1,11 +1,14 @@
 """Go back to a state known to be good, when the present one is non-finite or skipping gets nowhere."""
 
+import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from lightning_nanwatch.base import errors
 from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
 from lightning_nanwatch.guard.spoiled_weights import WeightAudit
 from lightning_nanwatch.guard.verdicts import Failure
@@ -36,6 +39,7 @@ class GoBack(Remedy):
     ) -> None:
         self._loop, self._audit, self._shelf, self._rollbacks, self._most = loop, audit, shelf, rollbacks, most
         self._went_back_to = went_back_to
+        self._failed_files: set[tuple[str, int]] = set()
 
     @property
     def is_used_up(self) -> bool:
@@ -53,7 +57,7 @@ class GoBack(Remedy):
         """The newest state from no later than this step: its name, its step, and what restores it."""
         if kept := self._shelf.before(step):
             return f"step {kept.snapshot.step}", kept.snapshot.step, functools.partial(self._restore, kept)
-        if found := self._loop.last_good(step):
+        if found := self._last_good(step):
             return *found, functools.partial(self._load, *found)
         return None
 
@@ -92,27 +96,58 @@ class GoBack(Remedy):
             return
         if failure.incident.tensor in self._audit.poisoned_at_start:
             return  # every earlier state holds it too
-        snapshots = self._shelf.in_order_of_trial()
-        if not snapshots and (found := self._loop.last_good()):
-            yield found[0], None, functools.partial(self._load, *found)
         is_in_the_pass = failure.is_dropped and failure.incident.phase in ("forward", "backward")
         can_tell = is_in_the_pass and failure.replay and not is_spoiled and not self._loop.traits.shards_the_model
-        for kept in snapshots:
+        for kept in self._shelf.in_order_of_trial():
             change = Change(weights=kept.snapshot.weights()) if can_tell else None
             yield f"step {kept.snapshot.step}", change, functools.partial(self._restore, kept)
+        # A state that fails its check is not offered again.
+        while not self._shelf.in_order_of_trial() and (found := self._last_good()):
+            yield found[0], None, functools.partial(self._load, *found)
+
+    def _last_good(self, by: float = math.inf) -> tuple[str, int] | None:
+        found = self._loop.last_good(by)
+        while found in self._failed_files and found is not None:
+            found = self._loop.last_good(found[1] - 1)
+        return found
 
     def _restore(self, kept: Kept) -> str | None:
-        left = self._shelf.restore(kept)
+        with _checked(f"step {kept.snapshot.step}"):
+            left = self._shelf.restore(kept)
         self._went_back_to(kept.snapshot.step)
-        return f"it could not restore {listed(left, most=3)}" if left else None
+        return _remark(left)
 
-    def _load(self, path: str, step: int) -> None:
+    def _load(self, path: str, step: int) -> str | None:
+        ranks = self._loop.ranks
+        self._failed_files.add((path, step))
+        with _checked(path):
+            left = ranks.union(ranks.together(self._read, path))
+            self._shelf.check_finite()
+        self._failed_files.remove((path, step))
+        self._went_back_to(step)
+        return _remark(left)
+
+    def _read(self, path: str) -> list[str]:
         self._loop.ranks.meet()
         held = [[group.get("lr") for group in optimizer.param_groups] for optimizer in self._loop.optimizers]
-        self._loop.load(path)
+        left = self._loop.load(path)
         for optimizer, rates in zip(self._loop.optimizers, held, strict=True):
             for group, rate in zip(optimizer.param_groups, rates, strict=False):
                 if isinstance(rate, Tensor):  # load_state_dict has put another in its place
                     rate.detach().fill_(float(group["lr"]))
                     group["lr"] = rate
-        self._went_back_to(step)
+        return left
+
+
+@contextlib.contextmanager
+def _checked(target: str) -> Iterator[None]:
+    """A file may be unreadable, and a hook of the user's may raise."""
+    try:
+        yield
+    except Exception as error:
+        why = str(error) if isinstance(error, errors.NoEffect) else errors.described(error)
+        raise errors.NoEffect(f"going back to {target} failed: {why}") from error
+
+
+def _remark(left: list[str]) -> str | None:
+    return f"it could not restore {listed(left, most=3)}" if left else None

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_nanwatch.base import memory
+from lightning_nanwatch.base.errors import NoEffect
 from lightning_nanwatch.guard.listener import Listener, Update
 from lightning_nanwatch.guard.policy import FIRST_STEPS
+from lightning_nanwatch.incident import listed
 from lightning_nanwatch.numerics import sums
 from lightning_nanwatch.numerics.baseline import Outliers
 from lightning_nanwatch.replay.loop import Loop
@@ -107,12 +109,29 @@ class Shelf(Listener):
         self._due_at = 0
 
     def restore(self, kept: Kept) -> list[str]:
-        """Returns what could not be put back, on any rank."""
+        """Returns what could not be put back, on any rank. A snapshot that fails its check is not offered again."""
+        try:
+            left, differing = self._ranks.together(self._restore, kept.snapshot)
+            if differing:
+                raise NoEffect(f"{listed(differing, most=3)} did not take the saved values")
+            self.check_finite()
+        except Exception:
+            self._evict(kept)
+            raise
         for later in self._kept[self._kept.index(kept) + 1 :]:
             self._evict(later)
         kept.was_restored = True
         self._losses.clear()
-        return list(dict.fromkeys(name for left in self._ranks.gather(kept.snapshot.restore()) for name in left))
+        return left
+
+    def check_finite(self) -> None:
+        """After any rollback."""
+        if poison := self._soundness.poison_in_training():
+            raise NoEffect(f"{listed(poison, most=3)} stayed non-finite")
+
+    def _restore(self, saved: Snapshot) -> tuple[list[str], list[str]]:
+        left = saved.restore()
+        return self._ranks.union(left), self._ranks.union(saved.differences())
 
     def idle_for(self, number: int) -> float:
         return self._due_at - number if self._has_passed and self._copying is None else 0

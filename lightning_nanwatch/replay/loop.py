@@ -92,6 +92,10 @@ class Precision(Protocol):
         """Why it cannot be switched, and what to do."""
         return "this loop has one precision"
 
+    def dtype_in_force(self) -> torch.dtype:
+        """What a training step would compute in now, as observed and not as configured."""
+        return self.setting.dtype
+
     def master_weights_fit(self) -> bool:
         return True
 
@@ -201,6 +205,6 @@ class Loop(Protocol):
         """The newest sound checkpoint that still exists, from no later than step ``by``, and its step."""
         return None
 
-    def load(self, path: str) -> None:
-        """Take the weights and the optimizers' state from ``last_good``. The position in the data stays."""
-        return None
+    def load(self, path: str) -> list[str]:
+        """Take the weights and the optimizers' state from ``last_good``. Returns what the file has no values for."""
+        return []

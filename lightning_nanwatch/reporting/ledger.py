@@ -72,6 +72,10 @@ class Ledger:
             self._entries[entry.key] = dataclasses.replace(entry, records=_in_order([*entry.records, *records]))
         return self._entries[entry.key]
 
+    def amend(self, entry: Incident, outcome: str, action: str) -> Incident:
+        self._entries[entry.key] = dataclasses.replace(entry, outcome=outcome, action=action)
+        return self._entries[entry.key]
+
     def __contains__(self, key: object) -> bool:
         return key in self._entries
 

@@ -35,11 +35,24 @@ class HostCopy:
     def fits(self, tensor: Tensor) -> bool:
         return [each.shape for each in _memory_of(tensor)] == [each.shape for each in self.parts]
 
+    def is_in(self, tensor: Tensor) -> bool:
+        return self.fits(tensor) and all(map(same_bits, _memory_of(tensor), self.parts))
+
     def write_to(self, tensor: Tensor) -> None:
         """In place, so that it takes no memory on the device. An expanded tensor cannot be written, nor have been."""
         for live, old in zip(_memory_of(tensor), self.parts, strict=True):
             if live.layout == torch.strided and (live.is_contiguous() or 0 not in live.stride()):
                 overwrite(live, old)
+
+
+def same_bits(live: Tensor, saved: Tensor) -> bool:
+    """In the dtype of ``live``, and on the host. What has no dense values passes."""
+    if any(each.layout != torch.strided or each.is_quantized or each.is_meta for each in (live, saved)):
+        return True
+    if unexpanded(live).shape == unexpanded(saved).shape:
+        live, saved = unexpanded(live), unexpanded(saved)
+    pair = (each.detach().cpu().to(live.dtype).clone(memory_format=torch.contiguous_format) for each in (live, saved))
+    return torch.equal(*(each.view(-1).view(torch.uint8) for each in pair))
 
 
 def copies_of(tensors: Mapping[str, Tensor], earlier: Mapping[str, HostCopy], staging: Staging) -> dict[str, HostCopy]:

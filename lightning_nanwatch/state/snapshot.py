@@ -1,6 +1,7 @@
 """All that training has learnt, copied off the accelerator. A sharded tensor stays this rank's shard."""
 
 import copy
+import weakref
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,11 +13,12 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import unexpanded
-from lightning_nanwatch.base.optimizers import parameters_in
+from lightning_nanwatch.base.optimizers import parameters_in, reset_state
 from lightning_nanwatch.numerics.spans import HALVES, worst_of
 from lightning_nanwatch.state import host_copies
 from lightning_nanwatch.state.host_copies import HostCopy
 from lightning_nanwatch.state.inventory import Inventory
+from lightning_nanwatch.state.schedules import SavedSchedule
 from lightning_nanwatch.state.staging import Staging
 from lightning_nanwatch.state.undo_point import UndoPoint
 
@@ -70,6 +72,7 @@ class Snapshot:
         """
         self.step, self.staging, self._inventory, self._attributes = step, staging, inventory, attributes
         model = inventory.model_tensors()
+        self._names = {id(tensor): (weakref.ref(tensor), name) for name, tensor in model.items()}
         trainable = {name: tensor for name, tensor in model.items() if tensor.requires_grad}
         others = {name: tensor for name, tensor in model.items() if name not in trainable}
         self._model = host_copies.copies_of(others, earlier or {}, staging)
@@ -81,8 +84,8 @@ class Snapshot:
                 optimizer: {key: _stored(state, staging) for key, state in optimizer.state.items()}
                 for optimizer in inventory.optimizers()
             }
-        self._optimizers = [(optimizer, state, _settings(optimizer)) for optimizer, state in states.items()]
-        self._counters = [(each, copy.deepcopy(each.state_dict())) for each in counters]
+        self._optimizers = {optimizer: (state, _settings(optimizer)) for optimizer, state in states.items()}
+        self._counters = list(map(SavedSchedule, counters))
         holders = inventory.holders()
         self._unfilled = {
             prefix: {key: copy.copy(table[key]) for key in table.keys() - _TORCHS_OWN if _is_unfilled(table[key])}
@@ -99,7 +102,7 @@ class Snapshot:
     def weights(self) -> dict[Tensor, Tensor]:
         """The values of the model's tensors, on the host, but for frozen weights that still have them."""
         self.staging.wait()
-        changed = host_copies.changed_since(self._inventory.model_tensors(), self._model)
+        changed = host_copies.changed_since(self._live(), self._model)
         return {
             each: unexpanded(self._model[name].parts[0]).to(each.dtype, copy=each.is_cpu).expand(each.shape)
             for name, each in changed.items()
@@ -111,28 +114,50 @@ class Snapshot:
         inventory = self._inventory
         self.staging.wait()
         inventory.reshard()
-        rates = [(group, group.get("lr")) for optimizer, _, _ in self._optimizers for group in optimizer.param_groups]
-        model = inventory.model_tensors()
+        optimizers, model = inventory.optimizers(), self._live()
+        rates = [(group, group.get("lr")) for optimizer in optimizers for group in optimizer.param_groups]
         left = _overwrite(model, self._model) + _overwrite(inventory.averages(), self._averages)
         left += [f"{name}, which the model no longer has" for name in self._model if name not in model]
-        same_groups = all(len(each.param_groups) == len(groups) for each, _, groups in self._optimizers)
-        for optimizer, states, groups in self._optimizers:
-            _restore_state(optimizer, states)
-            for group, old_group in zip(optimizer.param_groups, groups, strict=False):
-                group.update(_copied(old_group))
-        for counter, state in self._counters:
-            if same_groups or not hasattr(counter, "optimizer"):
-                counter.load_state_dict(copy.deepcopy(state))
+        for optimizer in optimizers:
+            if optimizer in self._optimizers:
+                states, groups = self._optimizers[optimizer]
+                _restore_state(optimizer, states)
+                _restore_settings(optimizer, groups)
             else:
-                left.append(f"the {type(counter).__name__}, since there are new parameter groups")
+                reset_state(optimizer)
+                left.append(f"the newer {type(optimizer).__name__}, whose state starts afresh")
+        for counter in self._counters:
+            counter.restore()
         for group, rate in rates:
             if isinstance(rate, Tensor):  # the user, or a captured graph, holds that tensor
                 group["lr"] = rate.fill_(float(group["lr"]))
         self._attributes.restore_poisoned()
         self._empty_later_averages()
-        named = (inventory.model_tensors() | inventory.averages()).items()
+        named = (model | inventory.averages()).items()
         known = self._model.keys() | self._averages.keys()
         return left + [name for name, each in named if name not in known and worst_of(each) == "nan"]
+
+    def differences(self) -> list[str]:
+        """After ``restore``, the tensors that it has written and that do not have the snapshot's values."""
+        found = []
+        for live, copies in ((self._live(), self._model), (self._inventory.averages(), self._averages)):
+            written = host_copies.changed_since(live, copies).items()
+            found += [name for name, each in written if copies[name].fits(each) and not copies[name].is_in(each)]
+        for optimizer in self._inventory.optimizers():
+            if optimizer in self._optimizers and not _is_in(self._optimizers[optimizer][0], optimizer.state):
+                found.append(f"the state of {type(optimizer).__name__}")
+        return found
+
+    def _live(self) -> dict[str, Tensor]:
+        """The model's tensors, under the names that they had. Pruning and parametrizations rename a weight."""
+        model = self._inventory.model_tensors()
+        renamed = {}
+        for name, tensor in model.items():
+            reference, old_name = self._names.get(id(tensor), (None, name))
+            if reference is not None and reference() is tensor:
+                renamed[name] = old_name
+        others = {name: tensor for name, tensor in model.items() if name not in renamed}
+        return others | {old_name: model[name] for name, old_name in renamed.items()}
 
     def _empty_later_averages(self) -> None:
         """A poisoned average that did not exist yet is taken away, and its owner makes it again as it did then."""
@@ -169,8 +194,21 @@ def _overwrite(tensors: dict[str, Tensor], saved: dict[str, HostCopy]) -> list[s
     return left
 
 
-def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
-    return [_copied({key: group[key] for key in group.keys() - _KEPT_SETTINGS}) for group in optimizer.param_groups]
+def _settings(optimizer: Optimizer) -> list[tuple[set[int], dict[str, Any]]]:
+    """Of each group, after the ids of its parameters."""
+    return [
+        (set(map(id, group["params"])), _copied({key: group[key] for key in group.keys() - _KEPT_SETTINGS}))
+        for group in optimizer.param_groups
+    ]
+
+
+def _restore_settings(optimizer: Optimizer, saved: list[tuple[set[int], dict[str, Any]]]) -> None:
+    """A group is known by its parameters, since others may have been put before it or taken away."""
+    for at, group in enumerate(optimizer.param_groups):
+        params = set(map(id, group["params"]))
+        same = [settings for ids, settings in saved if ids & params]
+        if same or len(saved) == len(optimizer.param_groups):
+            group.update(_copied(same[0] if same else saved[at][1]))
 
 
 def _copied(settings: dict[str, Any]) -> dict[str, Any]:
@@ -197,6 +235,14 @@ def _restore_state(optimizer: Optimizer, states: dict[Any, Any]) -> None:
     optimizer.state.clear()
     for key, stored in states.items():
         optimizer.state[key] = _revived(stored, live.get(key), key if isinstance(key, Tensor) else None)
+
+
+def _is_in(stored: Any, live: Any) -> bool:
+    if isinstance(stored, dict):
+        return isinstance(live, dict) and all(_is_in(each, live.get(key)) for key, each in stored.items())
+    if type(stored) in (list, tuple):
+        return type(live) is type(stored) and len(live) == len(stored) and all(map(_is_in, stored, live))
+    return not isinstance(stored, _Stored) or isinstance(live, Tensor) and stored.values.is_in(live)
 
 
 def _revived(stored: Any, live: Any, parameter: Tensor | None) -> Any:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import leaves_in
@@ -54,6 +55,12 @@ class Soundness:
         # A plain loop's next loss function may read any buffer.
         return self._poison(held, any_may_be_read=for_going_on and not hasattr(self._inventory.module, "training_step"))
 
+    def poison_in_training(self) -> list[str]:
+        """The part of ``poison_in_run`` that would spoil the next update: weights and optimizer state."""
+        held = list(self._of_model(self._inventory.parameters()))
+        held = [each for each in held if not is_lazy(each.tensor)]
+        return self._poison(held + [_Held(name, moment) for name, _, moment in self._inventory.moments()])
+
     def poison_in_checkpoint(self, checkpoint: Mapping[str, Any]) -> list[str]:
         """Outside the model and the optimizers only copies of the weights count: a logged NaN loss is history."""
         shapes = Shapes(self._inventory.parameters().values(), self._inventory.model_tensors().values())
@@ -79,7 +86,7 @@ class Soundness:
         suspects = held if sums.any_suspicious([each.tensor for each in held], self._ranks.alone()) else []
         found = list(filter(self._is_poison, suspects))
         own = [each.name for each in (found if any_may_be_read else self._without_statistics(found))]
-        return list(dict.fromkeys(name for names in self._ranks.gather(own) for name in names))
+        return self._ranks.union(own)
 
     def _without_statistics(self, found: list[_Held]) -> list[_Held]:
         """A buffer that no step reads, such as the recall of each class, and its copies in averages of the model."""

@@ -4,8 +4,10 @@ import functools
 
 import pytest
 import torch
-from jobs import assert_equal, spread, weights_of
+from jobs import assert_equal, own_batches, spread, weights_of
+from kit import NAN, Toy, fit
 from learning import Learner, learn, stepwise, training_data
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -44,6 +46,27 @@ def recovering_one_group(rank):
     callbacks = NanWatch(), (rollback := Rollback())
     finished = learn(functools.partial(Learner, optimizer), *callbacks, data=data, max_epochs=5, **spread("ddp"))
     return [group for _, group, _ in rollback.state_dict()["ceiling"]["rates"]], finished.lightning_module.accuracy()
+
+
+def rolling_back_zero(rank, room, folder):
+    class Spoiling(Toy):
+        def configure_gradient_clipping(self, optimizer, *args, **kwargs):
+            if self.global_step == self.at:
+                self.body[0].weight.grad.mul_(NAN)
+
+    def make(at):
+        return Spoiling(optimizer=lambda params: ZeroRedundancyOptimizer(params, torch.optim.Adam), at=lambda: at)
+
+    data, saver = own_batches(rank, count=12), ModelCheckpoint(folder, every_n_train_steps=5)
+    callbacks = NanWatch(), Rollback(every_n_steps=5, max_host_gb=room), saver
+    watched = fit(make(7), data, *callbacks, enable_checkpointing=True, **spread("ddp"))
+    return weights_of(watched), weights_of(fit(make(None), data[:5] + data[9:], **spread("ddp")))
+
+
+@pytest.mark.parametrize("room", [None, 0], ids=["snapshot", "checkpoint"])
+def test_each_ranks_shard_of_the_optimizers_state_goes_back(job, room, tmp_path):
+    for watched, clean in job.run(rolling_back_zero, room, str(tmp_path)):
+        assert_equal(watched, clean)
 
 
 def test_both_ranks_cap_the_same_group_and_the_cap_reaches_zeros_inner_optimizer(job):

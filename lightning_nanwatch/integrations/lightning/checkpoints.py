@@ -3,22 +3,25 @@
 import contextlib
 import copy
 import functools
-from collections import deque
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import fsspec
 from lightning.pytorch import Trainer
+from packaging.version import Version
+from torch import Tensor
 
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.incident import listed
-from lightning_nanwatch.integrations.lightning import internals
-from lightning_nanwatch.integrations.lightning.flavours import is_a
+from lightning_nanwatch.integrations.lightning import internals, loading
+from lightning_nanwatch.integrations.lightning.flavours import is_a, package_of
 from lightning_nanwatch.integrations.lightning.patch_table import wrap
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.reporting.run_directory import RunDirectory, renamed_into_place
-from lightning_nanwatch.state.inventory import Inventory
 
 PoisonIn = Callable[[Mapping[str, Any]], list[str]]
 _POLICIES = ("_save_topk_checkpoint", "_save_last_checkpoint", "on_exception")
@@ -31,14 +34,35 @@ class _Refused(Exception):
     """Leaves a save before it removes an older file. It holds the path under which the state was kept instead."""
 
 
+@dataclass(frozen=True)
+class _Written:
+    step: int
+    owners: list[Callable[[], object]]
+    """Weak references to the optimizers and the schedulers of that time."""
+
+
 class Checkpoints:
     def __init__(self, trainer: Trainer, ranks: Ranks, *, is_sharded: bool) -> None:
         self._trainer, self._ranks, self._is_sharded = trainer, ranks, is_sharded
-        self.first_step = 0
-        self._good: deque[tuple[str, int]] = deque(maxlen=_REMEMBERED)
+        self._good: dict[str, _Written] = {}
+        self._at_start = _Written(0, [])
         self._inherited: list[str] = []
         """The files that ModelCheckpoint knows from before this run."""
         self._is_saving = False
+
+    def start(self) -> None:
+        self._at_start = self._now()
+
+    def _now(self) -> _Written:
+        trainer = self._trainer
+        owners = [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
+        return _Written(trainer.global_step, list(map(weakref.ref, owners)))
+
+    def _remember(self, path: str) -> None:
+        self._good.pop(path, None)  # a file may be overwritten
+        self._good[path] = self._now()
+        if len(self._good) > _REMEMBERED:
+            del self._good[next(iter(self._good))]
 
     def protect(
         self,
@@ -58,8 +82,11 @@ class Checkpoints:
         def write(callback: Any, original: Callable[..., None], checkpoint: Any, path: str, **options: Any) -> None:
             poison = reporter.attempt("checking a checkpoint", self._ranks.together, poison_in, checkpoint)
             if not poison:
-                original(checkpoint, path, **options)
-                self._good.extend([(str(path), self._trainer.global_step)] if poison is not None else [])
+                original(
+                    reporter.attempt("copying a checkpoint", self._as_tested, checkpoint) or checkpoint, path, **options
+                )
+                if poison is not None:
+                    self._remember(str(path))
                 return
             is_the_only_one = not self._trainer.interrupted and not self._has_a_file()
             folder, save = str(callback.dirpath) if is_the_only_one else None, functools.partial(original, checkpoint)
@@ -110,6 +137,14 @@ class Checkpoints:
             self._trainer.save_checkpoint(path)
         return bool(written)
 
+    def _as_tested(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Before Lightning 2.5.4, ``AsyncCheckpointIO`` writes the live tensors while training goes on."""
+        trainer = self._trainer
+        is_late = is_a(trainer.strategy.checkpoint_io, "AsyncCheckpointIO") and trainer.is_global_zero
+        if is_late and Version(package_of(trainer).__version__) < Version("2.5.4"):
+            return _with_own_tensors(checkpoint, {})
+        return checkpoint
+
     def _write_whole(self, path: str, save: Callable[[str], None]) -> None:
         """Lightning may write in place, or copy from another disk. Shards and other plugins have their own layout."""
         strategy = self._trainer.strategy
@@ -126,52 +161,24 @@ class Checkpoints:
             save(path)
 
     def last_good(self, by: float) -> tuple[str, int] | None:
-        steps = dict([(str(self._trainer.ckpt_path or ""), self.first_step), *self._good])  # a file may be overwritten
-        path = self._first_existing(sorted((each for each in steps if steps[each] <= by), key=lambda it: -steps[it]))
-        return None if path is None else (path, steps.get(path, self.first_step))
+        files = {str(self._trainer.ckpt_path or ""): self._at_start} | self._good
+        steps = {path: written.step for path, written in files.items() if written.step <= by}
+        path = self._first_existing(sorted(steps, key=lambda each: -steps[each]))
+        return None if path is None else (path, files.get(path, self._at_start).step)
 
     def _has_a_file(self) -> bool:
         """Not counting one of another run's, from which this one has started."""
         inherited = [path for path in self._inherited if path and not path.endswith(_SPARE_NAME)]
-        return self._first_existing([*dict(self._good), *inherited]) is not None
+        return self._first_existing([*self._good, *inherited]) is not None
 
     def _first_existing(self, paths: Iterable[object]) -> str | None:
         named = map(str, filter(None, paths))
         existing = (path for path in named if fsspec.core.url_to_fs(path)[0].exists(path))
         return self._ranks.gather(next(existing, None))[0]
 
-    def load(self, path: str, *, sharded: bool) -> None:
-        """What a snapshot restores, from a file. The loops' counters stay, so that the data goes on."""
-        trainer = self._trainer
-        checkpoint = internals.load_own_checkpoint(trainer, path)
-        eps = [[group.get("eps") for group in optimizer.param_groups] for optimizer in trainer.optimizers]
-        trainer.strategy.load_model_state_dict(checkpoint, strict=trainer.lightning_module.strict_loading)
-        if "optimizer_states" in checkpoint or sharded:
-            trainer.strategy.load_optimizer_state_dict(checkpoint)
-        else:
-            for optimizer in trainer.optimizers:
-                optimizer.state.clear()
-        for optimizer, values in zip(trainer.optimizers, eps, strict=True):
-            for group, value in zip(optimizer.param_groups, values, strict=False):
-                group.update({} if value is None else {"eps": value})
-        for config, state in zip(trainer.lr_scheduler_configs, checkpoint.get("lr_schedulers", ()), strict=False):
-            config.scheduler.load_state_dict(state)
-        if state := checkpoint.get(type(trainer.precision_plugin).__qualname__):
-            trainer.precision_plugin.load_state_dict(state)
-        self._load_averages(checkpoint)
-
-    def _load_averages(self, checkpoint: dict[str, Any]) -> None:
-        """Only those who keep one are given the checkpoint: the others would go back in time for nothing."""
-        trainer, module = self._trainer, self._trainer.lightning_module
-        in_module = Inventory(module).averages().keys()
-        if in_module:
-            module.on_load_checkpoint(checkpoint)
-        for callback in internals.callbacks_of(trainer):
-            keepers = {"callback": callback}.copy
-            if "callbacks" in checkpoint and Inventory(module, keepers=keepers).averages().keys() - in_module:
-                callback.on_load_checkpoint(trainer, module, checkpoint)
-                if state := checkpoint["callbacks"].get(callback.state_key):
-                    callback.load_state_dict(state)
+    def load(self, path: str, *, sharded: bool) -> list[str]:
+        known = [owner() for owner in self._good.get(path, self._at_start).owners]
+        return loading.load(self._trainer, path, known, sharded=sharded)
 
     def _saving(
         self, callback: Any, rescue: Callable[[], None], save: Callable[..., None], *args: Any, **kwargs: Any
@@ -192,3 +199,14 @@ class Checkpoints:
                 callback.best_model_path = refused.args[0]
         finally:
             self._is_saving = False
+
+
+def _with_own_tensors(value: Any, memo: dict[Any, Any]) -> Any:
+    """``deepcopy`` keeps tied weights tied, and ``copy`` keeps the metadata of a ``state_dict``."""
+    if isinstance(value, Tensor):
+        return copy.deepcopy(value if value.is_leaf else value.detach(), memo)
+    if type(value) in (dict, OrderedDict):
+        copied = copy.copy(value)
+        copied.update({key: _with_own_tensors(item, memo) for key, item in value.items()})
+        return copied
+    return type(value)(_with_own_tensors(item, memo) for item in value) if type(value) in (list, tuple) else value

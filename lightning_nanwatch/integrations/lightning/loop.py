@@ -35,7 +35,7 @@ class TrainerLoop(Loop):
         """On all ranks, once the strategy has wrapped the model."""
         self._traits, self._ranks.flat_shards = strategies.traits_of(self.trainer), strategies.flat_shards(self.trainer)
         self._precision.agree()
-        self.checkpoints.first_step = self.step
+        self.checkpoints.start()
 
     @property
     def module(self) -> LightningModule:
@@ -125,5 +125,5 @@ class TrainerLoop(Loop):
     def last_good(self, by: float = math.inf) -> tuple[str, int] | None:
         return self.checkpoints.last_good(by)
 
-    def load(self, path: str) -> None:
-        self.checkpoints.load(path, sharded=self._traits.shards_the_model)
+    def load(self, path: str) -> list[str]:
+        return self.checkpoints.load(path, sharded=self._traits.shards_the_model)

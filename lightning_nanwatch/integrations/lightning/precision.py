@@ -93,6 +93,12 @@ class LivePrecision:
         """Ask every rank's device, at a time when all ranks are there."""
         self.has_native_bfloat16 = all(self._ranks.gather(widening.has_native_bfloat16(self._ranks.device)))
 
+    def dtype_in_force(self) -> torch.dtype:
+        """A subclass of the plugin may have its dtype written into it."""
+        device = self._ranks.device.type
+        with self._trainer.precision_plugin.train_step_context():
+            return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+
     def master_weights_fit(self) -> bool:
         if not self.has_half_weights:
             return True

@@ -12,9 +12,11 @@ from lightning_nanwatch.integrations.hook_state import guard_hook_state
 from lightning_nanwatch.integrations.loggers import Loggers
 from lightning_nanwatch.integrations.plain.batches import Batches
 from lightning_nanwatch.integrations.plain.loop import PlainLoop
+from lightning_nanwatch.integrations.plain.saved_rates import lower_in_state_dicts
 from lightning_nanwatch.integrations.plain.stepper import LossFunction, Stepper
 from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.state import saved_rates
 from lightning_nanwatch.state.record import Place, Portion
 
 
@@ -51,6 +53,7 @@ class PlainRun(Setup):
         self._started: tuple[Guard, Stepper] | None = None
         self._in_this_step = 0
         self._scheduled: object = None
+        self._lowers_saved_rates = False
 
     @property
     def has_started(self) -> bool:
@@ -91,6 +94,14 @@ class PlainRun(Setup):
         if self._started is not None:
             guard = self._started[0]
             guard.crew.tell("training_ended")
+            # No cap is applied from here on, and the loop may yet save its state or go on by itself.
+            edits = self.lowered_rates()
+            self.lowered_rates = edits.copy
+            if edits:
+                loop = self.loop
+                self.reporter.attempt(
+                    "lowering the learning rate", saved_rates.apply, loop.optimizers, loop.schedulers, edits
+                )
             self.reporter.finish(lambda: guard.account.verdict(error))
 
     def _start(self) -> tuple[Guard, Stepper]:
@@ -101,7 +112,13 @@ class PlainRun(Setup):
         guard_hook_state(guard, lambda: self.loop.wrapper)
         self._started = guard, (stepper := Stepper(self.loop, guard))
         stepper.refuse_other_updates(self._patches)
+        self._lower_saved_rates()
         return self._started
+
+    def _lower_saved_rates(self) -> None:
+        if self.is_capped() and not self._lowers_saved_rates:
+            self._lowers_saved_rates = True
+            lower_in_state_dicts(self._patches, self.loop, self.lowered_rates)
 
     def _check_the_callers_side(self) -> None:
         if self.is_closed:
@@ -120,6 +137,8 @@ class PlainRun(Setup):
     def _obey(self, outcome: GoOn | Stop) -> GoOn:
         self._scheduled = self._scheduler_count()  # a rollback sets it
         if isinstance(outcome, GoOn):
+            if outcome.was_rolled_back:
+                self._lower_saved_rates()
             return outcome
         self.should_stop = True
         self.close(outcome.error)
