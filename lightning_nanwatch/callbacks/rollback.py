@@ -19,7 +19,7 @@ from lightning_nanwatch.remedies.ceiling import Ceiling, UnderCeiling
 from lightning_nanwatch.remedies.outlier_gate import CatchOutliers, Gate
 from lightning_nanwatch.remedies.recovery import HELD, Recover
 from lightning_nanwatch.remedies.rollback import GoBack, Rollbacks
-from lightning_nanwatch.remedies.shelf import Shelf, ShelfLosses
+from lightning_nanwatch.remedies.shelf import Shelf, ShelfUpdates
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state import saved_rates
@@ -119,7 +119,7 @@ class Rollback(StatefulPart):
         budget = None if self.max_host_gb is None else self.max_host_gb * 1e9
         sources = guard.loop, guard.inventory, guard.survey, guard.soundness
         guard.crew.add(shelf := Shelf(*sources, guard.reporter, self.every_n_steps, budget, guard.writes_early))
-        guard.crew.add(ShelfLosses(shelf))
+        guard.crew.add(ShelfUpdates(shelf, guard.crew.wake))
         go_back = GoBack(guard.loop, guard.audit, shelf, self._rollbacks, self.max_rollbacks, guard.went_back_to)
         ceiling = self._ceiling
         applier = UnderCeiling(ceiling, guard.reporter, functools.partial(guard.announcer.retract, HELD))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from lightning_nanwatch.base import memory
 from lightning_nanwatch.base.errors import NoEffect
@@ -231,12 +232,21 @@ class Shelf(Listener):
         return kept[-1] if spaced and not next_in_doubt else kept[1]
 
 
-class ShelfLosses(Listener):
-    """Gives the shelf each loss, also while no snapshot is due."""
+class ShelfUpdates(Listener):
+    """Tells the shelf of each loss, and of a new optimizer or parameter group, also while no snapshot is due."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, shelf: Shelf, wake: Callable[[], None]) -> None:
+        self._shelf, self._wake = shelf, wake
+        self._layouts: dict[int, tuple[Optimizer, int]] = {}
+        self._next_extra = 0
 
     def after_update(self, update: Update) -> None:
         if update.loss is not None and not update.index:
             self._shelf.saw_loss(update.loss)
+        layout = update.optimizer, len(update.optimizer.param_groups)
+        is_changed = update.index in self._layouts and self._layouts[update.index] != layout
+        self._layouts[update.index] = layout
+        if is_changed and update.place.step >= self._next_extra:  # no snapshot has the new state, or new weights
+            self._next_extra = update.place.step + SHORTEST_INTERVAL
+            self._shelf.take_soon()
+            self._wake()

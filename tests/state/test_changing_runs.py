@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kit import NAN, Toy, batches, fit
+from kit import NAN, Toy, batches, fit, is_finite
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch import optim
 from torch.nn.utils import prune
@@ -33,7 +33,7 @@ def assert_as_if_the_lost_batches_never_came(make, room, change=lambda trainer, 
 
     data, watch = batches(count=12), NanWatch()
     callbacks = watch, Rollback(every_n_steps=5, max_host_gb=room), ModelCheckpoint(every_n_train_steps=5)
-    watched = fit(make(), data, changing(6), *callbacks, enable_checkpointing=True)
+    watched = fit(make(), data, changing(7), *callbacks, enable_checkpointing=True)
     assert [incident.outcome for incident in watch.incidents] == ["rolled_back"]
     (model := make()).spoils = False
     clean = fit(model, data[:5] + data[9:], changing(5))
@@ -79,6 +79,19 @@ def test_a_weight_that_pruning_has_renamed_goes_back(room):
         prune.custom_from_mask(module.body[0], "weight", torch.arange(30).view(10, 3) % 2)
 
     assert_as_if_the_lost_batches_never_came(Spoiling, room, cut)
+
+
+def test_a_new_group_brings_a_snapshot_that_holds_its_new_weights():
+    def grow(trainer, module, batch, batch_idx):
+        if batch_idx == 3:
+            module.body.append(torch.nn.Linear(3, 3).to(module.device))
+            trainer.optimizers[0].add_param_group({"params": module.body[-1].parameters()})
+        if batch_idx == 5:
+            module.body[-1].weight.data.fill_(NAN)
+
+    fit(model := Toy(), batches(count=7), LambdaCallback(on_train_batch_start=grow), watch := NanWatch())
+    assert "rolled back to step 4 " in watch.incidents[0].action
+    assert is_finite(model)
 
 
 class Delayed(LRScheduler):

@@ -1,5 +1,6 @@
 """A state that was saved under a cap on the learning rate keeps to it without us, and is the user's own with us."""
 
+import copy
 import functools
 
 import pytest
@@ -69,6 +70,7 @@ def test_a_plain_loops_own_checkpoint_holds_the_cap(closes):
 
     model, optimizer, scheduler = parts = start()
     train(watch := LoopWatch(model, optimizer, scheduler=scheduler), model)
+    assert copy.deepcopy(scheduler).state_dict()["base_lrs"] == [9.0]
     if closes:
         watch.close()
     torch.save([part.state_dict() for part in (*parts, watch)], "saved.pt")

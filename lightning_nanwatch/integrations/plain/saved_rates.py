@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from lightning_nanwatch.base.patches import Patches
@@ -11,11 +12,25 @@ from lightning_nanwatch.state.saved_rates import Edit
 from lightning_nanwatch.state.schedules import state_of
 
 
-def lower_in_state_dicts(patches: Patches, loop: Loop, edits: Callable[[], Sequence[Edit]]) -> None:
-    def replace(owner: Any, original: Callable[[], Any], *at: Any) -> None:
-        patches.set(owner, "state_dict", lambda: saved_rates.edited(original(), edits(), at=at))
+@dataclass(frozen=True)
+class _LoweredStateDict:
+    owner: Any
+    original: Callable[[], Any]
+    at: tuple[str, int]
+    edits: Callable[[], Sequence[Edit]]
 
+    def __call__(self) -> Any:
+        return saved_rates.edited(self.original(), self.edits(), at=self.at)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A scheduler that is pickled or copied whole has its own method back."""
+        return functools.partial, (type(self.owner).state_dict, self.owner)
+
+
+def lower_in_state_dicts(patches: Patches, loop: Loop, edits: Callable[[], Sequence[Edit]]) -> None:
     for index, optimizer in enumerate(loop.optimizers):
-        replace(optimizer, optimizer.state_dict, "optimizer_states", index)
+        lowered = _LoweredStateDict(optimizer, optimizer.state_dict, ("optimizer_states", index), edits)
+        patches.set(optimizer, "state_dict", lowered)
     for index, scheduler in enumerate(loop.schedulers):
-        replace(scheduler, functools.partial(state_of, scheduler), "lr_schedulers", index)
+        original = functools.partial(state_of, scheduler)
+        patches.set(scheduler, "state_dict", _LoweredStateDict(scheduler, original, ("lr_schedulers", index), edits))
