@@ -36,9 +36,8 @@ class AdamEpsTuner(StatefulPart):
         return None
 
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
-        options = {"adapts": self.adapt, "asked_for": asked_for}
         reports = guard.reporter, guard.take_precaution, guard.announcer.retract
-        guard.crew.add(TunedEps(guard.loop, *reports, self.changes, **options))
+        guard.crew.add(TunedEps(guard.loop, *reports, self.changes, adapts=self.adapt, asked_for=asked_for))
         guard.account.settings.append(lambda: f"eps is {self.changes[-1]['new']:g}" if self.changes else None)
 
     def _forget(self) -> None:

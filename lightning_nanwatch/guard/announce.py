@@ -130,7 +130,7 @@ class Announcer:
         """A remedy's effect could be checked only later, and is not there. Reports lose the words from ``claim`` on."""
         self._reporter.notice(f"{instead}.")
         for entry in self._ledger.incidents:
-            if claim in entry.action:
+            if entry.outcome and entry.action and claim in entry.action:
                 still_true = entry.action.partition(claim)[0]
                 plan = Plan(entry.outcome, still_true).adding(instead) if still_true else Plan("reported", instead)
                 self._reporter.keep(self._ledger.amend(entry, plan.outcome, plan.action))

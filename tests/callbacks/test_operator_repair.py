@@ -345,6 +345,7 @@ def test_a_compiled_model_that_cannot_go_on_is_repaired_and_runs_uncompiled():
 @pytest.mark.own_failure
 def test_a_form_that_raises_later_gives_way_to_the_call_as_it_was_written(monkeypatch, caplog):
     fit(Toy(size), failing(), repair := OperatorRepair())
+    repair.load_state_dict(repair.state_dict())  # or the next fit would start afresh
     monkeypatch.setitem(vars(table.FORMS["root"]), "compute", lambda call, repair: 1 / 0)
     assert_same(fit(Toy(size), batches(), repair), fit(Toy(size), batches()))
     assert caplog.text.count("a repair failed") == 1

@@ -106,7 +106,9 @@ class Delayed(LRScheduler):
 
 
 @from_either
-def test_a_scheduler_inside_another_goes_back_and_keeps_its_optimizer(room):
+def test_a_scheduler_inside_another_goes_back_and_keeps_its_optimizer(room, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # for Lightning 2.2 to load a scheduler object
+
     def nested(parameters):
         return stepwise(optimizer := optim.Adam(parameters, 1e-2), Delayed(optimizer))
 
