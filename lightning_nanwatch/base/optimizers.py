@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, SGD, Optimizer
 
 from lightning_nanwatch.base.patches import Patches
 
@@ -50,3 +50,16 @@ def _few_items(value: Any) -> Iterable[Any]:
     if isinstance(value, dict):
         return value.values()
     return value if isinstance(value, list | tuple) else [value]
+
+
+def has_a_line_search(optimizer: Optimizer | None) -> bool:
+    """After its first closure it tries weights that it may reject by itself, so a failure there is left to it."""
+    return isinstance(optimizer, LBFGS) and bool(optimizer.param_groups[0]["line_search_fn"])
+
+
+def without_momentum(optimizer: Optimizer | None) -> list[dict[str, Any]]:
+    """The states in which fused SGD leaves a momentum buffer of arbitrary bits, if a scaler skips its first step."""
+    fused = [each for each in (family(optimizer) if optimizer else ()) if isinstance(each, SGD)]
+    groups = [(each, group) for each in fused for group in each.param_groups if group["fused"] and group["momentum"]]
+    states = [each.state[param] for each, group in groups for param in group["params"] if param.grad is not None]
+    return [state for state in states if state.get("momentum_buffer") is None]

@@ -11,6 +11,7 @@ from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.policy import Policy
 from lightning_nanwatch.incident import Incident, from_primitives, to_primitives
 from lightning_nanwatch.integrations.setup import Setup
+from lightning_nanwatch.monitors.lost_updates import LostUpdates
 from lightning_nanwatch.monitors.stall import StallWatch
 from lightning_nanwatch.monitors.startup import StartupChecks
 from lightning_nanwatch.reporting.ledger import Ledger
@@ -65,6 +66,7 @@ class NanDetector(StatefulPart):
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
         if not guard.loop.traits.keeps_weights:  # it would cast and flatten them by design
             guard.crew.add(StartupChecks(guard.loop, guard.survey))
+            guard.crew.add(LostUpdates(guard.reporter))
         guard.crew.add(StallWatch(guard.loop, guard.survey, guard.reporter, guard.account.stalls))
 
     def _forget(self) -> None:

@@ -60,6 +60,7 @@ class SampleFilter(StatefulPart):
         self._forget()
 
     def _bring(self, session: Setup) -> None:
+        session.rescues = True
         self._filtered.is_screening = False
         session.id_key = self.id_key
 

@@ -65,6 +65,9 @@ class StepSkipper(StatefulPart):
             )
         return None
 
+    def _bring(self, session: Setup) -> None:
+        session.rescues = True
+
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
         skips = self._skips
         guard.crew.add(Skip(skips, self.max_consecutive, holds_schedulers=self.hold_schedulers))

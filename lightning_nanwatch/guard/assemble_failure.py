@@ -50,8 +50,8 @@ class Examiner:
         scale, now = overflow.scaler_state["scale"], self._investigator.clock
         return self._probe.is_fault(scale, now, lambda: self._ranks.together(fails_unscaled))
 
-    def before_it_is_applied(self, step: OpenStep, fault: Fault, optimizer: Optimizer | None) -> Fault:
-        """The update goes on, and the diagnosis will need the weights from before it."""
+    def with_its_weights(self, step: OpenStep, fault: Fault, optimizer: Optimizer | None) -> Fault:
+        """The weights are about to move, and the diagnosis will need those with which the step failed."""
         if optimizer is None:
             return fault
         named: dict[str, Tensor] = dict(self._loop.module.named_parameters())

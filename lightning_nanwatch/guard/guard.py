@@ -12,6 +12,7 @@ from torch.amp import GradScaler
 from torch.optim import LBFGS, Optimizer
 
 from lightning_nanwatch.base.nesting import copy_nested
+from lightning_nanwatch.base.optimizers import has_a_line_search, without_momentum
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard import undo
 from lightning_nanwatch.guard.account import Account
@@ -62,6 +63,7 @@ from lightning_nanwatch.state.soundness import Soundness
 
 _LONGEST_MANUAL_STEP = 256
 _GO_ON = GoOn()
+_UNWATCHED = "{} at step {}. The curves leave such steps out. To find the cause and go on, add NanWatch()."
 
 
 class Guard:
@@ -131,6 +133,10 @@ class Guard:
         """Whether some batch of the present step, or of its retry, has run."""
         return self._step is not None and bool(self._step.records)
 
+    def may_drop_next(self, optimizer: Optimizer) -> bool:
+        """Whether the next check could drop this optimizer's update."""
+        return self._step is None or not self._step.checks or not has_a_line_search(optimizer)
+
     # Record
 
     def begin_batch(self, place: Place, portion: Portion, rest: tuple[Any, ...], patches: Patches) -> Portion:
@@ -174,11 +180,11 @@ class Guard:
         """After the last backward pass and any unscaling, before clipping. The loop has to obey ``drop``."""
         step = self._step
         assert step is not None
-        step.is_checked, self._update = True, None
+        step.is_checked, self._update, step.checks = True, None, step.checks + 1
         if step.verdict.fault is not None:
             return step.verdict, None
         if step.is_surveyed:
-            self._recorder.learn_weights(step, optimizer)
+            self._recorder.learn_weights(step)
         crew, reading = self.crew, self._check(step, optimizer, scaler, self._updates.last_total, gradients)
         if crew.detects:
             try:
@@ -234,13 +240,16 @@ class Guard:
 
     def _judge(self, step: OpenStep, reading: Reading, optimizer: Optimizer | None) -> Verdict:
         fault, update = reading.fault, reading.update
-        can_drop = not isinstance(optimizer, LBFGS)  # it has moved the weights by now
+        can_drop = step.checks == 1 or not has_a_line_search(optimizer)
         if fault is None:
             spike = self.crew.objection(update, self.loop) if update is not None and can_drop else None
             return PASSED if spike is None else Verdict(spike, drop=True)
         if not self.crew.detects:
+            if fault.scaler_state is None or fault.scaler_state["scale"] <= 1:
+                self.reporter.warn_once("unwatched", _UNWATCHED.format(fault.symptom, fault.step))
             return Verdict(is_unwatched=True)
         if fault.scaler_state is not None:
+            step.without_momentum += without_momentum(optimizer)
             return Verdict(overflow=fault)
         if can_drop and self.crew.drops(fault):
             # Of a NaN loss a skip is the better cure, so its update is tried only if skipping may get nowhere.
@@ -249,8 +258,10 @@ class Guard:
                     optimizer,
                     self._attempt("checking a step", self._tolerance.gradients_to_try, fault, optimizer),
                 )
+            if isinstance(optimizer, LBFGS) and step.checks > 1:  # it failed with the weights that a skip takes back
+                fault = self._examiner.with_its_weights(step, fault, optimizer)
             return Verdict(fault, drop=True)
-        return Verdict(self._examiner.before_it_is_applied(step, fault, optimizer))
+        return Verdict(self._examiner.with_its_weights(step, fault, optimizer))
 
     def end_batch(self, *, more_follow: bool, loss: Tensor | None = None) -> GoOn | Retry | Stop:
         """After the update if there was one, before schedulers and hooks. ``loss`` is what a manual step returned."""
@@ -278,7 +289,7 @@ class Guard:
                 return self._respond(self._news(), go_on)
         self._step = None
         if step.is_surveyed:
-            self._recorder.learn_weights(step, None)
+            self._recorder.learn_weights(step)
         if step.is_surveyed or step.records[0].state.large_versions:
             self._recorder.learn_state(step.records[0], by_content=step.is_surveyed)
         passed = step.verdict is PASSED or step.verdict.passed
@@ -315,6 +326,8 @@ class Guard:
         return self._respond(failures, go_on) if failures else go_on
 
     def _settle(self, step: OpenStep, go_on: GoOn) -> GoOn | Retry | Stop:
+        for state in step.without_momentum:
+            state.pop("momentum_buffer", None)
         verdict = step.verdict
         overflow = None if verdict.fault else verdict.overflow
         if overflow and self._attempt("checking an overflow", self._examiner.hides_a_fault, step, overflow):

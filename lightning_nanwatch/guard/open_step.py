@@ -1,6 +1,7 @@
 """The batches that make up one optimizer step, and what has happened to them so far."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -39,6 +40,9 @@ class OpenStep:
     dropped: tuple[Optimizer, dict[Tensor, Tensor]] | None = None
     """The optimizer whose update was dropped, with its gradients, if it is to be tried with them."""
     verdict: Verdict = PASSED
+    checks: int = 0
+    without_momentum: list[dict[str, Any]] = field(default_factory=list)
+    """States of fused SGD that are to have no momentum after an update that the scaler skips."""
 
     @property
     def was_interrupted(self) -> bool:

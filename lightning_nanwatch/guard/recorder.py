@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.optim import LBFGS, Optimizer
 
 from lightning_nanwatch.diagnosis.randomness import HostStates, Randomness
 from lightning_nanwatch.guard.open_step import OpenStep
@@ -113,10 +112,9 @@ class Recorder:
             outside,
         )
 
-    def learn_weights(self, step: OpenStep, optimizer: Optimizer | None) -> None:
-        """On a sampled step. LBFGS moves the weights between its closures by design, and is never skipped."""
-        if not isinstance(optimizer, LBFGS):
-            self._attempt("recording a step", self.early_writes.learn_from, step.weights, step.updated)
+    def learn_weights(self, step: OpenStep) -> None:
+        """On a sampled step."""
+        self._attempt("recording a step", self.early_writes.learn_from, step.weights, step.updated)
 
     def learn_state(self, record: Record, *, by_content: bool) -> None:
         self._attempt("recording a step", self._survey.learn, record.state, by_content)

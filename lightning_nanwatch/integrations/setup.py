@@ -28,6 +28,8 @@ class Setup:
         self.hosted: list[Any] = []
         """The parts of ``NanWatch``, of which the loop does not know."""
         self.id_key: str | int | None = None
+        self.rescues = False
+        """Whether some callback skips steps or leaves samples out."""
         self.run_id = uuid.uuid4().hex  # it draws on no generator that the user seeds
         """Unless the ledger continues an earlier run."""
 

@@ -48,7 +48,7 @@ class Reporter:
         self._incidents: dict[tuple[object, ...], Incident] = {}
 
     def step(self) -> int:
-        return self.sink.step
+        return self.sink.axis
 
     def is_logged(self, every_n_steps: int | None) -> bool:
         """Whether the running training step is one of these. ``None`` means those on which the loop logs."""

@@ -34,7 +34,12 @@ class Tracker(Protocol):
 class Sink(Protocol):
     @property
     def step(self) -> int:
-        """The loggers' x axis."""
+        """How many steps the loop has counted, by which it decides when to log."""
+
+    @property
+    def axis(self) -> int:
+        """Where the loggers put this step."""
+        return self.step
 
     @property
     def every_n_steps(self) -> int:

@@ -209,5 +209,7 @@ def _state_point(optimizer: Optimizer, keys: Collection[object]) -> UndoPoint:
     for index, table in enumerate(tables):
         for key in filter(table.__contains__, keys):
             point.add(f"{index} [{key!r}]", table[key])
+        for key in [key for key, value in table.items() if isinstance(value, list) and key not in keys]:
+            point.add_container(table[key])  # as the history of LBFGS
     point.seal()
     return point

@@ -52,9 +52,11 @@ class Soundness:
             held.append(_Held(name, moment, must_be_finite=for_going_on and owner is not None and moment.dim() > 0))
         held += [_Held(name, each) for name, each in self._inventory.averages().items()]
         # A plain loop's next loss function may read any buffer.
-        return self._poison(held, any_may_be_read=for_going_on and not hasattr(self._inventory.module, "training_step"))
+        return self._poison(
+            held, self._ranks, any_may_be_read=for_going_on and not hasattr(self._inventory.module, "training_step")
+        )
 
-    def poison_in_checkpoint(self, checkpoint: Mapping[str, Any]) -> list[str]:
+    def poison_in_checkpoint(self, checkpoint: Mapping[str, Any], ranks: Ranks | None = None) -> list[str]:
         """Outside the model and the optimizers only copies of the weights count: a logged NaN loss is history."""
         shapes = Shapes(self._inventory.parameters().values(), self._inventory.model_tensors().values())
         entries = {str(key): value for key, value in checkpoint.items() if key not in ("callbacks", "loops")}
@@ -66,7 +68,7 @@ class Soundness:
             tensors = {name: each for name, each in leaves_in(entry, key, most=None) if isinstance(each, Tensor)}
             chosen = tensors if key.startswith(_OPTIMIZER_ENTRIES) else shapes.like_weights(tensors)
             held += [_Held(name, each) for name, each in chosen.items()]
-        return self._poison(held)
+        return self._poison(held, ranks or self._ranks)
 
     def _of_model(self, tensors: Mapping[str, Tensor]) -> Iterator[_Held]:
         finite = {name for name, each in self._inventory.parameters().items() if each.requires_grad}
@@ -75,11 +77,11 @@ class Soundness:
                 finite |= {name for name, _ in module.named_buffers(path)}
         return (_Held(name, each, name in finite, is_models=True) for name, each in tensors.items())
 
-    def _poison(self, held: list[_Held], *, any_may_be_read: bool = False) -> list[str]:
+    def _poison(self, held: list[_Held], ranks: Ranks, *, any_may_be_read: bool = False) -> list[str]:
         suspects = held if sums.any_suspicious([each.tensor for each in held], self._ranks.alone()) else []
         found = list(filter(self._is_poison, suspects))
         own = [each.name for each in (found if any_may_be_read else self._without_statistics(found))]
-        return list(dict.fromkeys(name for names in self._ranks.gather(own) for name in names))
+        return list(dict.fromkeys(name for names in ranks.gather(own) for name in names))
 
     def _without_statistics(self, found: list[_Held]) -> list[_Held]:
         """A buffer that no step reads, such as the recall of each class, and its copies in averages of the model."""

@@ -75,6 +75,10 @@ class UndoPoint:
         point.seal()
         return point
 
+    def add_container(self, container: Any) -> None:
+        """Which items it holds, but not what is inside them."""
+        self.add("", container, whole=True, depth=_DEPTH)
+
     def add_object(self, target: object) -> None:
         self._tables.append(own := vars(target))
         self._bindings.append(dict(own))
@@ -147,7 +151,7 @@ class UndoPoint:
         copied = self.copies()
         again = UndoPoint(self._tables, lambda name, tensor: True)
         for container in [container for container, *_ in self._containers + self._ends]:
-            again.add("", container, whole=True, depth=_DEPTH)
+            again.add_container(container)
         for generator, _ in self._generators:
             again.add("", generator)
         for name in copied:

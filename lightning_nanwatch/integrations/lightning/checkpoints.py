@@ -45,25 +45,27 @@ class Checkpoints:
         patches: Patches,
         reporter: Reporter,
         directory: RunDirectory,
-        poison_in: PoisonIn,
+        poison_in: Callable[[Mapping[str, Any], Ranks], list[str]],
         rescue: Callable[[], None],
     ) -> None:
         """``rescue`` comes before each save, so that what is saved may be the state that it restores."""
 
-        def keep_aside(folder: str | None, save: Callable[[str], None]) -> str:
-            own = folder or self._ranks.first(None if self._ranks.rank else directory.claim())
+        def keep_aside(ranks: Ranks, folder: str | None, save: Callable[[str], None]) -> str:
+            own = folder or ranks.first(None if self._ranks.rank else directory.claim())
             self._write_whole(path := f"{own}/{_SPARE_NAME if folder else 'non-finite.pt'}", save)
             return path
 
         def write(callback: Any, original: Callable[..., None], checkpoint: Any, path: str, **options: Any) -> None:
-            poison = reporter.attempt("checking a checkpoint", self._ranks.together, poison_in, checkpoint)
+            # An exception may be one rank's alone, and a collective would hold its file up until the timeout.
+            ranks = self._ranks.alone() if self._trainer.interrupted and not self._is_sharded else self._ranks
+            poison = reporter.attempt("checking a checkpoint", ranks.together, poison_in, checkpoint, ranks)
             if not poison:
                 original(checkpoint, path, **options)
                 self._good.extend([(str(path), self._trainer.global_step)] if poison is not None else [])
                 return
             is_the_only_one = not self._trainer.interrupted and not self._has_a_file()
             folder, save = str(callback.dirpath) if is_the_only_one else None, functools.partial(original, checkpoint)
-            other = reporter.save_together(self._ranks, keep_aside, folder, functools.partial(save, **options))
+            other = reporter.save_together(ranks, keep_aside, ranks, folder, functools.partial(save, **options))
             self._trainer.strategy.barrier()
             reporter.notice(
                 f"{type(callback).__name__} saves nothing under its own names while {listed(poison, most=3)} "

@@ -35,12 +35,15 @@ class Evaluation:
         self._after_hooks: Callable[[], None] | None = None
         self._with_values: set[int] = set()
         """The dataloaders of which a batch has counted in this loop."""
+        self._syncs: dict[int, internals.StepSyncs] = {}
+        """Those of each dataloader's last batch."""
         for hook in ("validation_step", "test_step", "predict_step"):
             wrap(patches, self._trainer, f"trainer.strategy.{hook}", functools.partial(self._step, hook))
         wrap(patches, self._trainer, "trainer._logger_connector.on_batch_end", self._batch_end)
 
     def loop_ended(self) -> None:
         self._with_values.clear()
+        self._syncs.clear()
         self._guard.evaluation.loop_ended(self._stage(), self._values_of_the_epoch, self._computes.birth_of)
         self._computes.forget()
 
@@ -60,15 +63,19 @@ class Evaluation:
             place.dataloader_idx in self._with_values or not internals.is_last_evaluation_batch(trainer)
         )
         batches = internals.evaluation_batches(trainer, place.dataloader_idx) if hook == "validation_step" else math.inf
+        syncs = internals.StepSyncs(trainer) if trainer.world_size > 1 and hook != "predict_step" else None
+        has_raised = False
         for retries in range(MOST_RETRIES + 1):
             watched, leeway = WatchedValues(trainer, hook), Leeway(retries, may_go, batches)
             outcome: GoOn | Retry | None
             try:
                 with Patches() as patches:
                     record = self._guard.begin_evaluation(place, portion, rest, patches)
+                    if syncs:
+                        syncs.put_off(patches)
                     output = step(self._prepared(patches, hook, portion.batch, watched), *rest)
             except Exception as error:
-                is_ours = not internals.is_control_flow(error)
+                is_ours, has_raised = not internals.is_control_flow(error), True
                 outcome = self._guard.evaluation.raised(record, error, leeway) if is_ours else None
                 if outcome is None:
                     raise
@@ -79,15 +86,22 @@ class Evaluation:
                 break
             ((_, other),) = outcome.batches
             if other is None:
+                self._sync(syncs, place.dataloader_idx, has_raised=has_raised)
                 self._after_hooks = self._guard.leave_out()
                 end_hooks.hand_over(self._hook_patches, trainer, "on_validation_batch_end", batch, self._guard.reporter)
                 return None
             portion = other
             internals.begin_logged_batch(trainer, portion.batch, is_new=False)
+        self._sync(syncs, place.dataloader_idx, has_raised=False)
         self._with_values.add(place.dataloader_idx)
         if hook == "validation_step" and portion.batch is not batch:
             end_hooks.hand_over(self._hook_patches, trainer, "on_validation_batch_end", portion.batch, None)
         return output
+
+    def _sync(self, syncs: internals.StepSyncs | None, dataloader_idx: int, *, has_raised: bool) -> None:
+        if syncs:
+            syncs.run(self._syncs.get(dataloader_idx) if has_raised else None)
+            self._syncs[dataloader_idx] = syncs
 
     def _prepared(self, patches: Patches, hook: str, batch: Any, watched: WatchedValues) -> Any:
         precision = self._loop.precision

@@ -1,6 +1,7 @@
 """Every private name of Lightning that this package reads or calls. ``patch_table.py`` has those it replaces."""
 
 import inspect
+import math
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -66,6 +67,44 @@ def wrap_logging(
     wrap(patches, results, "results.update_metrics", update_metrics)
 
 
+class StepSyncs:
+    """``self.log(on_step=True, sync_dist=True)`` all-reduces at once. It is put off until an evaluation batch is done
+    with, since one rank alone may run that again."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._results: Any = trainer._results
+        self._due: dict[str, tuple[Any, Any]] = {}
+
+    def put_off(self, patches: Patches) -> None:
+        def update_metrics(original: Callable[..., None], key: str, value: Any, batch_size: int) -> None:
+            result = self._results[key]
+            if not _syncs_each_step(result):
+                original(key, value, batch_size)
+                return
+            result.meta.sync.should = False
+            try:
+                original(key, value, batch_size)
+            finally:
+                result.meta.sync.should = True
+            self._due[key] = result, result._forward_cache
+
+        wrap(patches, self._results, "results.update_metrics", update_metrics)
+
+    def run(self, before: "StepSyncs | None") -> None:
+        """A batch that raised before it logged owes the other ranks what the batch ``before`` it did."""
+        owed = {key: (result, value * math.nan) for key, (result, value) in before._due.items()} if before else {}
+        self._due = owed | self._due
+        for result, value in self._due.values():
+            synced = result.meta.sync(value.clone())
+            if result._forward_cache is value:
+                result._forward_cache = synced
+                result.value = result.value if result.meta.on_epoch else synced
+
+
+def _syncs_each_step(result: Any) -> bool:
+    return result.is_tensor and result.meta.on_step and result.meta.sync.should
+
+
 def logged_tables(trainer: Trainer) -> list[dict[Any, Any]]:
     """The dicts that ``self.log`` changes. It rebinds their entries and never writes to a tensor."""
     connector, results = trainer._logger_connector, trainer._results
@@ -85,8 +124,24 @@ def is_accumulating(trainer: Trainer) -> bool:
     return trainer.fit_loop._should_accumulate()
 
 
+def skips_backward(trainer: Trainer) -> bool:
+    """As in the epoch that ``StochasticWeightAveraging`` adds for batch norm."""
+    return trainer.fit_loop._skip_backward
+
+
+def is_finding_a_rate(trainer: Trainer) -> bool:
+    return any(type(each).__name__ == "_LRCallback" for each in callbacks_of(trainer))
+
+
+def logged_step(trainer: Trainer) -> int | None:
+    """What the last training step has logged as ``"step"``, which Lightning takes for the x axis."""
+    results = trainer.fit_loop.epoch_loop._results.values()
+    values = [each._forward_cache for each in results if each.meta.name == "step" and each.meta.on_step]
+    return None if not values or values[0] is None else int(values[0])
+
+
 def logging_step(trainer: Trainer) -> int:
-    """The x axis of ``self.log``."""
+    """The x axis of ``self.log``, unless a ``"step"`` is logged."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
@@ -208,7 +263,7 @@ def uncount_step(trainer: Trainer, first: Place) -> None:
     progress = automatic if is_automatic else manual
     for tracker in (progress.total, progress.current):
         _add(tracker, -counted, ["ready", "completed"])
-    if is_automatic and first.batch_idx % trainer.accumulate_grad_batches == 0:
+    if is_automatic and not skips_backward(trainer) and first.batch_idx % trainer.accumulate_grad_batches == 0:
         zero_grad = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.zero_grad
         for tracker in (zero_grad.total, zero_grad.current):
             _add(tracker, -1, ["ready", "started", "completed"])

@@ -17,6 +17,7 @@ PATCHES = {
     "trainer.strategy.on_exception": "leave, after ModelCheckpoint's last save and before the loggers close",
     "trainer.strategy.teardown": "leave",
     "trainer._checkpoint_connector.restore_callbacks": "give NanWatch's parts the state that has their names",
+    "trainer.fit_loop.run": "keep bad samples out of the learning rate finder, which takes the callbacks away",
     "trainer.fit_loop.on_run_start": "start the guard, once the model and the optimizers exist",
     "trainer.fit_loop.on_run_end": "check the weights before ModelCheckpoint's last save",
     "loop._on_evaluation_start": "start the guard, and check the weights before they are evaluated",

@@ -9,7 +9,6 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import Precision
 from torch import Tensor
-from torch.optim import LBFGS
 
 from lightning_nanwatch.base import memory
 from lightning_nanwatch.base.optimizers import family
@@ -29,7 +28,6 @@ STEP_CONTEXTS = {
     "predict_step": "predict_step_context",
 }
 _DTYPES = {"16": torch.float16, "bf16": torch.bfloat16}
-_FIRST_SCALE = 2.0**10  # true float16 ran at scale 1, so no steps need be lost in coming down from 65,536
 _MASTER_BYTES = 14  # more for each weight: 2 for itself, 4 for its gradient, 8 for Adam's moments
 
 
@@ -126,17 +124,11 @@ class LivePrecision:
         device = trainer.strategy.root_device.type
         # A copy keeps a subclass's behaviour, and leaves the user's own object as it was.
         new: Any = copy.copy(old) if is_a(old, "MixedPrecision") else plugins.MixedPrecision("bf16-mixed", device)
+        # True float16 ran without a scaler, and the user's hooks would see the gradients that one has scaled.
         new.precision, new.scaler = setting.precision, None
-        if setting.dtype == torch.float16 and self._can_take_a_scaler():
-            new.scaler = torch.amp.GradScaler(device, init_scale=_FIRST_SCALE)
+        if not is_a(old, "MixedPrecision"):  # which refuses to clip for a fused optimizer, even without a scaler
+            new.clip_gradients = functools.partial(plugins.Precision.clip_gradients, new)
         return new
-
-    def _can_take_a_scaler(self) -> bool:
-        """A manual step expects unscaled gradients, and Lightning refuses a scaler with LBFGS or fused clipping."""
-        trainer = self._trainer
-        clips = bool(trainer.gradient_clip_val)
-        refused = any(isinstance(each, LBFGS) or clips and each.defaults.get("fused") for each in trainer.optimizers)
-        return trainer.lightning_module.automatic_optimization and not refused
 
     def _widen_weights(self) -> None:
         module = self._trainer.lightning_module

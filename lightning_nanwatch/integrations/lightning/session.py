@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
+from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations.lightning import internals, strategies
 from lightning_nanwatch.integrations.lightning.evaluation import Evaluation
@@ -16,6 +17,7 @@ from lightning_nanwatch.integrations.lightning.loaders import Loaders
 from lightning_nanwatch.integrations.lightning.loop import TrainerLoop
 from lightning_nanwatch.integrations.lightning.patch_table import replace, wrap
 from lightning_nanwatch.integrations.lightning.sink import TrainerSink, on_the_users_row
+from lightning_nanwatch.integrations.lightning.sweep import guard_a_sweep
 from lightning_nanwatch.integrations.lightning.training import Training
 from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.reporting.reporter import Reporter
@@ -73,6 +75,7 @@ class Session(Setup):
         replace(patches, trainer, "trainer._nanwatch", self)
         wrap(patches, trainer, "trainer.strategy.setup", self._watch_loaders)
         wrap(patches, trainer, "trainer._checkpoint_connector.restore_callbacks", self._restore_callbacks)
+        wrap(patches, trainer, "trainer.fit_loop.run", self._maybe_a_sweep)
         wrap(patches, trainer, "trainer.fit_loop.on_run_start", self._before(self._start_training))
         wrap(patches, trainer, "trainer.fit_loop.on_run_end", self._before(self._end_training))
         for loop in (fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
@@ -88,6 +91,13 @@ class Session(Setup):
     def _is_active(self) -> bool:
         """False while the Tuner has taken the callbacks away, for its searches diverge on purpose."""
         return not self._callbacks.isdisjoint(map(id, internals.callbacks_of(self._trainer)))
+
+    def _maybe_a_sweep(self, run: Callable[[], None]) -> None:
+        with Patches() as patches:
+            if self.rescues and self._loaders is not None and internals.is_finding_a_rate(self._trainer):
+                arguments = self._trainer, self._loaders, self.policy, patches, self.reporter
+                self.reporter.attempt("guarding the learning rate finder", guard_a_sweep, *arguments)
+            run()
 
     def _before(self, work: Callable[[], None]) -> Callable[..., Any]:
         def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

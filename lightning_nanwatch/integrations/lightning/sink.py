@@ -17,10 +17,18 @@ class TrainerSink(Loggers):
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(lambda: trainer.loggers)
         self._trainer = trainer
+        self._logged_step: int | None = None
 
     @property
     def step(self) -> int:
         return internals.logging_step(self._trainer)
+
+    @property
+    def axis(self) -> int:
+        """A skipped step has logged none, and keeps that of the step before."""
+        if (logged := internals.logged_step(self._trainer)) is not None:
+            self._logged_step = logged
+        return self.step if self._logged_step is None else self._logged_step
 
     @property
     def every_n_steps(self) -> int:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS
 
 from lightning_nanwatch.base.optimizers import hold_schedulers
 from lightning_nanwatch.base.patches import Patches
@@ -120,14 +119,15 @@ class Training:
         self._updates.is_watching = False
         has_ended = self._updates.has_ended
         more_follow = not is_manual and internals.is_accumulating(self._trainer) if has_ended is None else not has_ended
+        more_follow = more_follow and not internals.skips_backward(self._trainer)  # no update joins such batches
         loss = output.get("loss") if is_manual else None
         return Ran(portion.batch, output, guard.end_batch(more_follow=more_follow, loss=loss), self._has_raised)
 
     def _raised(self, error: Exception, where: str | None) -> GoOn | Retry | None:
         if internals.is_control_flow(error):
             return None
-        moves_early = any(isinstance(each, LBFGS) for each in self._trainer.optimizers)
-        can_go_on = where is not None and not moves_early and strategies.can_go_on_after(self._trainer, where)
+        may_drop = all(map(self._guard.may_drop_next, self._trainer.optimizers))
+        can_go_on = where is not None and may_drop and strategies.can_go_on_after(self._trainer, where)
         watching, self._updates.is_watching = self._updates.is_watching, False
         self._batch_patches.close()  # what watches the batch is not to see the replays
         try:

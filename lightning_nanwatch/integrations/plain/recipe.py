@@ -113,6 +113,11 @@ class Recipe:
         has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         if has_peers and self.wrapper is None:
             return "This job has several processes. Pass the model in its DistributedDataParallel wrapper."
+        if self.wrapper is not None and dist.get_world_size(self.wrapper.process_group) < dist.get_world_size():
+            return (
+                "LoopWatch checks each step on all processes of the job, but this model's process_group has only some "
+                "of them. Run each group as a job of its own."
+            )
         if any(_is_accelerates(member) for member in family(self.optimizer)):
             return (
                 "LoopWatch cannot use an optimizer that accelerator.prepare() has returned: its zero_grad() and step() "
@@ -120,7 +125,7 @@ class Recipe:
                 "plain model and optimizer, with accumulate=, autocast= and scaler= as needed."
             )
         if isinstance(self.bare_optimizer, LBFGS):
-            return "LBFGS needs a closure, which LoopWatch does not give. Use a Trainer, which watches it."
+            return "LBFGS needs a closure, which LoopWatch does not give. Use a Trainer."
         if set(map(id, parameters_in(self.optimizer))).isdisjoint(map(id, self.model.parameters())):
             return "The optimizer has none of this model's parameters. Pass the model that it trains."
         if isinstance(self.scheduler, ReduceLROnPlateau):
