@@ -11,7 +11,7 @@ from lightning_nanwatch.base.text import printable, quoted
 _LONGEST_MESSAGE = 200
 _SHORTEST_LITERAL = 3
 _PLACEHOLDER = re.compile(r"%[-#0-9.]*[a-z]|\{[^{}]*\}|\n")
-_IN_QUOTES = re.compile(r"""(?<=['"]).*(?=['"])""")
+_IN_QUOTES = re.compile(r"""(?<=['"]).*?(?=['"]?$)""")  # to the end, since a long text is cut before its closing quote
 
 
 class PeerError(RuntimeError):
@@ -36,12 +36,9 @@ def described(error: BaseException, place: str = "") -> str:
 
 
 def _without_data(message: str, error: BaseException) -> str:
-    """A ``raise`` may put anything into its message. Python's own errors put data in quotes, and torch's hold none."""
     calls = list(_calls(error.__traceback__))
-    is_shown = [False] * len(message)
-    if calls and not _is_at_a_raise(calls[-1]):
-        data = None if isinstance(error, RuntimeError) else _IN_QUOTES.search(message)
-        is_shown = [data is None or not data.start() <= at < data.end() for at in range(len(message))]
+    data = _where_data_may_be(message, error, calls[-1]) if calls else range(len(message))
+    is_shown = [at not in data for at in range(len(message))]
     # A helper such as torch._check raises with its caller's words.
     is_helper = bool(calls) and calls[-1].tb_frame.f_globals.get("__name__") == "torch"
     for call in calls[-3 if is_helper else -1 :]:
@@ -50,6 +47,17 @@ def _without_data(message: str, error: BaseException) -> str:
                 is_shown[start : start + len(literal)] = [True] * len(literal)
     runs = itertools.groupby(zip(is_shown, message, strict=True), lambda pair: pair[0])
     return "".join("".join(letter for _, letter in run) if shown else "..." for shown, run in runs)
+
+
+def _where_data_may_be(message: str, error: BaseException, call: TracebackType) -> range:
+    """A ``raise`` or an extension may say anything. Python puts data in quotes, and torch's kernels see no text."""
+    is_known = type(error).__module__.partition(".")[0] in ("builtins", "torch") and type(error) is not Exception
+    if _is_at_a_raise(call) or not is_known:
+        return range(len(message))
+    names_code = isinstance(error, AttributeError | NameError) and error.name in call.tb_frame.f_code.co_names
+    if names_code or isinstance(error, RuntimeError | TypeError) or not (found := _IN_QUOTES.search(message)):
+        return range(0)
+    return range(*found.span())
 
 
 def _calls(call: TracebackType | None) -> Iterator[TracebackType]:

@@ -129,7 +129,7 @@ class Locator:
             if package.partition(".")[0] not in (*_FRAMEWORKS, _OURS):
                 source = source if place else line_of(code, frame.f_lineno or 0)
                 place, imported_as = place or (code.co_filename, frame.f_lineno), imported_as or package
-                own = own or (None if _is_installed(code.co_filename) else (code.co_filename, frame.f_lineno))
+                own = own or (None if is_installed(code.co_filename) else (code.co_filename, frame.f_lineno))
             elif place is None and package == "torch.nn.functional" and not code.co_name.startswith("_"):
                 functional = code.co_name if hasattr(torch.nn.functional, code.co_name) else functional
             elif place is not None and compiled is None and package.endswith("dynamo.eval_frame"):
@@ -155,7 +155,7 @@ def users_frame() -> FrameType | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     folders = file.replace("\\", "/").split("/")
     library = {"site-packages", "dist-packages", "transformers_modules"}.intersection(folders)
     return bool(library) or file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen"))

@@ -234,7 +234,7 @@ def test_a_replay_that_raises_gives_unknown_and_training_goes_on(error):
     finished = fit(Toy(objective), batches(negative_label), watch := NanWatch())
     (incident,) = watch.incidents
     assert (incident.phase, incident.op, incident.outcome, finished.global_step) == ("unknown", None, "skipped", 8)
-    assert "only the second time" in incident.cause
+    assert f"the replay raised {type(error).__name__} at {__file__}" in incident.cause
 
 
 def test_a_fault_that_does_not_recur_is_unknown():

@@ -129,13 +129,16 @@ def by_format(text):
     [
         (by_format, "ValueError: `no dose in ..., so give up`"),
         (float, "ValueError: `could not convert string to float: '...'`"),
+        (lambda text: int(text * 20), "ValueError: `invalid literal for int() with base 10: '...`"),
+        (lambda text: text.shape, "AttributeError: `'str' object has no attribute 'shape'`"),
+        (lambda text: getattr(torch.ones(1), text), "AttributeError: `'...'`"),
         ({}.__getitem__, "KeyError: `'...'`"),
         (lambda text: torch._check(False, lambda: text), "RuntimeError: `...`"),
         (lambda text: torch.ones(2).view(3), "RuntimeError: `shape '[3]' is invalid for input of size 2`"),
     ],
 )
 def test_an_exception_keeps_the_programs_words_and_not_the_samples(work, words):
-    with pytest.raises((ValueError, KeyError, RuntimeError)) as raised:
+    with pytest.raises((ValueError, KeyError, RuntimeError, AttributeError)) as raised:
         work(TEXT)
     assert errors.described(raised.value) == words
 

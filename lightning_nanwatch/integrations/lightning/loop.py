@@ -14,7 +14,7 @@ from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.integrations.deepspeed import strategy as engine
 from lightning_nanwatch.integrations.lightning import internals, loaders, strategies
 from lightning_nanwatch.integrations.lightning.checkpoints import Checkpoints
-from lightning_nanwatch.integrations.lightning.flavours import Callback, is_a
+from lightning_nanwatch.integrations.lightning.flavours import Callback
 from lightning_nanwatch.integrations.lightning.player import Player
 from lightning_nanwatch.integrations.lightning.precision import LivePrecision
 from lightning_nanwatch.replay.loop import Clipping, Loop, Take, Traits
@@ -28,7 +28,7 @@ class TrainerLoop(Loop):
         self._ranks = Ranks(trainer.strategy.root_device, trainer.global_rank, trainer.world_size)
         self._precision, self._traits = LivePrecision(trainer, self._ranks), strategies.traits_of(trainer)
         self._player = Player(trainer, self._precision)
-        is_sharded = is_a(trainer.strategy, "FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
+        is_sharded = self._traits.shards_the_model or self._traits.keeps_weights
         self.checkpoints = Checkpoints(trainer, self._ranks, is_sharded=is_sharded)
 
     def start(self) -> None:
