@@ -12,6 +12,7 @@ from torch.amp import GradScaler
 from torch.optim import LBFGS, Optimizer
 
 from lightning_nanwatch.base.nesting import copy_nested
+from lightning_nanwatch.base.optimizers import has_a_line_search, without_momentum
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard import undo
 from lightning_nanwatch.guard.account import Account
@@ -47,9 +48,10 @@ from lightning_nanwatch.guard.verdicts import (
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.numerics import asserting_ops
 from lightning_nanwatch.numerics.asserting_ops import AssertFlags
+from lightning_nanwatch.replay import signals
 from lightning_nanwatch.replay.float32_layers import widened
 from lightning_nanwatch.replay.loop import Loop
-from lightning_nanwatch.replay.replayer import Replayer
+from lightning_nanwatch.replay.replayer import Replayer, Unrepeatable
 from lightning_nanwatch.reporting.files import IncidentFiles
 from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.reporter import Reporter
@@ -61,6 +63,7 @@ from lightning_nanwatch.state.soundness import Soundness
 
 _LONGEST_MANUAL_STEP = 256
 _GO_ON = GoOn()
+_UNWATCHED = "{} at step {}. The curves leave such steps out. To find the cause and go on, add NanWatch()."
 
 
 class Guard:
@@ -76,9 +79,13 @@ class Guard:
         self.survey, self.soundness = Survey(self.inventory), Soundness(self.inventory, loop.ranks)
         self.audit = WeightAudit(self.inventory, loop.ranks, loop.step)
         of_the_batch: dict[Hashable, bool] = {}
+        unrepeatable = Unrepeatable(reporter.notice)
         self.together, self.alone = (
             Investigator(
-                loop, Replayer(loop, self.survey, ranks, allowed=self.policy.replay), ledger.find, of_the_batch
+                loop,
+                Replayer(loop, self.survey, ranks, unrepeatable, allowed=self.policy.replay),
+                ledger.find,
+                of_the_batch,
             )
             for ranks in (loop.ranks, loop.ranks.alone())
         )
@@ -126,6 +133,10 @@ class Guard:
         """Whether some batch of the present step, or of its retry, has run."""
         return self._step is not None and bool(self._step.records)
 
+    def may_drop_next(self, optimizer: Optimizer) -> bool:
+        """Whether the next check could drop this optimizer's update."""
+        return self._step is None or not self._step.checks or not has_a_line_search(optimizer)
+
     # Record
 
     def begin_batch(self, place: Place, portion: Portion, rest: tuple[Any, ...], patches: Patches) -> Portion:
@@ -150,6 +161,8 @@ class Guard:
             crew.tell("before_batch", record, patches)
         if self._check.asserts.has_devices:
             patches.callback(self._check.asserts.watch())
+        if signals.HELD:
+            signals.release()
         return portion
 
     def saw_loss(self, loss: Tensor) -> None:
@@ -167,11 +180,11 @@ class Guard:
         """After the last backward pass and any unscaling, before clipping. The loop has to obey ``drop``."""
         step = self._step
         assert step is not None
-        step.is_checked, self._update = True, None
+        step.is_checked, self._update, step.checks = True, None, step.checks + 1
         if step.verdict.fault is not None:
             return step.verdict, None
         if step.is_surveyed:
-            self._recorder.learn_weights(step, optimizer)
+            self._recorder.learn_weights(step)
         crew, reading = self.crew, self._check(step, optimizer, scaler, self._updates.last_total, gradients)
         if crew.detects:
             try:
@@ -227,13 +240,16 @@ class Guard:
 
     def _judge(self, step: OpenStep, reading: Reading, optimizer: Optimizer | None) -> Verdict:
         fault, update = reading.fault, reading.update
-        can_drop = not isinstance(optimizer, LBFGS)  # it has moved the weights by now
+        can_drop = step.checks == 1 or not has_a_line_search(optimizer)
         if fault is None:
             spike = self.crew.objection(update, self.loop) if update is not None and can_drop else None
             return PASSED if spike is None else Verdict(spike, drop=True)
         if not self.crew.detects:
+            if fault.scaler_state is None or fault.scaler_state["scale"] <= 1:
+                self.reporter.warn_once("unwatched", _UNWATCHED.format(fault.symptom, fault.step))
             return Verdict(is_unwatched=True)
         if fault.scaler_state is not None:
+            step.without_momentum += without_momentum(optimizer)
             return Verdict(overflow=fault)
         if can_drop and self.crew.drops(fault):
             # Of a NaN loss a skip is the better cure, so its update is tried only if skipping may get nowhere.
@@ -242,8 +258,10 @@ class Guard:
                     optimizer,
                     self._attempt("checking a step", self._tolerance.gradients_to_try, fault, optimizer),
                 )
+            if isinstance(optimizer, LBFGS) and step.checks > 1:  # it failed with the weights that a skip takes back
+                fault = self._examiner.with_its_weights(step, fault, optimizer)
             return Verdict(fault, drop=True)
-        return Verdict(self._examiner.before_it_is_applied(step, fault, optimizer))
+        return Verdict(self._examiner.with_its_weights(step, fault, optimizer))
 
     def end_batch(self, *, more_follow: bool, loss: Tensor | None = None) -> GoOn | Retry | Stop:
         """After the update if there was one, before schedulers and hooks. ``loss`` is what a manual step returned."""
@@ -254,6 +272,9 @@ class Guard:
         except Exception as error:
             self._exceptions.is_fatal(error, step.records)
             raise
+        finally:
+            if signals.HELD:
+                signals.release()
 
     def _end_batch(self, step: OpenStep, more_follow: bool, loss: Tensor | None) -> GoOn | Retry | Stop:
         go_on = self._undo_stand_in(step) if step.raised or step.records[-1].weightless else _GO_ON
@@ -268,7 +289,7 @@ class Guard:
                 return self._respond(self._news(), go_on)
         self._step = None
         if step.is_surveyed:
-            self._recorder.learn_weights(step, None)
+            self._recorder.learn_weights(step)
         if step.is_surveyed or step.records[0].state.large_versions:
             self._recorder.learn_state(step.records[0], by_content=step.is_surveyed)
         passed = step.verdict is PASSED or step.verdict.passed
@@ -305,6 +326,8 @@ class Guard:
         return self._respond(failures, go_on) if failures else go_on
 
     def _settle(self, step: OpenStep, go_on: GoOn) -> GoOn | Retry | Stop:
+        for state in step.without_momentum:
+            state.pop("momentum_buffer", None)
         verdict = step.verdict
         overflow = None if verdict.fault else verdict.overflow
         if overflow and self._attempt("checking an overflow", self._examiner.hides_a_fault, step, overflow):
@@ -313,6 +336,7 @@ class Guard:
         self.flight.step_ended(step.records, passed=False)
         if verdict.fault is None:
             return self._respond(self._news(), go_on)
+        signals.hold()
         self._check.asserts.take()  # those of a pass after the one that failed
         undone = self._undo(step, follows_a_drop) if verdict.drop else None
         is_cleaned = self._is_cleaned(step, verdict.fault)
@@ -352,6 +376,7 @@ class Guard:
 
     def _respond(self, failures: Sequence[Failure], go_on: GoOn) -> GoOn | Retry | Stop:
         for failure in failures:
+            signals.hold()
             self.crew.wake()
             had_half_weights = self.loop.precision.has_half_weights
             plan = self._decider.decide(failure, self.loop.ranks)
@@ -395,6 +420,7 @@ class Guard:
         failures = self._attempt("checking the weights", together, look, thorough) if self.crew.detects else None
         outcome = self._respond([self._examiner.with_root_cause(each) for each in failures or []], _GO_ON)
         self.crew.tell("caught_up")
+        signals.release()
         assert not isinstance(outcome, Retry)
         return outcome
 
@@ -432,6 +458,7 @@ class Guard:
         self._step = None
         with contextlib.suppress(RuntimeError):  # the device may be lost
             self._check.asserts.take()
+        signals.release()
 
     def begin_evaluation(self, place: Place, portion: Portion, rest: tuple[Any, ...], patches: Patches) -> Record:
         """``evaluation`` has the rest of its way."""

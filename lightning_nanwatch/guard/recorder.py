@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.optim import LBFGS, Optimizer
 
 from lightning_nanwatch.diagnosis.randomness import HostStates, Randomness
 from lightning_nanwatch.guard.open_step import OpenStep
@@ -83,13 +82,14 @@ class Recorder:
     def take(
         self, place: Place, portion: Portion, rest: tuple[Any, ...], room: int = MOST_BYTES, *, tensors: bool = True
     ) -> Record:
-        copy = state = obstacle = None
+        copy = state = outside = obstacle = None
         try:
             copy = self._copier.copy(portion.batch, room)
         except Exception as error:
             self._failed(error)
         try:
             state = self._survey.undo_point(self._loop.logged_tables(), tensors=tensors)
+            outside = self._survey.outside_point() if self._survey.outside else None
         except Exception as error:
             self._failed(error)
         if copy is None or state is None:
@@ -109,12 +109,12 @@ class Recorder:
             obstacle,
             id(portion.batch),
             self.number,
+            outside,
         )
 
-    def learn_weights(self, step: OpenStep, optimizer: Optimizer | None) -> None:
-        """On a sampled step. LBFGS moves the weights between its closures by design, and is never skipped."""
-        if not isinstance(optimizer, LBFGS):
-            self._attempt("recording a step", self.early_writes.learn_from, step.weights, step.updated)
+    def learn_weights(self, step: OpenStep) -> None:
+        """On a sampled step."""
+        self._attempt("recording a step", self.early_writes.learn_from, step.weights, step.updated)
 
     def learn_state(self, record: Record, *, by_content: bool) -> None:
         self._attempt("recording a step", self._survey.learn, record.state, by_content)

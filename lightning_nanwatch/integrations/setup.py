@@ -9,6 +9,7 @@ from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.policy import Policy
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.monitors.lookouts import post_lookouts
+from lightning_nanwatch.replay import signals
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting import resuming
 from lightning_nanwatch.reporting.ledger import Ledger
@@ -27,6 +28,8 @@ class Setup:
         self.hosted: list[Any] = []
         """The parts of ``NanWatch``, of which the loop does not know."""
         self.id_key: str | int | None = None
+        self.rescues = False
+        """Whether some callback skips steps or leaves samples out."""
         self.run_id = uuid.uuid4().hex  # it draws on no generator that the user seeds
         """Unless the ledger continues an earlier run."""
 
@@ -42,6 +45,7 @@ class Setup:
         if is_resumed:
             whole = None if ranks.rank else self.reporter.attempt(SAVING, self._whole_incidents, guard)
             ledger.replace(ranks.first(whole) or ledger.incidents)
+        self._patches.callback(signals.release)
         for join in self.joiners:
             join(guard)
         known, files = guard.search.guilty["train"].records, self.reporter.files
