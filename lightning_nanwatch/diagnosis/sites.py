@@ -161,7 +161,7 @@ def own_line() -> str:
         if not is_framework(frame.f_globals.get("__name__") or ""):
             found.append((frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
-    found.sort(key=lambda place: _is_installed(place[0]))
+    found.sort(key=lambda place: is_installed(place[0]))
     return f"{os.path.basename(found[0][0])}:{found[0][1]}" if found else "an unknown line"
 
 
@@ -171,7 +171,7 @@ def is_framework(module: str) -> bool:
 
 
 def is_library(module: str, file: str) -> bool:
-    return is_framework(module) or _is_installed(file)
+    return is_framework(module) or is_installed(file)
 
 
 @functools.lru_cache(maxsize=4096)
