@@ -13,7 +13,7 @@ from lightning_nanwatch.state.record import Place, Record
 
 CONSECUTIVE = 10
 """After so many failed steps in a row the other remedies do what they can. By default the run may still go on."""
-CONSECUTIVE_FOR_THE_DATA, MOST_CONSECUTIVE = 200, 1000
+CONSECUTIVE_FOR_THE_DATA, MOST_CONSECUTIVE = 30, 1000
 """It waits for so long if the batches are at fault, which says nothing of the weights; and never for longer."""
 _CHANCE = 1e-9
 """Where failures are common, a streak has to be as unlikely as this to end the run."""

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
 from lightning_nanwatch.base import torch_internals
@@ -126,7 +127,8 @@ class Confinement:
     def _profile(self, frame: FrameType, event: str, function: Any) -> None:
         try:
             if event == "c_call":
-                if function.__name__ in internals.C_FUNCTIONS:
+                # torch.save has been looked at as a whole. It is also how a tensor is pickled into memory.
+                if function.__name__ in internals.C_FUNCTIONS and frame.f_globals is not vars(torch.serialization):
                     self._on_c_call(function)
             elif event == "call":
                 watcher = (_WATCHERS.get(id(frame.f_code)) or _learn_watcher(frame))[1]

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from jobs import own_batches, spread
 from kit import NAN, Toy, fit, trainer
-from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.loggers.logger import DummyLogger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -24,10 +25,12 @@ def synced_values(rank, spoiled, raises, watched):
 
     x, seen = torch.full((32, 3), rank + 1.0), []
     x[spoiled if rank else []] = NAN
-    note = LambdaCallback(
-        on_validation_batch_end=lambda it, *_: seen.append(it.callback_metrics["val_loss_step"].item())
-    )
-    made = trainer(*[NanWatch()] * watched, note, **spread("ddp"))
+
+    class Notes(DummyLogger):
+        def log_metrics(self, metrics, step):
+            seen.extend(value for name, value in metrics.items() if name == "val_loss_step")
+
+    made = trainer(*[NanWatch()] * watched, logger=Notes(), **spread("ddp"))
     made.fit(Synced(), DataLoader(own_batches(rank, count=2), None), DataLoader(TensorDataset(x), 4))
     return seen, made.callback_metrics["val_loss_epoch"].item()
 

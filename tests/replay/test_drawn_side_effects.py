@@ -247,6 +247,7 @@ def updates_a_meter(model):
 def only_looks_like_it(model):
     def act(number):
         torch.save(next(model.parameters()), io.BytesIO())
+        pickle.dumps(torch.ones(1))
         print(number, file=(text := io.StringIO()))
         csv.writer(text).writerow([next(iter([1])), Path(__file__).read_text()[:9]])
         os.makedirs(".", exist_ok=True)
