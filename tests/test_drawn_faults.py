@@ -151,7 +151,7 @@ class Plants(pl.Callback):
     def on_train_start(self, trainer, module):
         def spoil(*_):
             if self.drawn.fault == "update" and len(self.before) > self.drawn.at and not self.has_struck:
-                self.has_struck = True
+                self.has_struck, self.spoiled = True, len(self.before) - 1
                 module.net[-1].bias.data[0] = NAN
 
         trainer.optimizers[0].register_step_post_hook(spoil)
@@ -197,7 +197,7 @@ def test_one_fault_costs_nothing_and_its_remedy_is_what_was_reported(drawn):
         is_accumulated = "accumulation" in drawn.callbacks and 3 * BATCHES <= drawn.at < EPOCHS * BATCHES
         assert plants.after[drawn.at | is_accumulated] == plants.before[drawn.at]
         return
-    spoiled = next(index for index, (bias, _) in enumerate(plants.after) if math.isnan(bias[0]))
+    spoiled = plants.spoiled
     timeline = [state for pair in zip(plants.before, plants.after, strict=True) for state in pair][2 * spoiled + 1 :]
     restored = next((state for state in timeline if not math.isnan(state[0][0])), None)
     assert restored is None or restored[0] in [bias for bias, _ in plants.before[: spoiled + 1]]

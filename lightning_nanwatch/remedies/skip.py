@@ -13,8 +13,8 @@ from lightning_nanwatch.state.record import Place, Record
 
 CONSECUTIVE = 10
 """After so many failed steps in a row the other remedies do what they can. By default the run may still go on."""
-CONSECUTIVE_FOR_THE_DATA, MOST_CONSECUTIVE = 30, 1000
-"""It waits for so long if the batches are at fault, which says nothing of the weights; and never for longer."""
+CONSECUTIVE_FOR_BAD_DATA, CONSECUTIVE_FOR_THE_BATCHES, MOST_CONSECUTIVE = 30, 200, 1000
+"""Batches that are at fault say nothing of the weights. Finite ones may be rightly empty, for a long time."""
 _CHANCE = 1e-9
 """Where failures are common, a streak has to be as unlikely as this to end the run."""
 _MOST_CONSECUTIVE_ON_BAD_STATE = 3
@@ -183,7 +183,8 @@ class Skip(Remedy):
         has_lasted_an_epoch = began is not None and (began.epoch < place.epoch or began.batch_idx == 0)
         if place.is_last_batch and streak.consecutive and has_lasted_an_epoch:
             return CONSECUTIVE
-        least = CONSECUTIVE_FOR_THE_DATA if failure.is_of_the_batch else CONSECUTIVE
+        least = CONSECUTIVE_FOR_THE_BATCHES if failure.is_of_the_batch else CONSECUTIVE
+        least = CONSECUTIVE_FOR_BAD_DATA if failure.incident.phase == "input" else least
         return min(max(least, streak.longest_by_chance()), MOST_CONSECUTIVE)
 
     def _streak_of(self, failure: Failure) -> _Streak:

@@ -57,7 +57,14 @@ def written_while_the_other_waits(rank):
                 raise OSError
 
     with pytest.raises(OSError):  # noqa: PT011
-        fit(model := Fails(), own_batches(rank), OnExceptionCheckpoint("."), NanWatch(), **spread("ddp"))
+        fit(
+            model := Fails(),
+            own_batches(rank),
+            OnExceptionCheckpoint("."),
+            NanWatch(),
+            enable_checkpointing=True,
+            **spread("ddp"),
+        )
     return model.was_there
 
 
