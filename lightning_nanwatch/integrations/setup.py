@@ -32,6 +32,8 @@ class Setup:
         self.is_capped: Callable[[], bool] = bool
         self.lowered_rates: Callable[[], list[saved_rates.Edit]] = list
         """What a saved state needs, so that a cap on the learning rate holds without us."""
+        self.rescues = False
+        """Whether some callback skips steps or leaves samples out."""
         self.run_id = uuid.uuid4().hex  # it draws on no generator that the user seeds
         """Unless the ledger continues an earlier run."""
 
@@ -53,10 +55,10 @@ class Setup:
         own = ledger.run_id or self.run_id, ledger.run_id is not None and bool(ledger.incidents)
         ledger.run_id, is_resumed = ranks.gather(own)[0]
         guard = Guard(self.loop, self.reporter, ledger, self.policy, folder)
-        self._patches.callback(signals.release)
         if is_resumed:
             whole = None if ranks.rank else self.reporter.attempt(SAVING, self._whole_incidents, guard)
             ledger.replace(ranks.first(whole) or ledger.incidents)
+        self._patches.callback(signals.release)
         for join in self.joiners:
             join(guard)
         known, files = guard.search.guilty["train"].records, self.reporter.files
