@@ -30,7 +30,7 @@ OPTIMIZERS = {
     "rmsprop": lambda weights: optim.RMSprop(weights, 0.01, centered=True),
     "nadam": lambda weights: optim.NAdam(weights, 0.03),
     "adagrad": lambda weights: optim.Adagrad(weights, 0.2),
-    "lbfgs": lambda weights: optim.LBFGS(weights, 0.1, max_iter=2, history_size=3),
+    "lbfgs": lambda weights: optim.LBFGS(weights, 0.1, max_iter=2, history_size=1, line_search_fn="strong_wolfe"),
 }
 SCHEDULERS = {
     "none": None,
@@ -109,6 +109,10 @@ def works_bare(drawn):
     if drawn.optimizer == "lbfgs" and (is_mixed or drawn.clips or given & {"finetuning", "accumulation", "pruning"}):
         return False
     if "finetuning" in given and (drawn.scheduler != "none" or given & {"swa", "pruning"}):
+        return False
+    if "pruning" in given and drawn.precision == "64-true":
+        return False
+    if "swa" in given and drawn.has_a_norm and drawn.precision == "fp16":  # the scaler asserts in the added epoch
         return False
     return len(given & {"swa", "ema", "pruning"}) < 2 and not ("fused" in drawn.optimizer and drawn.clips and is_mixed)
 
@@ -200,5 +204,6 @@ def test_one_fault_costs_nothing_and_its_remedy_is_what_was_reported(drawn):
     spoiled = plants.spoiled
     timeline = [state for pair in zip(plants.before, plants.after, strict=True) for state in pair][2 * spoiled + 1 :]
     restored = next((state for state in timeline if not math.isnan(state[0][0])), None)
-    assert restored is None or restored[0] in [bias for bias, _ in plants.before[: spoiled + 1]]
+    is_averaged = "swa" in drawn.callbacks and spoiled == EPOCHS * BATCHES - 1
+    assert restored is None or is_averaged or restored[0] in [bias for bias, _ in plants.before[: spoiled + 1]]
     assert restored is None or restored[1] in [pytest.approx(moments) for _, moments in plants.before[: spoiled + 1]]

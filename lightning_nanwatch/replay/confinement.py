@@ -112,7 +112,7 @@ class Confinement:
         if id(target) in self._seen or id(target) in self._modules or type(getattr(target, "__dict__", 0)) is not dict:
             return
         self._seen[id(target)] = target, None
-        if not _is_new(target):
+        if not sites.is_framework(type(target).__module__) and not _is_new(target):  # logged values go back anyway
             with torch_internals.no_modes():
                 point = UndoPoint.of_objects([target])
             self._patches.enter_context(point.uncopied_arrays_read_only())

@@ -6,6 +6,7 @@ import os
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any, TypeVar
 
 import torch
@@ -178,7 +179,7 @@ class Replay:
                 take.lockstep.leave()
         own = Outcome(take.symptom, error, (), sandbox.written, frozenset(sandbox.journal.dtypes), take.spoiled)
         self.survey.learn_arrays(arrays)
-        unrecorded = self.survey.learn_outside(confined.changed).union(arrays)
+        unrecorded = self.survey.learn_outside(filterfalse(first.state.covers, confined.changed)).union(arrays)
         told = self.ranks.gather((own, take.lockstep.trouble, take.norm, confined.reason, unrecorded))
         everyone, troubles, norms, reasons, unrecorded_anywhere = zip(*told, strict=True)
         self.written.update(*(each.written for each in everyone))

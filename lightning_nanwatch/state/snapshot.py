@@ -25,6 +25,8 @@ from lightning_nanwatch.state.undo_point import UndoPoint
 _KEPT_SETTINGS = ("params", "eps")  # eps is the tuner's, whose reasons a rollback does not remove
 _TORCHS_OWN = torch_internals.MODULE_BOOKKEEPING
 _ABSENT = object()
+_COUNT = "n_averaged"
+"""How many weights have gone into an average, as torch and Lightning call it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,9 +86,11 @@ class Snapshot:
                 optimizer: {key: _stored(state, staging) for key, state in optimizer.state.items()}
                 for optimizer in inventory.optimizers()
             }
+        holders = inventory.holders()
+        self._counts = {prefix: int(table[_COUNT] or 0) for prefix, table in holders.items() if _is_counted(table)}
+        self._begin_averages_here(inventory.averages())
         self._optimizers = {optimizer: (state, _settings(optimizer)) for optimizer, state in states.items()}
         self._counters = list(map(SavedSchedule, counters))
-        holders = inventory.holders()
         self._unfilled = {
             prefix: {key: copy.copy(table[key]) for key in table.keys() - _TORCHS_OWN if _is_unfilled(table[key])}
             for prefix, table in holders.items()
@@ -126,6 +130,9 @@ class Snapshot:
             else:
                 reset_state(optimizer)
                 left.append(f"the newer {type(optimizer).__name__}, whose state starts afresh")
+        for prefix, table in inventory.holders().items():
+            if prefix in self._counts and isinstance(table.get(_COUNT), Tensor):
+                table[_COUNT].fill_(self._counts[prefix])
         for counter in self._counters:
             counter.restore()
         for group, rate in rates:
@@ -147,6 +154,16 @@ class Snapshot:
             if optimizer in self._optimizers and not _is_in(self._optimizers[optimizer][0], optimizer.state):
                 found.append(f"the state of {type(optimizer).__name__}")
         return found
+
+    def _begin_averages_here(self, averages: Mapping[str, Tensor]) -> None:
+        """One that has not begun holds the first weights, and may become the model before it is next updated."""
+        counts = {name.removesuffix(_COUNT): each for name, each in averages.items() if name.endswith(f".{_COUNT}")}
+        unbegun = tuple(prefix for prefix, count in (self._counts | counts).items() if not count)
+        for name in [name for name in averages if name.startswith(unbegun)]:
+            endings = (name.split(".", at)[-1] for at in range(1, name.count(".") + 1))
+            own = next(filter(self._model.__contains__, endings), None)
+            if own is not None and self._model[own].mark is None and self._model[own].fits(averages[name]):
+                self._averages[name] = self._model[own]
 
     def _live(self) -> dict[str, Tensor]:
         """The model's tensors, under the names that they had. Pruning and parametrizations rename a weight."""
@@ -173,6 +190,10 @@ class Snapshot:
                     table[key] = copy.copy(old)
                 elif key not in self._attribute_names.get(prefix, {key}):
                     del table[key]
+
+
+def _is_counted(table: Mapping[str, Any]) -> bool:
+    return _COUNT in table and (table[_COUNT] is None or isinstance(table[_COUNT], Tensor))
 
 
 def _is_unfilled(value: object) -> bool:

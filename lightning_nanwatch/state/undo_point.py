@@ -200,6 +200,9 @@ class UndoPoint:
             or not all(same_values(self.tensors[name], values) for name, values in self.copies().items())
         )
 
+    def covers(self, target: object) -> bool:
+        return any(table is vars(target) for table in self._tables)
+
     def rebound(self) -> set[int]:
         """The ids of the tables whose bindings have changed since."""
         return {id(table) for table, old in zip(self._tables, self._bindings, strict=True) if _differs(table, old)}

@@ -10,7 +10,7 @@ from lightning.pytorch.tuner import Tuner
 from torch import nn, optim
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_nanwatch import GradNormLogger, NanDetector, NanWatch, StepSkipper
+from lightning_nanwatch import GradNormLogger, NanDetector, NanWatch, Rollback, StepSkipper
 
 
 def test_the_pass_that_swa_adds_loses_only_its_bad_batch():
@@ -22,6 +22,20 @@ def test_the_pass_that_swa_adds_loses_only_its_bad_batch():
     model = Normed(body=lambda: nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)))
     fit(model, batches(), skipper := StepSkipper(), StochasticWeightAveraging(0.01, 1), max_epochs=2)
     assert (model.body[1].num_batches_tracked, skipper.skipped_steps, is_finite(model)) == (7, 1, True)
+
+
+@pytest.mark.parametrize("spoiled", [12, 18])
+def test_a_rollback_to_before_swa_began_leaves_none_of_the_first_weights_in_its_average(spoiled):
+    class Spoils(Toy):
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.global_step == 0:
+                self.body[2].bias.data.sub_(100)  # the average was copied before this
+            if self.global_step == spoiled:
+                self.body[0].weight.data[0] = NAN
+
+    model, swa = Spoils(), StochasticWeightAveraging(1e-3, 2, 1)
+    fit(model, batches(), rollback := Rollback(every_n_steps=7, max_rollbacks=1), swa, max_epochs=3)
+    assert (rollback.rollbacks, model.body[2].bias.max().item() < -95) == (1, True)
 
 
 def sweep(spoiled, *callbacks, batch_size=8, **options):
