@@ -14,7 +14,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n 2
 
 test-draws: $(VENV)/.dev
-	NANWATCH_DRAWS=200 $(BIN)/pytest -n 2 -k test_drawn
+	NANWATCH_DRAWS=300 $(BIN)/pytest -n 2 -k test_drawn
 
 test-models: $(VENV)/.dev
 	$(BIN)/pytest -m download tests

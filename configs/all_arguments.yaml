@@ -4,7 +4,7 @@ trainer:
     - class_path: lightning_nanwatch.NanDetector
       init_args:
         on_incident: raise # raise, stop or warn; beside a rescuing callback, when the rescue gives up
-        replay: true # false if the step acts on the outside world
+        replay: true # false if the step acts on the world through code that Python cannot see
         save: report # none, report, or replay, which also writes the weights and the failed batch
         dirpath: null # a path or an fsspec URL; null is nanwatch/ in the log directory
     - class_path: lightning_nanwatch.StepSkipper

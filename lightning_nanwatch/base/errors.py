@@ -43,7 +43,7 @@ def _without_data(message: str, error: BaseException) -> str:
     calls = list(_calls(error.__traceback__))
     data = _where_data_may_be(message, error, calls[-1]) if calls else range(len(message))
     is_shown = [at not in data for at in range(len(message))]
-    # A helper such as torch._check raises with its caller's words.
+    # A helper that checks a condition raises with its caller's words.
     is_helper = bool(calls) and calls[-1].tb_frame.f_globals.get("__name__") == "torch"
     for call in calls[-3 if is_helper else -1 :]:
         for literal in _literals(call.tb_frame.f_code):

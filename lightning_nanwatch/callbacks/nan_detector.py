@@ -24,8 +24,8 @@ class NanDetector(StatefulPart):
     Args:
         on_incident: What a failed training step leads to: ``"raise"`` a ``NonFiniteError``, ``"stop"`` the fit
             cleanly, or ``"warn"`` and change nothing. Beside a rescuing callback it applies when the rescue gives up.
-        replay: Whether a step may be run again. Turn it off if the step acts on the outside world; no callback will
-            then replay, and reports hold what inspection alone shows.
+        replay: Whether a step may be run again, by any callback. A replay is kept from files, sockets and loggers. Turn
+            it off if the step acts on the world through code that Python cannot see, such as a C extension.
         save: ``"report"`` writes a folder for each incident, and ``"none"`` nothing. ``"replay"`` adds what
             ``nanwatch replay`` needs, which includes the weights and the failed batch, and so training data.
         dirpath: Where those folders go, as a path or an fsspec URL. By default a ``nanwatch`` folder for the run.

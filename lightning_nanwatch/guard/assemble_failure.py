@@ -47,8 +47,8 @@ class Examiner:
             return replay is not None and replay.run(looking_for="gradient").symptom is not None
 
         assert overflow.scaler_state is not None
-        scale, now = overflow.scaler_state["scale"], self._investigator.clock
-        return self._probe.is_fault(scale, now, lambda: self._ranks.together(fails_unscaled))
+        state, now = overflow.scaler_state, self._investigator.clock
+        return self._probe.is_fault(state, now, lambda: self._ranks.together(fails_unscaled))
 
     def with_its_weights(self, step: OpenStep, fault: Fault, optimizer: Optimizer | None) -> Fault:
         """The weights are about to move, and the diagnosis will need those with which the step failed."""
@@ -162,7 +162,7 @@ class Examiner:
             # Chance had no part in this fault: go on as if the batch had never come.
             step.records[0].randomness.restore()
         if fault.scaler_state is not None and backoff_is_useless(incident.kind, scale := fault.scaler_state["scale"]):
-            state = {**fault.scaler_state, "scale": self._probe.scale_to_go_back_to(incident.kind, scale)}
+            state = self._probe.state_to_go_back_to(incident.kind, fault.scaler_state)
             if state["scale"] != scale:
                 note = f"the loss scale had fallen to {scale:g} for nothing, and is {state['scale']:g} again"
                 incident = dataclasses.replace(incident, notes=(*incident.notes, note))

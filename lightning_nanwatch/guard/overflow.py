@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from lightning_nanwatch.diagnosis.budget import WINDOW
 
@@ -23,12 +24,13 @@ class OverflowProbe:
         self._streak = self._last = 0
         self._fruitless: list[int] = []
         self._has_hidden_a_fault = False
-        self._scales: deque[float] = deque(maxlen=_REMEMBERED)
-        """Those that have overflowed since the scale was last put back."""
+        self._states: deque[dict[str, Any]] = deque(maxlen=_REMEMBERED)
+        """The scaler's, at the overflows since the scale was last put back."""
 
-    def is_fault(self, scale: float, now: int, fails_unscaled: Callable[[], bool]) -> bool:
+    def is_fault(self, state: dict[str, Any], now: int, fails_unscaled: Callable[[], bool]) -> bool:
         self._streak, self._last = self._streak if now <= self._last + 1 else 0, now
-        self._scales.append(scale)
+        self._states.append(state)
+        scale: float = state["scale"]
         if scale <= 1 or not self._has_hidden_a_fault:
             return scale <= 1
         self._streak += 1
@@ -43,13 +45,13 @@ class OverflowProbe:
             self._fruitless.append(now)
         return found
 
-    def scale_to_go_back_to(self, kind: str, scale: float) -> float:
+    def state_to_go_back_to(self, kind: str, state: dict[str, Any]) -> dict[str, Any]:
         """If no scale cures a fault of this kind, the fall to 1 was for nothing, and would lose small gradients."""
         if kind in _SCALE_MAY_CURE:
-            return scale
-        highest = scale if scale > 1 else max([scale, *self._scales])
+            return state
+        highest = state if state["scale"] > 1 else max([state, *self._states], key=lambda each: each["scale"])
         self._has_hidden_a_fault = True
-        self._scales.clear()
+        self._states.clear()
         return highest
 
 

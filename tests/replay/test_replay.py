@@ -280,7 +280,7 @@ class Busy(Toy):
         return loss
 
 
-def test_the_replays_that_routine_overflows_invite_change_no_bit():
+def test_routine_overflows_change_no_bit():
     watched = fit(one := Busy(), batches(count=20), watch := NanWatch(), **fp16(2.0**24))
     assert_same(watched, fit(other := Busy(), batches(count=20), **fp16(2.0**24)))
     assert (one.seen, one.calls, watch.incidents) == (other.seen, other.calls, [])
@@ -294,10 +294,12 @@ def test_watching_only_changes_no_bit_even_of_a_run_that_dies():
     assert (detector.incidents[0].phase, detector.incidents[0].outcome) == ("input", "reported")
 
 
-def test_one_bad_gradient_behind_the_scaler_is_found_and_costs_no_scale():
-    finished = fit(Toy(through_root, root=Root), batches(silence), watch := NanWatch(), **fp16(256.0))
-    assert [(each.step, each.op) for each in watch.incidents] == [(BAD, "sqrt")]
-    assert finished.precision_plugin.scaler.get_scale() == 256
+def test_a_fault_behind_the_scaler_is_found_at_scale_1_and_costs_no_scale():
+    data = batches(silence, bad=[1, 3, 5, 7, 9], count=11)
+    finished = fit(Toy(through_root, root=Root), data, watch := NanWatch(), **fp16(8.0))
+    assert [(each.step, each.op, each.count) for each in watch.incidents] == [(7, "sqrt", 2)]
+    assert "had fallen to 1 for nothing, and is 8 again" in str(watch.incidents[0])
+    assert finished.precision_plugin.scaler.get_scale() == 8
 
 
 def test_repeats_are_counted_but_not_all_replayed():
