@@ -12,6 +12,7 @@ import functools
 import gc
 import inspect
 import io
+import itertools
 import os
 import sys
 import threading
@@ -107,9 +108,12 @@ class Confinement:
         if not is_inside and not any(target is stream for stream in terminal_streams()):
             self.refuse(what)
 
-    def keep(self, target: Any) -> None:
-        """A method that may change this object has been called."""
+    def keep(self, frame: FrameType) -> None:
+        """That of a method which may change its object."""
+        target = frame.f_locals.get("self")
         if id(target) in self._seen or id(target) in self._modules or type(getattr(target, "__dict__", 0)) is not dict:
+            return
+        if _is_below_the_step(frame):
             return
         self._seen[id(target)] = target, None
         if not sites.is_framework(type(target).__module__) and not _is_new(target):  # logged values go back anyway
@@ -187,7 +191,7 @@ def _watcher_of(code: CodeType, module: str) -> Watcher | None:
     )
     if code.co_name in ("step", "reset"):
         return functools.partial(_before_a_step, may_change)
-    return (lambda it, frame: it.keep(frame.f_locals.get("self"))) if may_change else None
+    return Confinement.keep if may_change else None
 
 
 def _before_a_library_writes(what: str, confinement: Confinement, frame: FrameType) -> None:
@@ -201,11 +205,19 @@ def _before_a_step(may_change: bool, confinement: Confinement, frame: FrameType)
     if "action_space" in dir(target := frame.f_locals.get("self")) and not isinstance(target, nn.Module):
         confinement.refuse_unless_new(internals.ACTS, target)
     if may_change:
-        confinement.keep(target)
+        confinement.keep(frame)
 
 
 def _may_write(code: CodeType) -> bool:
     return not _STORES.isdisjoint(code.co_code[::2]) or not _MUTATORS.isdisjoint(code.co_names)
+
+
+def _is_below_the_step(frame: FrameType | None) -> bool:
+    """Whether it runs as a kernel or a finalizer, as a backend written in Python does. Its state has to stay."""
+    module = ""
+    while frame and not sites.is_library(module := frame.f_globals.get("__name__") or "", frame.f_code.co_filename):
+        frame = frame.f_back
+    return module.startswith(internals.BELOW_THE_STEP)
 
 
 def _is_new(target: object) -> bool:
@@ -250,8 +262,11 @@ def _process_wide() -> Iterator[None]:
 
 
 def _next(real: Callable[..., Any], iterator: Any, *default: Any) -> Any:
-    caller = sys._getframe(1).f_globals.get("__name__") or ""
-    if not sites.is_framework(caller) and (confinement := _current()):
+    caller = sys._getframe(1)
+    module = caller.f_globals.get("__name__") or ""
+    is_machinery = sites.is_framework(module) or module.partition(".")[0] in sys.stdlib_module_names
+    numbers_its_objects = type(iterator) is itertools.count and sites.is_installed(caller.f_code.co_filename)
+    if not is_machinery and not numbers_its_objects and (confinement := _current()):
         confinement.refuse_unless_new(internals.DRAWS, iterator)
     return real(iterator, *default)
 

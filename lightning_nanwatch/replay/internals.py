@@ -71,3 +71,8 @@ LOGGER_CLASSES = {
     ("loguru._logger", "Logger"): re.compile("_log"),
 }
 """With their subclasses. Nothing is imported for this."""
+BELOW_THE_STEP = (
+    *("torch._ops", "torch._library", "torch.library", "torch._tensor", "torch.storage", "weakref"),
+    *(f"lightning_nanwatch.{part}" for part in ("base", "numerics", "state", "diagnosis", "replay.take")),
+)
+"""The modules that call kernels and finalizers, but no step."""

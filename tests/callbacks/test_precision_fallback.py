@@ -62,7 +62,7 @@ def updates(finished):
     ],
 )
 def test_it_goes_on_in_bfloat16_after_two_steps(optimizer, options):
-    plugins, board = fp16(), TensorBoardLogger(".")
+    plugins, board = fp16(1.0), TensorBoardLogger(".")
     finished = fit(Outgrowing(optimizer), bright(), watch := NanWatch(), logger=board, **plugins, **options)
     assert (finished.precision, finished.scaler, DTYPES[-1], updates(finished)) == (
         "bf16-mixed",
@@ -78,7 +78,7 @@ def test_it_goes_on_in_bfloat16_after_two_steps(optimizer, options):
 
 def test_after_the_switch_it_is_the_run_that_bfloat16_would_be_with_accumulation_and_clipping():
     options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1}
-    fit(switched := Outgrowing(), bright(range(10)), NanWatch(), **fp16(), **options)
+    fit(switched := Outgrowing(), bright(range(10)), NanWatch(), **fp16(1.0), **options)
     fit(straight := Outgrowing(), bright(range(10))[4:], precision="bf16-mixed", **options)
     torch.testing.assert_close(switched.state_dict(), straight.state_dict(), rtol=0, atol=0)
 
@@ -86,18 +86,18 @@ def test_after_the_switch_it_is_the_run_that_bfloat16_would_be_with_accumulation
 def test_alone_it_keeps_bad_steps_from_the_weights_afterwards():
     data = bright()
     data[7][0][0, 0] = NAN
-    finished = fit(model := Outgrowing(), data, PrecisionFallback(), **fp16())
+    finished = fit(model := Outgrowing(), data, PrecisionFallback(), **fp16(1.0))
     assert (finished.precision, updates(finished), is_finite(model)) == ("bf16-mixed", 7, True)
 
 
 @pytest.mark.parametrize(("bad", "precision"), [([1, 8], "16-mixed"), ([1, 5], "bf16-mixed")])
 def test_patience_counts_within_the_window(bad, precision):
-    assert fit(Outgrowing(), bright(bad), PrecisionFallback(window=5), **fp16()).precision == precision
+    assert fit(Outgrowing(), bright(bad), PrecisionFallback(window=5), **fp16(1.0)).precision == precision
 
 
 def test_a_fault_that_float32_shares_is_no_reason_to_switch():
     model = Toy(lambda model, x, y: F.mse_loss(model.body(x), y.log()))
-    finished = fit(model, batches(put(-1.0, into="y"), bad=[1, 2, 3, 4]), watch := NanWatch(), **fp16())
+    finished = fit(model, batches(put(-1.0, into="y"), bad=[1, 2, 3, 4]), watch := NanWatch(), **fp16(1.0))
     assert finished.precision == "16-mixed"
     assert "no precision problem" in watch.incidents[0].action
 
@@ -110,7 +110,7 @@ def test_routine_overflows_are_no_reason_either():
 def test_gradients_that_overflow_at_any_scale_end_in_a_switch(replay):
     model = Toy(lambda model, x, y: F.mse_loss(model.body(x), y) * 1e12)
     finished = fit(model, batches(count=12), NanWatch(), NanDetector(replay=replay), **fp16(16.0))
-    assert (finished.precision, updates(finished)) == ("bf16-mixed", 10 if replay else 6)
+    assert (finished.precision, updates(finished)) == ("bf16-mixed", 6)
 
 
 def test_the_scale_never_reaches_zero():
@@ -120,7 +120,7 @@ def test_the_scale_never_reaches_zero():
 
 
 def test_layers_widens_the_guilty_module_and_its_namesakes_only():
-    finished = fit(model := Outgrowing(), bright(), fallback := PrecisionFallback(to="layers"), **fp16())
+    finished = fit(model := Outgrowing(), bright(), fallback := PrecisionFallback(to="layers"), **fp16(1.0))
     assert fallback.state_dict()["layers"] == ["blocks.0.grow", "blocks.1.grow"]
     assert (finished.precision, DTYPES[-1], updates(finished)) == ("16-mixed", torch.float16, 8)
     assert "forward" not in vars(model.blocks[0].grow)
@@ -128,7 +128,7 @@ def test_layers_widens_the_guilty_module_and_its_namesakes_only():
 
 def test_layers_takes_in_the_next_module_if_that_overflows_in_turn():
     model = Toy(lambda model, x, y: F.mse_loss(model.body(model.down(model.up.grow(x))), y), up=Block, down=Block)
-    fit(model, bright(), fallback := PrecisionFallback(to="layers"), **fp16())
+    fit(model, bright(), fallback := PrecisionFallback(to="layers"), **fp16(1.0))
     assert fallback.state_dict()["layers"] == ["up.grow", "down.grow"]
 
 
@@ -136,7 +136,7 @@ def test_layers_reaches_a_compiled_module():
     torch.compiler.reset()
     model = Toy(lambda model, x, y: F.mse_loss(model.body(model.block(x)), y), block=Block)
     model.block.compile(backend="eager", fullgraph=True)
-    assert updates(fit(model, bright(), PrecisionFallback(to="layers"), **fp16())) == 8
+    assert updates(fit(model, bright(), PrecisionFallback(to="layers"), **fp16(1.0))) == 8
 
 
 def no_bfloat16(model, h):
@@ -145,16 +145,16 @@ def no_bfloat16(model, h):
 
 @pytest.mark.parametrize(("to", "precision"), [("bf16", "32-true"), ("fp32", "32-true"), ("auto", "16-mixed")])
 def test_an_operator_without_bfloat16_means_float32_and_no_crash(to, precision):
-    finished = fit(Outgrowing(check=no_bfloat16), bright(), PrecisionFallback(to=to), **fp16())
+    finished = fit(Outgrowing(check=no_bfloat16), bright(), PrecisionFallback(to=to), **fp16(1.0))
     assert (finished.precision, updates(finished)) == (precision, 8)
 
 
 def test_code_that_bfloat16_breaks_only_later_means_float32_too(capsys):
     model = Outgrowing(check=lambda model, h: model.global_step >= 7 and no_bfloat16(model, h))
-    finished = fit(model, bright(), NanWatch(), **fp16())
+    finished = fit(model, bright(), NanWatch(), **fp16(1.0))
     assert (finished.precision, updates(finished)) == ("32-true", 8)
     model = Outgrowing(check=lambda model, h: model.training or no_bfloat16(model, h))
-    finished = fit(model, bright(), NanWatch(), validation=bright(), **fp16())
+    finished = fit(model, bright(), NanWatch(), validation=bright(), **fp16(1.0))
     assert (finished.precision, DTYPES[-1]) == ("bf16-mixed", torch.float32)
     assert "validation_step does not run in bfloat16" in capsys.readouterr().err
 
@@ -172,10 +172,10 @@ def out_of_memory(model, h):
 
 
 def test_without_memory_it_skips_while_that_is_rare_and_then_stops_with_a_checkpoint():
-    finished = fit(Outgrowing(check=out_of_memory), bright([2, 4, 6]), NanWatch(), **fp16())
+    finished = fit(Outgrowing(check=out_of_memory), bright([2, 4, 6]), NanWatch(), **fp16(1.0))
     assert (finished.precision, updates(finished)) == ("16-mixed", 7)
     with pytest.raises(NonFiniteError) as raised:
-        fit(model := Outgrowing(check=out_of_memory), bright(), NanWatch(), StepSkipper(max_consecutive=4), **fp16())
+        fit(model := Outgrowing(check=out_of_memory), bright(), NanWatch(), StepSkipper(max_consecutive=4), **fp16(1.0))
     action = raised.value.incident.action
     assert "nothing wider works" in action
     assert "no room" in action
@@ -213,8 +213,8 @@ def test_true_half_that_overflows_takes_its_optimizer_state_along():
 @pytest.mark.parametrize(
     ("to", "options", "precision"),
     [
-        ("auto", fp16, "bf16-mixed"),
-        ("layers", fp16, "16-mixed"),
+        ("auto", lambda: fp16(1.0), "bf16-mixed"),
+        ("layers", lambda: fp16(1.0), "16-mixed"),
         ("auto", lambda: {"precision": "16-true"}, "bf16-mixed"),
     ],
 )
@@ -230,7 +230,7 @@ def test_a_resumed_run_continues_in_the_fallback_bit_for_bit_and_says_so(to, opt
 
 
 def test_a_later_test_run_keeps_the_layers_in_float32():
-    finished = fit(model := Outgrowing(), bright(), watch := NanWatch(), PrecisionFallback(to="layers"), **fp16())
+    finished = fit(model := Outgrowing(), bright(), watch := NanWatch(), PrecisionFallback(to="layers"), **fp16(1.0))
     assert finished.validate(model, loader(bright()), verbose=False)[0]["val_loss"] < 10
     assert [each.stage for each in watch.incidents] == ["train"]
 

@@ -83,10 +83,10 @@ def test_an_undo_that_fails_is_not_reported_as_whole(monkeypatch):
 
 
 def test_bad_data_is_named_by_inspection_when_the_replay_raises():
-    tickets = iter(range(8))
+    tickets = list(range(9))
 
     def objective(model, x, y):
-        assert next(tickets) == model.global_step, "a ticket serves once"
+        assert tickets.pop(0) == model.global_step, "a ticket serves once"
         return F.mse_loss(model.body(x), y)
 
     incident = diagnose(Toy(objective), batches(put(NAN)))
@@ -95,11 +95,11 @@ def test_bad_data_is_named_by_inspection_when_the_replay_raises():
 
 
 def test_a_replay_that_spoils_other_gradients_than_the_step_did_is_not_believed():
-    layers = iter([0, 2, 2, 2, 2, 2])
+    layers = [0, 2, 2, 2, 2, 2]
 
     def objective(model, x, y):
         loss = F.mse_loss(model.body(x), y)
-        return loss + (model.body[next(layers)].bias * 0).sqrt().sum() if model.global_step == BAD else loss
+        return loss + (model.body[layers.pop(0)].bias * 0).sqrt().sum() if model.global_step == BAD else loss
 
     incident = diagnose(Toy(objective), batches())
     assert (incident.phase, incident.op) == ("unknown", None) and "failed in another way" in incident.cause

@@ -137,5 +137,5 @@ def test_the_model_pickles_in_mid_run_with_layers_in_float32():
             assert pickle.loads(pickle.dumps(self.body))(torch.ones(1, 3)).isfinite().all()
 
     data = batches(put(1e5), bad=range(2, 8))
-    fit(Bright(), data, fallback := PrecisionFallback(to="layers"), **fp16())
+    fit(Bright(), data, fallback := PrecisionFallback(to="layers"), **fp16(1.0))
     assert fallback.state_dict()["layers"] == ["body.0"]

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from kit import BAD, NAN, Toy, assert_same, batches, diagnose, fit, fp16, is_finite, marked_line, put
 from torch import nn
 
-from lightning_nanwatch import NanDetector, NanWatch, NonFiniteError, StepSkipper
+from lightning_nanwatch import NanDetector, NanWatch, StepSkipper
 
 
 class Manual(Toy):
@@ -135,7 +135,7 @@ def test_a_compiled_manual_step_is_skipped_too():
     assert_same(watched, fit(Manual(), batches(put(NAN), without_bad=True)))
 
 
-def test_lbfgs_is_watched_but_not_skipped():
+def test_lbfgs_is_bit_identical_when_healthy_and_skipped_when_not():
     def make():
         return Toy(
             lambda model, x, y: F.mse_loss(model.body(x), y.log()),
@@ -143,9 +143,8 @@ def test_lbfgs_is_watched_but_not_skipped():
         )
 
     assert_same(fit(make(), batches(), NanWatch()), fit(make(), batches()))
-    with pytest.raises(NonFiniteError, match="no longer finite") as raised:
-        fit(make(), batches(put(-1.0, into="y")), StepSkipper())
-    assert (raised.value.incident.step, raised.value.incident.op) == (BAD, "log")
+    watched = fit(make(), batches(put(-1.0, into="y")), StepSkipper())
+    assert_same(watched, fit(make(), batches(put(-1.0, into="y"), without_bad=True)))
 
 
 def test_a_step_that_fetches_its_own_batches_is_skipped_without_a_replay():

@@ -52,7 +52,8 @@ class Spot:
             return
         # Code that runpy, exec or a notebook has run is in no module, and only its functions know their file.
         loaded = {held.__code__.co_filename for held in gc.get_objects() if type(held) is FunctionType}
-        yield from sorted(file for file in loaded if os.path.basename(file) == name)
+        alike = [file for file in loaded if os.path.basename(file) == name]
+        yield from sorted(alike, key=lambda file: (file != self.file, file))
         yield self.file
 
     def _found_in(self, file: str) -> "Spot | None":

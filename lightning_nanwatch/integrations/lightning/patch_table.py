@@ -51,6 +51,7 @@ PATCHES = {
     "trainer.fit_loop.epoch_loop.min_steps": "likewise",
     "trainer._logger_connector.update_train_step_metrics": "log our values on the row of the user's",
     "logger.log_metrics": "likewise",
+    "plugin.clip_gradients": "a plugin that a fallback has made clips for a fused optimizer, as the user's did",
     # An evaluation step
     "trainer.strategy.validation_step": "record, check and retry it",
     "trainer.strategy.test_step": "likewise",

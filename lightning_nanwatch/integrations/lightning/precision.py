@@ -133,7 +133,7 @@ class LivePrecision:
         # True float16 ran without a scaler, and the user's hooks would see the gradients that one has scaled.
         new.precision, new.scaler = setting.precision, None
         if not is_a(old, "MixedPrecision"):  # which refuses to clip for a fused optimizer, even without a scaler
-            new.clip_gradients = functools.partial(plugins.Precision.clip_gradients, new)
+            replace(Patches(), new, "plugin.clip_gradients", functools.partial(plugins.Precision.clip_gradients, new))
         return new
 
     def _widen_weights(self) -> None:
