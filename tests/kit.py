@@ -41,6 +41,17 @@ class Toy(pl.LightningModule):
         return (self.make_optimizer or (lambda parameters: torch.optim.Adam(parameters, 1e-2)))(self.parameters())
 
 
+class LossInForward(pl.LightningModule):
+    """``forward(batch)`` gives the loss, under automatic or manual optimization."""
+
+    def training_step(self, batch, batch_idx):
+        if self.automatic_optimization:
+            return self(batch)
+        self.optimizers().zero_grad()
+        self.manual_backward(self(batch))
+        self.optimizers().step()
+
+
 def seed(value=0):
     torch.manual_seed(value)
     np.random.seed(value)

@@ -78,7 +78,8 @@ class Snapshot:
         trainable = {name: tensor for name, tensor in model.items() if tensor.requires_grad}
         others = {name: tensor for name, tensor in model.items() if name not in trainable}
         self._model = host_copies.copies_of(others, earlier or {}, staging)
-        self._averages = host_copies.copies_of(inventory.averages(), {}, staging)
+        averages = inventory.averages()
+        self._averages = host_copies.copies_of(averages, {}, staging)
         updated = [*trainable.values(), *(moment for *_, moment in inventory.moments())]
         with staging.on_side_streams(updated if overlaps else []):
             self._model |= host_copies.copies_of(trainable, {}, staging)
@@ -88,7 +89,7 @@ class Snapshot:
             }
         holders = inventory.holders()
         self._counts = {prefix: int(table[_COUNT] or 0) for prefix, table in holders.items() if _is_counted(table)}
-        self._begin_averages_here(inventory.averages())
+        self._begin_averages_here(averages)
         self._optimizers = {optimizer: (state, _settings(optimizer)) for optimizer, state in states.items()}
         self._counters = list(map(SavedSchedule, counters))
         self._unfilled = {

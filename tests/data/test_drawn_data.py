@@ -8,13 +8,12 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass
 
-import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from jobs import spread
-from kit import INF, NAN, seed, trainer
+from kit import INF, NAN, LossInForward, seed, trainer
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -115,7 +114,7 @@ def by_hand(samples):
     return {key: torch.stack([torch.as_tensor(one[key]) for one in samples]) for key in samples[0]}
 
 
-class Run(pl.LightningModule):
+class Run(LossInForward):
     def __init__(self, drawn, rank, *, watched):
         super().__init__()
         seed()
@@ -130,13 +129,6 @@ class Run(pl.LightningModule):
         self.trained[self.notes.epoch].extend(names := batch["name"].tolist())
         self.notes.seen[self.notes.epoch].update(names)
         return F.mse_loss(self.net(batch["x"] / batch["x"].norm(dim=1, keepdim=True)), batch["y"])
-
-    def training_step(self, batch, batch_idx):
-        if self.automatic_optimization:
-            return self(batch)
-        self.optimizers().zero_grad()
-        self.manual_backward(self(batch))
-        self.optimizers().step()
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())

@@ -20,13 +20,12 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
-from kit import NAN, events, seed, trainer
+from kit import NAN, LossInForward, events, seed, trainer
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -276,7 +275,7 @@ def draw(number):
     return Draw(number, names[number % len(names)], loop, stage, chance.choice(faults))
 
 
-class Acts(pl.LightningModule):
+class Acts(LossInForward):
     def __init__(self, drawn):
         super().__init__()
         seed()
@@ -291,13 +290,6 @@ class Acts(pl.LightningModule):
         if self.drawn.fault == "raises":
             return -torch.distributions.Normal(out, 1.0).log_prob(y).mean()
         return F.mse_loss(out, y)
-
-    def training_step(self, batch, batch_idx):
-        if self.automatic_optimization:
-            return self(batch)
-        self.optimizers().zero_grad()
-        self.manual_backward(self(batch))
-        self.optimizers().step()
 
     def validation_step(self, batch, batch_idx):
         return self(batch)
