@@ -5,9 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from lightning_nanwatch.commands import checkpoint, replay
+from lightning_nanwatch.commands import replay
+from lightning_nanwatch.commands.inspect import inspect
 from lightning_nanwatch.commands.output import show
-from lightning_nanwatch.reporting import files, record_list
+from lightning_nanwatch.reporting import incident_files, records_csv
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -29,7 +30,7 @@ def _run(options: argparse.Namespace) -> int:
     if options.command == "show":
         return _show(options.dir)
     if options.command == "inspect":
-        return checkpoint.inspect(options.file)
+        return inspect(options.file)
     wishes = replay.Wishes(options.precision, options.device, options.pdb, options.repair)
     return replay.replay(options.dir, options.model, options.config, wishes)
 
@@ -54,10 +55,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _show(path: str) -> int:
     incidents, status = {}, 0
-    for folder in files.incident_folders(path):
+    for folder in incident_files.incident_folders(path):
         try:
-            incidents[folder] = files.read_incident(folder)
-        except files.UnreadableFile as error:
+            incidents[folder] = incident_files.read_incident(folder)
+        except incident_files.UnreadableFile as error:
             show(f"nanwatch: {error}", file=sys.stderr)
             status = 2
     if incidents or not status:
@@ -66,11 +67,11 @@ def _show(path: str) -> int:
     for each in incidents.values():
         show(f"  step {each.step}: {each.count} x {each.culprit} ({each.stage}, {each.kind}): {each.outcome}")
     for folder, incident in incidents.items():
-        title = f"{folder} (can be replayed)" if files.has_replay(folder) else folder
+        title = f"{folder} (can be replayed)" if incident_files.has_replay(folder) else folder
         show(f"\n{title}\n{incident}")
     for folder in dict.fromkeys(folder.rpartition("/")[0] for folder in incidents):
-        if count := record_list.count_records(folder):
-            show(f"\n{count} {'record is' if count == 1 else 'records are'} listed in {folder}/{record_list.FILE_NAME}")
+        if count := records_csv.count_records(folder):
+            show(f"\n{count} {'record is' if count == 1 else 'records are'} listed in {folder}/{records_csv.FILE_NAME}")
     return status
 
 

@@ -16,9 +16,9 @@ from lightning_nanwatch.guard.verdicts import Stop
 from lightning_nanwatch.remedies.skip import Skip, Skips
 from lightning_nanwatch.replay.loop import Loop, Precision
 from lightning_nanwatch.reporting.ledger import Ledger
+from lightning_nanwatch.reporting.loggers import Sink
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.reporting.sink import Sink
-from lightning_nanwatch.state.record import Place, Portion
+from lightning_nanwatch.state.recorded_batch import BatchPosition, MicroBatch
 
 
 class Float32(Precision):
@@ -57,7 +57,9 @@ class PlainLoop(Loop):
         (optimizer,) = self.optimizers
         for index, batch in enumerate(data):
             with Patches() as patches:
-                portion = guard.begin_batch(Place("train", self.step, batch_idx=index), Portion(batch), (), patches)
+                portion = guard.begin_batch(
+                    BatchPosition("train", self.step, batch_idx=index), MicroBatch(batch), (), patches
+                )
                 optimizer.zero_grad()
                 guard.saw_loss(loss := self.loss(*portion.batch))
                 loss.backward()

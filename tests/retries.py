@@ -10,14 +10,14 @@ from torch import nn
 from torchmetrics import MeanMetric
 
 from lightning_nanwatch.base.nesting import copy_nested
-from lightning_nanwatch.callbacks.part import Part
+from lightning_nanwatch.callbacks.base import NanWatchCallback
 from lightning_nanwatch.guard.remedy import Plan, Remedy
-from lightning_nanwatch.replay.changes import Change
-from lightning_nanwatch.replay.widening import Setting
-from lightning_nanwatch.state.record import Portion
+from lightning_nanwatch.replay.change import Change
+from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.state.recorded_batch import MicroBatch
 
 
-class Retrying(Part, Remedy):
+class Retrying(NanWatchCallback, Remedy):
     rung = "precision"
 
     def __init__(self, change_for):
@@ -41,12 +41,14 @@ def without_nan(batch):
 
 def cleaning():
     def change_for(failure):
-        return Change(portions={at: Portion(without_nan(each.copy.batch)) for at, each in enumerate(failure.records)})
+        return Change(
+            portions={at: MicroBatch(without_nan(each.copy.batch)) for at, each in enumerate(failure.records)}
+        )
 
     return Retrying(change_for)
 
 
-class WidensBefore(Part, Remedy):
+class WidensBefore(NanWatchCallback, Remedy):
     """The same change, made in good time."""
 
     def __init__(self, step, dtype):

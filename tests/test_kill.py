@@ -12,7 +12,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_nanwatch import AdamEpsTuner, NanDetector, NanWatch, PrecisionFallback, StepSkipper
-from lightning_nanwatch.reporting import files
+from lightning_nanwatch.reporting import incident_files
 
 
 class Troubled(Toy):
@@ -56,9 +56,9 @@ def test_the_files_are_readable_and_the_run_resumes_as_it_was(seed, tmp_path):
     finally:
         process.kill()
         process.join()
-    folders = files.incident_folders("saved")
-    assert len([files.read_incident(folder) for folder in folders]) > 3
-    assert [files.read_replay(folder)["batches"] for folder in folders if files.has_replay(folder)]
+    folders = incident_files.incident_folders("saved")
+    assert len([incident_files.read_incident(folder) for folder in folders]) > 3
+    assert [incident_files.read_replay(folder)["batches"] for folder in folders if incident_files.has_replay(folder)]
 
     class Look(Callback):
         def on_train_start(self, trainer, module):

@@ -10,7 +10,7 @@ from kit import Toy, batches, fit, fp16, trainer
 
 from lightning_nanwatch import AdamEpsTuner, LoopWatch, NanWatch, OperatorRepair, Rollback, SampleFilter, StepSkipper
 from lightning_nanwatch.cli import main
-from lightning_nanwatch.reporting import files
+from lightning_nanwatch.reporting import incident_files
 
 STORED = Path(__file__).parent / "stored"
 
@@ -23,8 +23,8 @@ class Sample(Toy):
 
 
 def test_incident_files_of_version_1_show_and_replay(capsys):
-    (folder,) = files.incident_folders(str(STORED / "incident-v1"))
-    incident = files.read_incident(folder)
+    (folder,) = incident_files.incident_folders(str(STORED / "incident-v1"))
+    incident = incident_files.read_incident(folder)
     assert (incident.step, incident.module, incident.op, incident.samples) == (20, "body.0", "linear", (2,))
     assert (incident.finite_in, incident.count, incident.outcome) == (("bfloat16", "float32"), 2, "fallback")
     assert main(["replay", folder, "--model", f"{__file__}:Sample"]) == 1

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_nanwatch.base import arguments
-from lightning_nanwatch.callbacks.part import StatefulPart
+from lightning_nanwatch.callbacks.base import StatefulCallback
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.remedies.eps import TunedEps
 
 
-class AdamEpsTuner(StatefulPart):
+class AdamEpsTuner(StatefulCallback):
     """Tune eps per parameter group, for Adam, AdamW, NAdam, RAdam, SparseAdam, Adamax, RMSprop, Adagrad and Adadelta.
 
     Where the state's dtype cannot carry eps or the second moment, eps is raised before the first update.

@@ -5,14 +5,14 @@ import math
 from typing import Literal
 
 from lightning_nanwatch.base import arguments
-from lightning_nanwatch.callbacks.part import Part
+from lightning_nanwatch.callbacks.base import NanWatchCallback
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations.setup import Setup
-from lightning_nanwatch.monitors.norm_logging import LoggedSteps, NormLogging
-from lightning_nanwatch.reporting import series
+from lightning_nanwatch.monitors import layer_shortlist
+from lightning_nanwatch.monitors.gradient_norms import LoggedSteps, NormLogging
 
 
-class GradNormLogger(Part):
+class GradNormLogger(NanWatchCallback):
     """Log the total and per-parameter gradient norms, unscaled and before clipping, with the loss scale.
 
     Args:
@@ -24,7 +24,7 @@ class GradNormLogger(Part):
         per_layer: Which loggers get those curves: ``"all"``, or only ``"tensorboard"``.
     """
 
-    per_layer: series.PerLayer = "all"  # for pickles from before this argument
+    per_layer: layer_shortlist.PerLayer = "all"  # for pickles from before this argument
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class GradNormLogger(Part):
         include: list[str] | str | None = None,
         exclude: list[str] | str | None = None,
         max_layers: int | None = 48,
-        per_layer: series.PerLayer = "all",
+        per_layer: layer_shortlist.PerLayer = "all",
     ) -> None:
         arguments.one_of("per_layer", per_layer, ("all", "tensorboard"))
         self.per_layer = per_layer
@@ -42,7 +42,10 @@ class GradNormLogger(Part):
         arguments.number("norm_type", math.inf if norm_type == "inf" else norm_type, least=1)
         arguments.integer("max_layers", max_layers, least=1, optional=True)
         self.every_n_steps, self.norm_type, self.max_layers = every_n_steps, float(norm_type), max_layers
-        self.include, self.exclude = series.patterns("include", include), series.patterns("exclude", exclude)
+        self.include, self.exclude = (
+            layer_shortlist.patterns("include", include),
+            layer_shortlist.patterns("exclude", exclude),
+        )
 
     def _why_not(self, session: Setup) -> str | None:
         traits = session.loop.traits
@@ -55,7 +58,7 @@ class GradNormLogger(Part):
             return
         if self.per_layer == "tensorboard":
             guard.reporter.board_only += ("nanwatch.grad_norm/",)
-        names = series.select(list(guard.inventory.parameters()), self.include, self.exclude, "GradNormLogger")
+        names = layer_shortlist.select(list(guard.inventory.parameters()), self.include, self.exclude, "GradNormLogger")
         # Only rank 0 writes, so it may be the only one with a logger. The others' gradients are needed all the same.
         logs, names = guard.loop.ranks.gather((bool(guard.reporter.sink.loggers()), names))[0]
         if logs:

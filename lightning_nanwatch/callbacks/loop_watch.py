@@ -11,13 +11,13 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base import arguments
+from lightning_nanwatch.callbacks.base import NanWatchCallback, StatefulCallback
 from lightning_nanwatch.callbacks.nan_watch import NanWatch
-from lightning_nanwatch.callbacks.part import Part, StatefulPart
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.integrations.plain.loop import PlainLoop
 from lightning_nanwatch.integrations.plain.recipe import Recipe
 from lightning_nanwatch.integrations.plain.run import PlainRun
-from lightning_nanwatch.state import saved_rates
+from lightning_nanwatch.state import saved_lr
 
 STATE_VERSION = 1
 
@@ -55,7 +55,7 @@ class LoopWatch:
         optimizer: Optimizer,
         *,
         fabric: Any = None,
-        callbacks: Sequence[Part] | None = None,
+        callbacks: Sequence[NanWatchCallback] | None = None,
         autocast: torch.dtype | None = None,
         scaler: GradScaler | None = None,
         clip_norm: float | None = None,
@@ -69,7 +69,7 @@ class LoopWatch:
     ) -> None:
         arguments.integer("log_every_n_steps", log_every_n_steps, least=1)
         given = [NanWatch()] if callbacks is None else callbacks
-        if not isinstance(given, list | tuple) or not all(isinstance(each, Part) for each in given):
+        if not isinstance(given, list | tuple) or not all(isinstance(each, NanWatchCallback) for each in given):
             raise ValueError(f"callbacks must be a list of callbacks of lightning_nanwatch, but is {callbacks!r}")
         recipe = Recipe(
             model=model,
@@ -98,7 +98,9 @@ class LoopWatch:
                 "nanwatch replay needs a LightningModule. Under LoopWatch, set NanDetector(save='report')."
             )
         run.watch(dataloader)
-        self._parts = {type(each).__name__: each for each in (*given, *run.hosted) if isinstance(each, StatefulPart)}
+        self._parts = {
+            type(each).__name__: each for each in (*given, *run.hosted) if isinstance(each, StatefulCallback)
+        }
         weakref.finalize(self, run.close)  # for the verdict, also at the interpreter's exit
 
     @property
@@ -127,7 +129,7 @@ class LoopWatch:
         """Primitives only, for your checkpoint. It holds no collective, so one rank may call it alone."""
         states = {name: state for name, part in self._parts.items() if (state := part.state_dict())}
         counts = {"steps": self._run.loop.steps, "batches": self._run.batches_seen}
-        lowered = {saved_rates.KEY: edits} if (edits := self._run.lowered_rates()) else {}
+        lowered = {saved_lr.KEY: edits} if (edits := self._run.lowered_rates()) else {}
         return {"version": STATE_VERSION, **counts, "callbacks": states, **lowered}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -141,7 +143,7 @@ class LoopWatch:
             self._parts[name].load_state_dict(state_dict["callbacks"][name])
             self._parts[name].resume(run)
         if run.is_capped():
-            run.put_rates_back(state_dict.get(saved_rates.KEY, []))
+            run.put_rates_back(state_dict.get(saved_lr.KEY, []))
 
     def close(self) -> None:
         """Check the last update, give the verdict, and let go of the optimizer and the dataloader. On all ranks."""

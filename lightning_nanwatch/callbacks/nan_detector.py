@@ -6,19 +6,18 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from lightning_nanwatch.base import arguments
-from lightning_nanwatch.callbacks.part import StatefulPart
+from lightning_nanwatch.callbacks.base import StatefulCallback
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.policy import Policy
 from lightning_nanwatch.incident import Incident, from_primitives, to_primitives
 from lightning_nanwatch.integrations.setup import Setup
-from lightning_nanwatch.monitors.lost_updates import LostUpdates
-from lightning_nanwatch.monitors.stall import StallWatch
-from lightning_nanwatch.monitors.startup import StartupChecks
+from lightning_nanwatch.monitors.stalled_training import LostUpdates, StallWatch
+from lightning_nanwatch.monitors.startup_checks import StartupChecks
 from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.publishing import published
 
 
-class NanDetector(StatefulPart):
+class NanDetector(StatefulCallback):
     """Check every step, and name the operator and line behind a NaN or Inf.
 
     Args:

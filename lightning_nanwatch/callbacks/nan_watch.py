@@ -7,11 +7,11 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_nanwatch.base import arguments
 from lightning_nanwatch.callbacks.adam_eps_tuner import AdamEpsTuner
+from lightning_nanwatch.callbacks.base import NanWatchCallback
 from lightning_nanwatch.callbacks.grad_norm_logger import GradNormLogger
 from lightning_nanwatch.callbacks.nan_detector import NanDetector
 from lightning_nanwatch.callbacks.numerics_logger import NumericsLogger
 from lightning_nanwatch.callbacks.operator_repair import OperatorRepair
-from lightning_nanwatch.callbacks.part import Part
 from lightning_nanwatch.callbacks.precision_fallback import PrecisionFallback
 from lightning_nanwatch.callbacks.rollback import Rollback
 from lightning_nanwatch.callbacks.sample_filter import SampleFilter
@@ -19,10 +19,10 @@ from lightning_nanwatch.callbacks.step_skipper import StepSkipper
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.integrations.lightning.flavours import Callback
 from lightning_nanwatch.integrations.setup import Setup
-from lightning_nanwatch.reporting.series import PerLayer
+from lightning_nanwatch.monitors.layer_shortlist import PerLayer
 
 
-def _default_parts(per_layer: PerLayer = "all") -> list[Part]:
+def _default_parts(per_layer: PerLayer = "all") -> list[NanWatchCallback]:
     return [
         NanDetector(),
         StepSkipper(),
@@ -36,7 +36,7 @@ def _default_parts(per_layer: PerLayer = "all") -> list[Part]:
     ]
 
 
-class NanWatch(Part):
+class NanWatch(NanWatchCallback):
     """Every callback of this package, with its defaults. One that the Trainer was given already is used instead.
 
     Args:
@@ -53,7 +53,7 @@ class NanWatch(Part):
         for name in self.without:
             arguments.one_of("each name in without", name, [type(part).__name__ for part in parts])
         self._parts = [part for part in parts if type(part).__name__ not in self.without]
-        self._hosted: list[Part] = []
+        self._hosted: list[NanWatchCallback] = []
         self._detector = next((part for part in self._parts if isinstance(part, NanDetector)), NanDetector())
 
     @property

@@ -3,15 +3,15 @@
 import functools
 
 from lightning_nanwatch.base import arguments
-from lightning_nanwatch.callbacks.part import Part
+from lightning_nanwatch.callbacks.base import NanWatchCallback
 from lightning_nanwatch.guard.guard import Guard
+from lightning_nanwatch.monitors import layer_shortlist
+from lightning_nanwatch.monitors.layer_curves import PER_LAYER_TAGS
 from lightning_nanwatch.monitors.layer_logging import LayerLogging
 from lightning_nanwatch.monitors.probes import observable_modules
-from lightning_nanwatch.reporting import series
-from lightning_nanwatch.reporting.layer_curves import PER_LAYER_TAGS
 
 
-class NumericsLogger(Part):
+class NumericsLogger(NanWatchCallback):
     """On sampled steps, log activations and their gradients, attention logits, weights, updates and Adam's state.
 
     It warns once when a layer's headroom is under 2 bits or is shrinking steadily, also without a logger.
@@ -26,7 +26,7 @@ class NumericsLogger(Part):
         per_layer: Which loggers get those curves: ``"all"``, or only ``"tensorboard"``.
     """
 
-    per_layer: series.PerLayer = "all"  # for pickles from before this argument
+    per_layer: layer_shortlist.PerLayer = "all"  # for pickles from before this argument
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class NumericsLogger(Part):
         exclude: list[str] | str | None = None,
         max_layers: int | None = 48,
         side_pass: bool = False,
-        per_layer: series.PerLayer = "all",
+        per_layer: layer_shortlist.PerLayer = "all",
     ) -> None:
         arguments.one_of("per_layer", per_layer, ("all", "tensorboard"))
         self.per_layer = per_layer
@@ -44,7 +44,10 @@ class NumericsLogger(Part):
         arguments.integer("max_layers", max_layers, least=1, optional=True)
         arguments.boolean("side_pass", side_pass)
         self.every_n_steps, self.max_layers, self.side_pass = every_n_steps, max_layers, side_pass
-        self.include, self.exclude = series.patterns("include", include), series.patterns("exclude", exclude)
+        self.include, self.exclude = (
+            layer_shortlist.patterns("include", include),
+            layer_shortlist.patterns("exclude", exclude),
+        )
 
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
         if stage not in ("fit", "validate"):
@@ -57,7 +60,7 @@ class NumericsLogger(Part):
             )
         loop, reporter = guard.loop, guard.reporter
         modules, parameters = observable_modules(loop.module), list(guard.inventory.parameters())
-        chosen = set(series.select([*modules, *parameters], self.include, self.exclude, "NumericsLogger"))
+        chosen = set(layer_shortlist.select([*modules, *parameters], self.include, self.exclude, "NumericsLogger"))
         modules, parameters = ([name for name in names if name in chosen] for names in (modules, parameters))
         # Only rank 0 writes, so it may be the only one with a logger. The others' readings are needed all the same.
         logs, modules, parameters = loop.ranks.gather((bool(reporter.sink.loggers()), modules, parameters))[0]

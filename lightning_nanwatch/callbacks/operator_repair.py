@@ -4,18 +4,18 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from lightning_nanwatch.base.module_calls import intercepting
 from lightning_nanwatch.base.text import quoted
-from lightning_nanwatch.callbacks.part import StatefulPart
-from lightning_nanwatch.diagnosis.forms.repair import Repair
-from lightning_nanwatch.diagnosis.forms.table import FORMS
+from lightning_nanwatch.callbacks.base import StatefulCallback
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
+from lightning_nanwatch.diagnosis.stable_ops.table import FORMS
 from lightning_nanwatch.guard.guard import Guard
-from lightning_nanwatch.monitors.interception import intercepting
 from lightning_nanwatch.remedies.repair import StableForms
 from lightning_nanwatch.remedies.repair_reach import Reach
 from lightning_nanwatch.remedies.skip import Skip, Skips
 
 
-class OperatorRepair(StatefulPart):
+class OperatorRepair(StatefulCallback):
     """Put a stable form in place of one call at one line, when that call fails for the third time in 100 steps.
 
     It acts only where the mathematics gives one value, as for ``sqrt`` at 0 or the ``log`` of a ``softmax``, and only

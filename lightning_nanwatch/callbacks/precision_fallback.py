@@ -7,17 +7,17 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_nanwatch.base import arguments
-from lightning_nanwatch.callbacks.part import StatefulPart
+from lightning_nanwatch.callbacks.base import StatefulCallback
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations.lightning.session import Session
 from lightning_nanwatch.integrations.setup import Setup
-from lightning_nanwatch.numerics.spans import HALVES
+from lightning_nanwatch.numerics.value_range import HALVES
 from lightning_nanwatch.remedies.precision import Fallen, WiderPrecision
 from lightning_nanwatch.remedies.skip import Skip, Skips
-from lightning_nanwatch.replay.widening import Setting, wider_than
+from lightning_nanwatch.replay.upcast import Setting, wider_than
 
 
-class PrecisionFallback(StatefulPart):
+class PrecisionFallback(StatefulCallback):
     """Switch precision in mid-run, when steps fail in 16 bits and are finite when replayed wider.
 
     If only evaluation fails, evaluation alone goes wider. True float16 with an eps that it cannot hold gets float32

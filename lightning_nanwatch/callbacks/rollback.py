@@ -7,7 +7,7 @@ from typing import Any, Literal
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_nanwatch.base import arguments
-from lightning_nanwatch.callbacks.part import StatefulPart
+from lightning_nanwatch.callbacks.base import StatefulCallback
 from lightning_nanwatch.guard.flight import Rates
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.safe_rates import described, has_several_groups
@@ -15,17 +15,17 @@ from lightning_nanwatch.integrations.lightning import internals
 from lightning_nanwatch.integrations.lightning.loop import TrainerLoop
 from lightning_nanwatch.integrations.lightning.sink import TrainerSink
 from lightning_nanwatch.integrations.setup import Setup
-from lightning_nanwatch.remedies.ceiling import Ceiling, UnderCeiling
+from lightning_nanwatch.remedies.ceiling import LrCap, UnderCeiling
 from lightning_nanwatch.remedies.outlier_gate import CatchOutliers, Gate
 from lightning_nanwatch.remedies.recovery import HELD, Recover
 from lightning_nanwatch.remedies.rollback import GoBack, Rollbacks
-from lightning_nanwatch.remedies.shelf import Shelf, ShelfUpdates
+from lightning_nanwatch.remedies.shelf import ShelfUpdates, SnapshotStore
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state import saved_rates
+from lightning_nanwatch.state import saved_lr
 
 
-class Rollback(StatefulPart):
+class Rollback(StatefulCallback):
     """Keep a few snapshots in host memory, and restore one when the state is non-finite or skipping gets nowhere.
 
     After a divergence or an outlier, it goes back to before the onset at once. Training then continues with the data
@@ -85,19 +85,19 @@ class Rollback(StatefulPart):
             session = internals.session_of(trainer)  # there is none after the fit
             reporter = session.reporter if session else Reporter(TrainerSink(trainer))
             edits = self._lowered_rates(session.loop if session else TrainerLoop(trainer), reporter)
-            checkpoint.update(saved_rates.edited(checkpoint, edits) | {saved_rates.KEY: edits})
+            checkpoint.update(saved_lr.edited(checkpoint, edits) | {saved_lr.KEY: edits})
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """The schedule goes on as it was, under the cap. Strategies differ in when they load the optimizers."""
         if self.state_key in checkpoint["callbacks"] and (session := internals.session_of(trainer)):
-            session.put_rates_back(checkpoint.get(saved_rates.KEY, []))
+            session.put_rates_back(checkpoint.get(saved_lr.KEY, []))
 
-    def _lowered_rates(self, loop: Loop, reporter: Reporter) -> list[saved_rates.Edit]:
+    def _lowered_rates(self, loop: Loop, reporter: Reporter) -> list[saved_lr.Edit]:
         if not self._ceiling.rates:
             return []
         found = reporter.attempt(
             "lowering the saved learning rate",
-            saved_rates.edits_for,
+            saved_lr.edits_for,
             loop.optimizers,
             loop.schedulers,
             self._ceiling.rates,
@@ -118,7 +118,7 @@ class Rollback(StatefulPart):
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
         budget = None if self.max_host_gb is None else self.max_host_gb * 1e9
         sources = guard.loop, guard.inventory, guard.survey, guard.soundness
-        guard.crew.add(shelf := Shelf(*sources, guard.reporter, self.every_n_steps, budget, guard.writes_early))
+        guard.crew.add(shelf := SnapshotStore(*sources, guard.reporter, self.every_n_steps, budget, guard.writes_early))
         guard.crew.add(ShelfUpdates(shelf, guard.crew.wake))
         go_back = GoBack(guard.loop, guard.audit, shelf, self._rollbacks, self.max_rollbacks, guard.went_back_to)
         ceiling = self._ceiling
@@ -153,10 +153,10 @@ class Rollback(StatefulPart):
         return f"the learning rate is held to {_described(loop, self._ceiling.rates)}" if self._ceiling.rates else None
 
     def _begin_anew(self) -> None:
-        self._ceiling, self._gate = Ceiling(), Gate()
+        self._ceiling, self._gate = LrCap(), Gate()
 
     def _forget(self) -> None:
-        self._rollbacks, self._ceiling, self._gate = Rollbacks(), Ceiling(), Gate()
+        self._rollbacks, self._ceiling, self._gate = Rollbacks(), LrCap(), Gate()
 
     def _state(self) -> dict[str, Any]:
         state: dict[str, Any] = {"rollbacks": self.rollbacks}
@@ -168,7 +168,7 @@ class Rollback(StatefulPart):
 
     def _load(self, state: Mapping[str, Any]) -> None:
         self.rollbacks = state.get("rollbacks", 0)
-        self._ceiling = Ceiling.from_primitives(state["ceiling"]) if "ceiling" in state else Ceiling()
+        self._ceiling = LrCap.from_primitives(state["ceiling"]) if "ceiling" in state else LrCap()
         self._gate = Gate(state.get("outlier_norm"))
 
     def _from_unversioned_pickle(self, attributes: dict[str, Any]) -> dict[str, Any]:

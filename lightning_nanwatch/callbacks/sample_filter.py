@@ -6,8 +6,8 @@ from typing import Any
 
 from lightning_nanwatch.base import arguments
 from lightning_nanwatch.base.text import is_absolute_path
-from lightning_nanwatch.callbacks.part import StatefulPart
-from lightning_nanwatch.data.record_id import rank_of
+from lightning_nanwatch.callbacks.base import StatefulCallback
+from lightning_nanwatch.data.sample_id import rank_of
 from lightning_nanwatch.guard.account import Account
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations.setup import Setup
@@ -16,7 +16,7 @@ from lightning_nanwatch.remedies.screen import Screen
 from lightning_nanwatch.remedies.skip import Skip, Skips
 
 
-class SampleFilter(StatefulPart):
+class SampleFilter(StatefulCallback):
     """When a culprit recurs and the step is finite without some records, take the step without them.
 
     Known records are then left out before their step. In a fit's validation, bad records are left out at once.

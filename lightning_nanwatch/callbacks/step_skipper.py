@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_nanwatch.base import arguments
-from lightning_nanwatch.callbacks.part import StatefulPart
+from lightning_nanwatch.callbacks.base import StatefulCallback
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.remedies.skip import CONSECUTIVE, Skip, Skips
 from lightning_nanwatch.remedies.spikes import Spikes
 
 
-class StepSkipper(StatefulPart):
+class StepSkipper(StatefulCallback):
     """Skip a step whose loss, gradients or buffers are not finite, and undo what it touched.
 
     Args:

@@ -17,7 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 
 from lightning_nanwatch.commands import stand_ins
-from lightning_nanwatch.state.inventory import Shapes
+from lightning_nanwatch.state.training_state import Shapes
 
 _MODEL_KEYS = ("state_dict", "current_model_state")
 _AVERAGE = re.compile(r"average|avg|shadow|(?<![a-z])(ema|swa)(?![a-z])", re.IGNORECASE)

@@ -1,34 +1,88 @@
-"""``nanwatch replay``: run a stored step under a real Trainer, and say whether its fault is still there."""
+"""``nanwatch replay``: run a stored step under a real Trainer, and say whether its fault is still there.
 
+Make the user's LightningModule from a factory's name or a LightningCLI file.
+"""
+
+import functools
+import importlib
 import logging
+import os
 import pdb
+import sys
 import tempfile
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
 import torch
+import yaml
 from lightning.pytorch import LightningModule, Trainer
+from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_nanwatch.commands.models import make_model
 from lightning_nanwatch.commands.output import show
 from lightning_nanwatch.diagnosis.diagnose import prove
-from lightning_nanwatch.diagnosis.forms.repair import Repair
 from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
 from lightning_nanwatch.diagnosis.tracer import Tracer
-from lightning_nanwatch.guard.investigate import Investigator
+from lightning_nanwatch.guard.investigate import Diagnoser
 from lightning_nanwatch.guard.verdicts import Fault
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.integrations.lightning.flavours import Callback, package_of
 from lightning_nanwatch.integrations.lightning.loop import TrainerLoop
 from lightning_nanwatch.replay import saved_steps
 from lightning_nanwatch.replay.replayer import Replay, Replayer
-from lightning_nanwatch.replay.widening import Setting
-from lightning_nanwatch.reporting import files
-from lightning_nanwatch.state.changing_state import Survey
-from lightning_nanwatch.state.inventory import Inventory
+from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.reporting import incident_files
+from lightning_nanwatch.state.mutable_state import MutableStateTracker
+from lightning_nanwatch.state.training_state import Inventory
+
+
+def make_model(factory: str | None, config: str | None) -> Any:
+    """With both, the factory is the class whose arguments the config's ``model`` section holds."""
+    if factory is None and config is None:
+        raise ValueError("say how to make the model, with --model package.module:factory or --config config.yaml")
+    sys.path.insert(0, os.getcwd())  # as `python -m` would
+    make = None if factory is None else _imported(factory)
+    model = _from_config(config, make) if config else make and make()
+    if not hasattr(model, "training_step"):
+        raise ValueError(f"{factory or config} gives a {type(model).__name__}, and not a LightningModule")
+    return model
+
+
+def _imported(factory: str) -> Any:
+    module, _, name = factory.rpartition(":")
+    if not module or not name:
+        raise ValueError(f"--model must look like package.module:factory, but is {factory!r}")
+    if module.endswith(".py"):
+        sys.path.insert(0, str(Path(module).resolve().parent))
+        module = Path(module).stem
+    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+
+
+def _from_config(path: str, cls: Any) -> Any:
+    try:
+        from jsonargparse import ArgumentParser
+    except ImportError as error:
+        raise ValueError("--config needs what LightningCLI needs: pip install 'jsonargparse[signatures]'") from error
+
+    config = yaml.safe_load(Path(path).read_bytes())
+    config = config.get("fit", config) if isinstance(config, dict) else {}
+    section = config.get("model") or {}
+    parser = ArgumentParser(exit_on_error=False)
+    if isinstance(section, str) or "class_path" in section:
+        parser.add_subclass_arguments(cls if isinstance(cls, type) else nn.Module, "model", fail_untyped=False)
+    elif isinstance(cls, type):
+        parser.add_class_arguments(cls, "model", fail_untyped=False)
+    else:
+        raise ValueError(f"{path} does not name the model's class_path; add --model package.module:Class")
+    # Through its text, so that 1e-4 is read as LightningCLI reads it: PyYAML takes it for a string.
+    parsed = parser.parse_string(yaml.safe_dump({"model": section}))
+    instantiate = getattr(parser, "instantiate", None) or parser.instantiate_classes
+    return instantiate(parsed).model
+
 
 PRECISIONS = ("16-mixed", "bf16-mixed", "16-true", "bf16-true", "32-true", "64-true")
 _ENTRY_POINTS = {"training_step": "fit", "validation_step": "validate", "test_step": "test", "predict_step": "predict"}
@@ -50,7 +104,7 @@ class Wishes:
 
 def replay(path: str, model: str | None, config: str | None, wishes: Wishes) -> int:
     folder, precision, device = _folder(path), wishes.precision, wishes.device
-    incident, stored = files.read_incident(folder), files.read_replay(folder)
+    incident, stored = incident_files.read_incident(folder), incident_files.read_replay(folder)
     module = make_model(model, config)
     layers = () if precision else stored["layers"]
     chosen = precision or stored["precision"]
@@ -88,8 +142,8 @@ def _precision_options(package: ModuleType, precision: str, device: str) -> dict
 
 
 def _folder(path: str) -> str:
-    folders = files.incident_folders(path)
-    replayable = list(filter(files.has_replay, folders))
+    folders = incident_files.incident_folders(path)
+    replayable = list(filter(incident_files.has_replay, folders))
     if not replayable:
         why = "was not saved for a replay; use NanDetector(save='replay')" if folders else "holds no incident"
         raise ValueError(f"{path} {why}")
@@ -109,7 +163,7 @@ class _InPlaceOfABatch(Callback):
             if len(different) >= len(self._stored["tensors"]):
                 raise ValueError(f"this is not the model of the incident: they differ in {listed(different, most=3)}")
             show(f"The model and the file do not share {listed(different, most=3)}; those stay as they were made.")
-        loop, survey = TrainerLoop(trainer), Survey(Inventory(pl_module))
+        loop, survey = TrainerLoop(trainer), MutableStateTracker(Inventory(pl_module))
         try:
             if self._layers:
                 loop.precision.switch(Setting(loop.precision.setting.dtype, self._layers))
@@ -117,13 +171,13 @@ class _InPlaceOfABatch(Callback):
         finally:
             loop.precision.close()
 
-    def _replay(self, loop: TrainerLoop, survey: Survey) -> int:
+    def _replay(self, loop: TrainerLoop, survey: MutableStateTracker) -> int:
         trainer = loop.trainer
         survey.renew()
         stage, state = str(trainer.state.stage and trainer.state.stage.value), survey.undo_point(loop.logged_tables())
         convert = trainer.precision_plugin.convert_input
         records = saved_steps.records_from(self._stored, stage, loop.ranks.device, state, convert)
-        investigator = Investigator(loop, Replayer(loop, survey, loop.ranks, None), lambda incident: None)
+        investigator = Diagnoser(loop, Replayer(loop, survey, loop.ranks, None), lambda incident: None)
         investigator.replayer.repairs = self._earlier_repairs()
         again = investigator.replayer.of(records)
         outcome = again.run()

@@ -5,10 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_nanwatch.data.contents import Contents
-from lightning_nanwatch.data.part import Flaw
-from lightning_nanwatch.data.record_id import RecordId
-from lightning_nanwatch.data.record_set import RecordSet
+from lightning_nanwatch.data.batch_samples import BatchSamples, Flaw
+from lightning_nanwatch.data.sample_id import SampleId, SampleSet
 
 PROOFS = 5
 """So many records have to fail with a flaw, and none pass with it, before the next is condemned without a trial."""
@@ -58,12 +56,12 @@ class HarmfulFlaws:
 
 
 @dataclass
-class Guilty:
+class KnownBadSamples:
     """Of one stage."""
 
-    records: RecordSet = field(default_factory=RecordSet)
+    records: SampleSet = field(default_factory=SampleSet)
     """Those whose fault was their own when they were last seen. An id only says where to look."""
-    fingerprints: RecordSet = field(default_factory=RecordSet)
+    fingerprints: SampleSet = field(default_factory=SampleSet)
     """Of what they held. These are not stored: after a resume the code may have been mended, and has to fail again."""
     flaws: HarmfulFlaws = field(default_factory=HarmfulFlaws)
     dataset_sizes: list[int] = field(default_factory=list)
@@ -71,13 +69,13 @@ class Guilty:
     sizes_may_differ: bool | None = None
     """Whether the step works when the ranks' batches differ in size. ``None`` until a replay has shown it."""
 
-    def add(self, record: RecordId, fingerprint: int | None) -> None:
+    def add(self, record: SampleId, fingerprint: int | None) -> None:
         self.records.add(record)
         if fingerprint is not None:
-            self.fingerprints.add(RecordId(None, fingerprint))
+            self.fingerprints.add(SampleId(None, fingerprint))
 
-    def still_bad(self, contents: Contents, batch: Any) -> dict[int, bool]:
+    def still_bad(self, contents: BatchSamples, batch: Any) -> dict[int, bool]:
         """For each position with a known id, whether it holds what has been seen to fail."""
         known = [at for at, record in enumerate(contents.ids() or ()) if record in self.records] if self.records else []
         now = contents.fingerprints(batch, known) if self.fingerprints else {}
-        return {at: at in now and RecordId(None, now[at]) in self.fingerprints for at in known}
+        return {at: at in now and SampleId(None, now[at]) in self.fingerprints for at in known}

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
-from lightning_nanwatch.diagnosis.forms.repair import Repair
-from lightning_nanwatch.diagnosis.forms.table import FORMS
-from lightning_nanwatch.diagnosis.proof import patch_of
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
+from lightning_nanwatch.diagnosis.stable_ops.table import FORMS
+from lightning_nanwatch.diagnosis.stable_ops.verify import patch_of
 from lightning_nanwatch.incident import Incident, listed
 
 TRIED = "tried in a replay"

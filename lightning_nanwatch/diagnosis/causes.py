@@ -7,12 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from lightning_nanwatch.base.text import quoted
-from lightning_nanwatch.diagnosis import rounding
-from lightning_nanwatch.diagnosis.evidence import SPREADS, has_word, so_many
+from lightning_nanwatch.diagnosis.custom_kernels import CUSTOM_KERNEL
+from lightning_nanwatch.diagnosis.evidence import SPREADS, farthest, has_word, is_far_outside, so_many, source_of
 from lightning_nanwatch.diagnosis.graph import Evidence, Origin, Value
 from lightning_nanwatch.diagnosis.origins import PRODUCTS
-from lightning_nanwatch.diagnosis.unseen_kernels import CUSTOM_KERNEL
-from lightning_nanwatch.numerics.spans import dtype_name, number
+from lightning_nanwatch.numerics.value_range import dtype_name, number
 
 MOVES = frozenset({"to_copy", "clone", "copy", "index", "index_select", "gather", "masked_select", "unsafe_view"})
 _KEEP_ZERO = MOVES | {"add", "sub", "rsub", "neg", "mul", "abs", "sqrt", "pow", "clamp", "clamp_min", "clamp_max"}
@@ -277,10 +276,10 @@ def _lost_eps(clues: Clues) -> Explanation | None:
 
 def _far_outside(clues: Clues) -> Explanation | None:
     """A clamp would hide the mistake, and can leave a finite loss of 1e14."""
-    if not rounding.is_far_outside(clues.origin):
+    if not is_far_outside(clues.origin):
         return None
-    source, farthest = rounding.source_of(clues.value), number(rounding.farthest(clues.value) or 0.0)
-    cause = f"{clues.seen}: it needs {_DOMAINS[clues.value.kernel][0]}, and {farthest} is too far outside for rounding"
+    source, value = source_of(clues.value), number(farthest(clues.value) or 0.0)
+    cause = f"{clues.seen}: it needs {_DOMAINS[clues.value.kernel][0]}, and {value} is too far outside for rounding"
     advice = "correct the formula or the data that gives this argument; forcing it into range would hide the mistake"
     if source is not None and source.name is not None:
         cause += f". The argument comes from {source.name}"

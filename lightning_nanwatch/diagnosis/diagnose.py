@@ -1,24 +1,41 @@
-"""Replay a failed step, and fill in its incident."""
+"""Tell whether non-finite values are what makes a step raise.
+
+What can be said about a failed step without running it again.
+
+Replay a failed step, and fill in its incident.
+"""
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor, nn
 
-from lightning_nanwatch.base.nesting import tensors_in
-from lightning_nanwatch.diagnosis import advice, proof
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.nesting import map_stored, tensors_in
+from lightning_nanwatch.diagnosis import advice, causes
+from lightning_nanwatch.diagnosis.advice import suggestion
 from lightning_nanwatch.diagnosis.blame import HARMLESS
-from lightning_nanwatch.diagnosis.exchange import births
-from lightning_nanwatch.diagnosis.finding import Finding
-from lightning_nanwatch.diagnosis.forms.repair import Repair
+from lightning_nanwatch.diagnosis.collectives import births
+from lightning_nanwatch.diagnosis.culprit import Finding
 from lightning_nanwatch.diagnosis.graph import Value
 from lightning_nanwatch.diagnosis.protocols import Outcome, Replay, Symptom
+from lightning_nanwatch.diagnosis.stable_ops import verify
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
+from lightning_nanwatch.diagnosis.step_inputs import Named, owner_of
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.incident import Incident, listed
-from lightning_nanwatch.numerics.spans import dtype_name
+from lightning_nanwatch.numerics.value_range import (
+    bad_rows,
+    count_non_finite,
+    dtype_name,
+    is_additive_mask,
+    real_values,
+    worst_of,
+)
 
 _MOST_ROW_REPLAYS = 10
 _LOSS_TOLERANCE = 0.02
@@ -120,7 +137,7 @@ def prove(replay: Replay, candidates: Sequence[Repair], incident: Incident) -> t
         finding = Finding(tracer, tracer.origins[number], symptom, frozenset()) if owner == replay.rank else None
         return replay.gather(finding.candidates() if finding else ())[owner]
 
-    return proof.prove(replay, candidates, of_the_next_culprit, (incident.file, incident.line))
+    return verify.prove(replay, candidates, of_the_next_culprit, (incident.file, incident.line))
 
 
 def _births(replay: Replay, tracer: Tracer, outcome: Outcome) -> list[tuple[int, int]]:
@@ -231,3 +248,79 @@ def _harmful_rows(replay: Replay, suspects: tuple[int, ...], value: Value | None
         else:
             groups += [first, second] if fails_with(second) else [first]
     return tuple(sorted(guilty))
+
+
+def suspects_among(tensors: list[Named], harmless: Collection[str] = ()) -> list[Named]:
+    """The non-finite tensors, without masks and without those that were non-finite in healthy steps too."""
+    return [
+        named
+        for named in tensors
+        if named.name not in harmless and worst_of(named.tensor) and not is_additive_mask(named.tensor)
+    ]
+
+
+def diagnose_without_replay(module: nn.Module, found: list[tuple[int, Named]], blank: Incident, why: str) -> Incident:
+    """``found`` holds the suspects, each with its batch index. ``why`` is the reason that there is no replay."""
+    if not found:
+        return unknown(blank, f"the batch, parameters and buffers show nothing unusual, and {why}")
+    batch_idx, named = found[0]
+    rows, worst = bad_rows(named.tensor), worst_of(named.tensor) or "nan"
+    count = count_non_finite(named.tensor)
+    explanation = causes.outside_tensor(named.phase, named.name, named.tensor.dtype, worst, count, rows)
+    return dataclasses.replace(
+        blank,
+        batch_idx=batch_idx,
+        phase=named.phase,
+        tensor=named.name,
+        module=None if named.phase == "input" else owner_of(module, named.name),
+        samples=rows if named.phase == "input" else (),
+        kind=explanation.kind,
+        cause=explanation.cause,
+        advice=suggestion(explanation.advice),
+        notes=(*blank.notes, f"found by inspection, which cannot show that it reached the symptom: {why}"),
+    )
+
+
+def healed_outcome(replay: Replay) -> Outcome | None:
+    """How the step ends when it meets finite values only. ``None`` if it raises as before, or does not raise again."""
+    again = replay.run(looking_for="exception")
+    if (error := again.error) is None or again.is_void:
+        return None
+    healed = replay.run(looking_for="exception", observer=_NanToNumMode(replay.module), edit_batch=_heal_batch)
+    return None if healed.error == error else healed
+
+
+def _heal_batch(position: int, batch: Any) -> None:
+    """The step may hand it to NumPy before any operator has read it."""
+    for _, tensor in tensors_in(batch):
+        if worst_of(tensor) and (values := real_values(tensor)) is not None and 0 not in values.stride():
+            values.nan_to_num_(HARMLESS, HARMLESS, HARMLESS)
+
+
+class _NanToNumMode(Tracer):
+    """An ``Observer`` under which no operator reads or returns a non-finite number.
+
+    A value is healed where it is born. What follows from it is then as in any step: a covariance stays positive
+    definite, which a matrix whose NaNs were replaced is not.
+    """
+
+    def found(self, tensor: Tensor) -> None:
+        pass
+
+    def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._paused or not torch_internals.writes_values(func):
+            return func(*args, **kwargs)
+        written = list(torch_internals.written_by(func, args, kwargs))
+        leaves, rebuild = torch_internals.flatten((args, kwargs))
+        args, kwargs = rebuild([leaf if any(leaf is each for each in written) else _healed(leaf) for leaf in leaves])
+        returned = func(*args, **kwargs)
+        for result in torch_internals.flatten(returned)[0]:
+            if isinstance(result, Tensor) and worst_of(result) and (values := real_values(result)) is not None:
+                values.nan_to_num_(HARMLESS, HARMLESS, HARMLESS)
+        return returned
+
+
+def _healed(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor) or not worst_of(leaf):
+        return leaf
+    return map_stored(leaf, lambda values: values.nan_to_num(HARMLESS, HARMLESS, HARMLESS))

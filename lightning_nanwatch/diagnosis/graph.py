@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from lightning_nanwatch.diagnosis.sites import Site
-from lightning_nanwatch.numerics.spans import Span, dtype_name
+from lightning_nanwatch.diagnosis.source_location import Site
+from lightning_nanwatch.numerics.value_range import Span, dtype_name
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,11 +9,11 @@ from torch import Tensor
 from lightning_nanwatch.base.nesting import unexpanded
 from lightning_nanwatch.diagnosis import blame
 from lightning_nanwatch.diagnosis.blame import BORN, Labels
-from lightning_nanwatch.diagnosis.call import Call
 from lightning_nanwatch.diagnosis.evidence import fully_masked, has_word, measure
 from lightning_nanwatch.diagnosis.graph import Evidence, Origin, Value
-from lightning_nanwatch.diagnosis.outside import Named
-from lightning_nanwatch.numerics.spans import (
+from lightning_nanwatch.diagnosis.operator_call import Call
+from lightning_nanwatch.diagnosis.step_inputs import Named
+from lightning_nanwatch.numerics.value_range import (
     bad_rows,
     count_marked,
     count_non_finite,

@@ -1,6 +1,9 @@
-"""What a diagnosis needs from whoever can run the failed step again."""
+"""Which of a step's tensors really are non-finite.
 
-from collections.abc import Callable, Mapping
+What a diagnosis needs from whoever can run the failed step again.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar
@@ -8,8 +11,9 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lightning_nanwatch.diagnosis.forms.repair import Repair
-from lightning_nanwatch.diagnosis.forms.trial import Trial
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
+from lightning_nanwatch.diagnosis.stable_ops.trial import Trial
+from lightning_nanwatch.numerics.value_range import worst_of
 
 T = TypeVar("T")
 SymptomKind = Literal["loss", "gradient", "buffer", "output", "exception", "spike", "unchecked", "vanished", "argument"]
@@ -124,3 +128,16 @@ class Replay(Protocol):
         ``edit_batch`` may change a copy of each micro-batch, which it gets with its position. ``repairs`` are
         put in force beside those of the run, and ``trial`` is told what the forms do.
         """
+
+
+def symptoms(kind: SymptomKind, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[Symptom, Tensor]]:
+    """In a buffer or a prediction, -inf is a mask or a log-probability."""
+    for name, tensor in tensors:
+        worst = worst_of(tensor)
+        if worst and not (worst == "-inf" and kind in ("buffer", "output")):
+            yield Symptom(kind, name, worst), tensor
+
+
+def spoiled_buffers(now: Mapping[str, Tensor], before: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
+    """The buffers that were not already non-finite ``before``."""
+    return [(name, buffer) for name, buffer in now.items() if name not in before or not worst_of(before[name])]

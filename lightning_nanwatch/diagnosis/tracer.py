@@ -13,17 +13,16 @@ from torch import Tensor, nn
 
 from lightning_nanwatch.base import errors, torch_internals
 from lightning_nanwatch.diagnosis import blame
-from lightning_nanwatch.diagnosis.blame import Labels, Taint
-from lightning_nanwatch.diagnosis.call import Call
-from lightning_nanwatch.diagnosis.dependence import WeightFlow
-from lightning_nanwatch.diagnosis.exchange import Parcel, received_labels
+from lightning_nanwatch.diagnosis.blame import Labels, Provenance, Taint
+from lightning_nanwatch.diagnosis.collectives import Parcel, received_labels
+from lightning_nanwatch.diagnosis.custom_kernels import CUSTOM_KERNEL, Allocation, Allocations, tensors_at_hand
 from lightning_nanwatch.diagnosis.graph import Dependence, Operand, Origin, Value
+from lightning_nanwatch.diagnosis.operator_call import Call
 from lightning_nanwatch.diagnosis.origins import Origins
-from lightning_nanwatch.diagnosis.outside import Outside, batch_size_of, named_tensors
-from lightning_nanwatch.diagnosis.provenance import Provenance
-from lightning_nanwatch.diagnosis.sites import Locator, Site, Spelling, users_frame
-from lightning_nanwatch.diagnosis.unseen_kernels import CUSTOM_KERNEL, Allocation, Allocations, tensors_at_hand
-from lightning_nanwatch.numerics.spans import Span, real_values, span_of, worst_of
+from lightning_nanwatch.diagnosis.source_location import Locator, Site, Spelling, users_frame
+from lightning_nanwatch.diagnosis.step_inputs import Outside, batch_size_of, named_tensors
+from lightning_nanwatch.diagnosis.weight_dependence import WeightFlow
+from lightning_nanwatch.numerics.value_range import Span, real_values, span_of, worst_of
 
 _NO_VALUES = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize", "set"})
 _ALLOCATIONS = _NO_VALUES - {"resize", "set"} | {"zeros", "zeros_like", "new_zeros"}

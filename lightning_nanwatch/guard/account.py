@@ -3,18 +3,18 @@
 import math
 from collections.abc import Callable
 
-from lightning_nanwatch.guard.flight import FlightRecorder
+from lightning_nanwatch.guard.flight import TrainingHistory
 from lightning_nanwatch.guard.remedy import Plan
 from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.numerics.onset import margin_above
-from lightning_nanwatch.numerics.spans import number
+from lightning_nanwatch.numerics.value_range import number
 
 Setting = Callable[[], str | None]
 """What a callback has changed, in a few words."""
 
 
 class Account:
-    def __init__(self, flight: FlightRecorder) -> None:
+    def __init__(self, flight: TrainingHistory) -> None:
         self.steps = self.dropped = self.taken_back = 0
         self.records = self.records_lost = 0
         self.settings: list[Setting] = []

@@ -10,12 +10,12 @@ from lightning_nanwatch.incident import Incident, NonFiniteError, listed
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.replay.saved_steps import Capturer
-from lightning_nanwatch.reporting.files import MOST_REPLAY_BYTES, MOST_REPLAYS
+from lightning_nanwatch.reporting.incident_files import MOST_REPLAY_BYTES, MOST_REPLAYS
 from lightning_nanwatch.reporting.ledger import Ledger
-from lightning_nanwatch.reporting.record_list import Entry
+from lightning_nanwatch.reporting.records_csv import Entry
 from lightning_nanwatch.reporting.reporter import SAVING, Reporter
 from lightning_nanwatch.reporting.run_directory import RunDirectory
-from lightning_nanwatch.state.soundness import Soundness
+from lightning_nanwatch.state.finite_state import FiniteStateCheck
 
 _MOST_UNSHARED = 10_000
 _REPORTED = Plan("reported", "reported only: evaluation is never stopped, and its values are left as they are")
@@ -29,7 +29,7 @@ class Announcer:
         ledger: Ledger,
         policy: Policy,
         directory: RunDirectory,
-        soundness: Soundness,
+        soundness: FiniteStateCheck,
     ) -> None:
         self._loop, self._ranks, self._reporter, self._ledger = loop, loop.ranks, reporter, ledger
         self._on_incident, self._directory, self._soundness = policy.on_incident, directory, soundness

@@ -7,39 +7,39 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_nanwatch.guard import extreme_inputs
-from lightning_nanwatch.guard.flight import FlightRecorder
-from lightning_nanwatch.guard.investigate import Investigator
+from lightning_nanwatch.guard.flight import TrainingHistory
+from lightning_nanwatch.guard.investigate import Diagnoser
 from lightning_nanwatch.guard.open_step import OpenStep
 from lightning_nanwatch.guard.overflow import OverflowProbe, backoff_is_useless
 from lightning_nanwatch.guard.record_search import RecordSearch
-from lightning_nanwatch.guard.root_cause import RootCause
+from lightning_nanwatch.guard.root_cause import DivergenceAnalyzer
 from lightning_nanwatch.guard.update_watch import UpdateWatch
 from lightning_nanwatch.guard.verdicts import MOST_RETRIES, Failure, Fault, Leeway, Retry, Undone
 from lightning_nanwatch.incident import listed
-from lightning_nanwatch.numerics.spans import worst_of
-from lightning_nanwatch.replay.changes import Change
-from lightning_nanwatch.replay.float32_layers import widened
+from lightning_nanwatch.numerics.value_range import worst_of
+from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.replay.upcast import widened
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.early_writes import EarlyWrites
-from lightning_nanwatch.state.record import Portion, Record
+from lightning_nanwatch.state.recorded_batch import MicroBatch, RecordedBatch
 
 
-class Examiner:
+class FailureBuilder:
     def __init__(
         self,
         loop: Loop,
-        investigator: Investigator,
+        investigator: Diagnoser,
         updates: UpdateWatch,
         early: EarlyWrites,
-        flight: FlightRecorder,
+        flight: TrainingHistory,
         reporter: Reporter,
     ) -> None:
         self._loop, self._ranks, self._investigator = loop, loop.ranks, investigator
         self._updates, self._early, self._attempt = updates, early, reporter.attempt
         self._probe, self.search = OverflowProbe(), RecordSearch()
         self.extreme_inputs = extreme_inputs.ExtremeInputs()
-        self.root_cause = RootCause(loop, flight, investigator.replayer, lambda: self.search.guilty["train"])
+        self.root_cause = DivergenceAnalyzer(loop, flight, investigator.replayer, lambda: self.search.guilty["train"])
 
     def hides_a_fault(self, step: OpenStep, overflow: Fault) -> bool:
         def fails_unscaled() -> bool:
@@ -81,7 +81,7 @@ class Examiner:
         look = self.root_cause.of_a_spike if is_a_spike else self.root_cause.of_a_failure
         return self._attempt("looking for a divergence", self._ranks.together, look, failure) or failure
 
-    def examine_evaluation(self, alone: Investigator, record: Record, fault: Fault, leeway: Leeway) -> Failure:
+    def examine_evaluation(self, alone: Diagnoser, record: RecordedBatch, fault: Fault, leeway: Leeway) -> Failure:
         replay = alone.replay_of([record])
         incident = alone.investigate([record], fault, replay)
         unrecorded = replay is not None and replay.unrecorded
@@ -91,7 +91,7 @@ class Examiner:
         return self.with_records(alone, failure)
 
     def of_extreme_inputs(
-        self, alone: Investigator, record: Record, peaks: Mapping[str, Tensor], leeway: Leeway
+        self, alone: Diagnoser, record: RecordedBatch, peaks: Mapping[str, Tensor], leeway: Leeway
     ) -> Failure | None:
         """For a validation batch whose values are finite."""
         fields = self.extreme_inputs.suspects(record.place.dataloader_idx, peaks)
@@ -102,7 +102,7 @@ class Examiner:
         fault = Fault(extreme_inputs.SYMPTOM, record.place.step)
         return Failure(found[0], None, False, fault, [record], replay, True, leeway.retries > 0, leeway, True, found[1])
 
-    def with_records(self, investigator: Investigator, failure: Failure) -> Failure:
+    def with_records(self, investigator: Diagnoser, failure: Failure) -> Failure:
         def search() -> Failure:
             replay = failure.replay or investigator.replayer.of(failure.records)
             usual = self.extreme_inputs.usual(failure.records[0].place.dataloader_idx) if failure.is_evaluation else {}
@@ -120,7 +120,7 @@ class Examiner:
         batches = []
         for at, record in enumerate(failure.records):
             portion = (
-                portions[at] if at in portions else Portion(record.copy.fresh(), record.contents, record.weightless)
+                portions[at] if at in portions else MicroBatch(record.copy.fresh(), record.contents, record.weightless)
             )
             batches.append((record, portion))
         return Retry(batches)
@@ -128,7 +128,7 @@ class Examiner:
     def retry_with_master_weights(self, failure: Failure) -> Retry:
         """The step was undone before the model was widened. To rewind it now would bring 16-bit tensors back."""
         failure.records[0].randomness.restore()
-        portions = [Portion(each.copy.fresh(widened), each.contents, each.weightless) for each in failure.records]
+        portions = [MicroBatch(each.copy.fresh(widened), each.contents, each.weightless) for each in failure.records]
         return Retry(list(zip(failure.records, portions, strict=True)))
 
     def _examine(self, step: OpenStep, fault: Fault, undone: Undone | None, may_retry: bool) -> Failure:

@@ -14,19 +14,18 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.base import errors, torch_internals
 from lightning_nanwatch.base.optimizers import gradients_in, named_gradients
-from lightning_nanwatch.diagnosis.protocols import Symptom, spoiled_name
-from lightning_nanwatch.diagnosis.symptoms import spoiled_buffers, symptoms
+from lightning_nanwatch.diagnosis.protocols import Symptom, spoiled_buffers, spoiled_name, symptoms
 from lightning_nanwatch.guard import dead_device
 from lightning_nanwatch.guard.listener import Update
 from lightning_nanwatch.guard.open_step import OpenStep
 from lightning_nanwatch.guard.verdicts import Fault
-from lightning_nanwatch.numerics.asserting_ops import AssertFlags
+from lightning_nanwatch.numerics.device_asserts import AssertFlags
 from lightning_nanwatch.numerics.norms import SumOfSquares, exact_norm, plain_sum, total_of
-from lightning_nanwatch.numerics.spans import worst_of
+from lightning_nanwatch.numerics.value_range import worst_of
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.early_writes import EarlyWrites
+from lightning_nanwatch.state.mutable_state import MutableStateTracker
 
 _SUMS = ("gradients", "buffers", "loss", "last update", "scale", "overflow")
 
@@ -44,7 +43,12 @@ class Check:
     """It may not fail: where its sums do, it looks at each tensor, and where that fails too, the step has a fault."""
 
     def __init__(
-        self, loop: Loop, survey: Survey, early: EarlyWrites, reporter: Reporter, is_meant: Callable[[OpenStep], bool]
+        self,
+        loop: Loop,
+        survey: MutableStateTracker,
+        early: EarlyWrites,
+        reporter: Reporter,
+        is_meant: Callable[[OpenStep], bool],
     ) -> None:
         """``is_meant`` tells whether the step wrote a buffer's infinity as a constant."""
         self._loop, self._ranks, self._survey, self._early = loop, loop.ranks, survey, early

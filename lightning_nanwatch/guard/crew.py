@@ -14,7 +14,7 @@ from lightning_nanwatch.guard.remedy import Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Fault
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state.record import Place, Portion, Record
+from lightning_nanwatch.state.recorded_batch import BatchPosition, MicroBatch, RecordedBatch
 
 _SPIKE_ADVICE = "look for bad labels or outliers in this batch; if spikes are frequent, lower the learning rate"
 _STEP_EVENTS = (
@@ -24,7 +24,7 @@ _STEP_EVENTS = (
 _EVENTS = (*_STEP_EVENTS, "idle_for", "screened", "dropped", "caught_up", "evaluation_ended", "training_ended")
 
 
-class Crew:
+class HookRegistry:
     def __init__(self, reporter: Reporter, policy: Policy | None) -> None:
         self.remedies: list[Remedy] = []
         self.rescues = False
@@ -89,7 +89,7 @@ class Crew:
             return False
         return self.rescues or not self._warns
 
-    def screened(self, place: Place, portion: Portion) -> Portion:
+    def screened(self, place: BatchPosition, portion: MicroBatch) -> MicroBatch:
         for remedy in self.hearers["screened"]:
             try:
                 portion = remedy.screened(place, portion)
@@ -110,7 +110,7 @@ class Crew:
                 return Fault(symptom, loop.step, incident=incident)
         return None
 
-    def mend(self, record: Record, error: Exception) -> Plan | None:
+    def mend(self, record: RecordedBatch, error: Exception) -> Plan | None:
         return next(filter(None, (remedy.mend(record, error) for remedy in self.remedies)), None)
 
     def _review(self, number: int) -> None:

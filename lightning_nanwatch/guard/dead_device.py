@@ -9,8 +9,8 @@ from lightning_nanwatch.base.nesting import leaves_in
 from lightning_nanwatch.base.text import printable
 from lightning_nanwatch.guard.flight import Point
 from lightning_nanwatch.incident import listed
-from lightning_nanwatch.numerics.spans import dtype_name, number
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.numerics.value_range import dtype_name, number
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 _OPENING = "NanWatch: a device-side assert"
 _SHOWN_STEPS = 5
@@ -26,7 +26,7 @@ def is_assert(error: BaseException) -> bool:
     return "device-side assert" in str(error) or error.__context__ is not None and is_assert(error.__context__)
 
 
-def add_note(error: BaseException, records: Sequence[Record], points: Sequence[Point]) -> str | None:
+def add_note(error: BaseException, records: Sequence[RecordedBatch], points: Sequence[Point]) -> str | None:
     """Returns the note, unless the exception had it already. It reads nothing from the device."""
     notes = vars(error).setdefault("__notes__", [])
     if any(note.startswith(_OPENING) for note in notes):

@@ -7,9 +7,9 @@ from lightning_nanwatch.base.errors import NoEffect
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Failure
-from lightning_nanwatch.numerics.spans import dtype_name
+from lightning_nanwatch.numerics.value_range import dtype_name
 from lightning_nanwatch.replay.loop import Precision
-from lightning_nanwatch.replay.widening import Setting
+from lightning_nanwatch.replay.upcast import Setting
 from lightning_nanwatch.reporting.reporter import Reporter
 
 # A divergence in float16 fails in 16 bits only at first. A wider dtype would just let it go further.

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.diagnosis.diagnose import unknown
-from lightning_nanwatch.diagnosis.protocols import SymptomKind, spoiled_name
-from lightning_nanwatch.diagnosis.symptoms import symptoms
+from lightning_nanwatch.diagnosis.protocols import SymptomKind, spoiled_name, symptoms
 from lightning_nanwatch.guard.verdicts import Fault
 from lightning_nanwatch.incident import Incident
+from lightning_nanwatch.numerics.host_transfer import to_host
 from lightning_nanwatch.numerics.norms import sum_of_squares
-from lightning_nanwatch.numerics.transfer import to_host
-from lightning_nanwatch.state.record import Place
+from lightning_nanwatch.state.recorded_batch import BatchPosition
 
 BirthOf = Callable[[str, Incident], Incident | None]
 """Fills in a blank incident for the epoch's value of this name, if it can."""
@@ -34,12 +33,12 @@ class EvaluationCheck:
     """For one loop."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self.last: Place | None = None
+        self.last: BatchPosition | None = None
         self._ranks = ranks
         self._left_spoiled: set[str] = set()
 
     def __call__(
-        self, place: Place, values: Values, asserted: Sequence[tuple[str, Tensor]], peaks: Mapping[str, Tensor]
+        self, place: BatchPosition, values: Values, asserted: Sequence[tuple[str, Tensor]], peaks: Mapping[str, Tensor]
     ) -> tuple[Fault | None, dict[str, Tensor]]:
         """``asserted`` are the flags of the operators that assert. ``peaks`` come to the host with the same wait."""
         self.last = place

@@ -5,32 +5,32 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_nanwatch.base import signals
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.data import rows
+from lightning_nanwatch.data import fingerprints
 from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.guard.announce import Announcer
-from lightning_nanwatch.guard.assemble_failure import Examiner
-from lightning_nanwatch.guard.crew import Crew
+from lightning_nanwatch.guard.assemble_failure import FailureBuilder
+from lightning_nanwatch.guard.crew import HookRegistry
 from lightning_nanwatch.guard.decide import Decider
 from lightning_nanwatch.guard.evaluation_check import BirthOf, EvaluationCheck, Values
 from lightning_nanwatch.guard.exceptions import Exceptions
-from lightning_nanwatch.guard.investigate import Investigator
+from lightning_nanwatch.guard.investigate import Diagnoser
 from lightning_nanwatch.guard.recorder import Recorder
 from lightning_nanwatch.guard.remedy import Plan
 from lightning_nanwatch.guard.verdicts import MOST_RETRIES, Failure, Fault, GoOn, Leeway, Retry
-from lightning_nanwatch.numerics.asserting_ops import AssertFlags
-from lightning_nanwatch.replay import signals
+from lightning_nanwatch.numerics.device_asserts import AssertFlags
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state.record import Place, Portion, Record
+from lightning_nanwatch.state.recorded_batch import BatchPosition, MicroBatch, RecordedBatch
 
 
 class EvaluationGuard:
     def __init__(
         self,
-        crew: Crew,
+        crew: HookRegistry,
         recorder: Recorder,
-        alone: Investigator,
-        examiner: Examiner,
+        alone: Diagnoser,
+        examiner: FailureBuilder,
         decider: Decider,
         exceptions: Exceptions,
         announcer: Announcer,
@@ -43,7 +43,9 @@ class EvaluationGuard:
         self._check = EvaluationCheck(alone.ranks)
 
     @signals.releasing
-    def begin(self, place: Place, portion: Portion, rest: tuple[Any, ...], patches: Patches) -> Record:
+    def begin(
+        self, place: BatchPosition, portion: MicroBatch, rest: tuple[Any, ...], patches: Patches
+    ) -> RecordedBatch:
         if self._check.last is None:
             self._recorder.survey()
         self._alone.clock += 1
@@ -55,7 +57,7 @@ class EvaluationGuard:
         return record
 
     @signals.releasing
-    def end(self, record: Record, values: Values, leeway: Leeway) -> GoOn | Retry:
+    def end(self, record: RecordedBatch, values: Values, leeway: Leeway) -> GoOn | Retry:
         """It is reported on, and stopped only where it would have raised."""
         is_first = self._check.last is None
         self._recorder.learn_state(record, by_content=is_first)
@@ -84,7 +86,7 @@ class EvaluationGuard:
         return GoOn()
 
     @signals.releasing
-    def raised(self, record: Record, error: Exception, leeway: Leeway) -> Retry | None:
+    def raised(self, record: RecordedBatch, error: Exception, leeway: Leeway) -> Retry | None:
         """``None``: let the exception go on."""
         if self._exceptions.is_fatal(error, [record]) or not self._crew.detects:
             return None
@@ -115,9 +117,9 @@ class EvaluationGuard:
         self._announcer.evaluation_ended()
         self._crew.tell("evaluation_ended", stage)
 
-    def _checked(self, record: Record, values: Values) -> tuple[Fault | None, dict[str, Tensor]]:
+    def _checked(self, record: RecordedBatch, values: Values) -> tuple[Fault | None, dict[str, Tensor]]:
         may_filter = bool(values.tensors) and self._crew.filters_validation and record.contents is not None
-        peaks = rows.row_peaks(record.copy.batch) if may_filter else {}
+        peaks = fingerprints.row_peaks(record.copy.batch) if may_filter else {}
         return self._check(record.place, values, self.asserts.take(), peaks)
 
     def _decide(self, failure: Failure) -> Plan | None:

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.guard import dead_device
 from lightning_nanwatch.guard.announce import Announcer
-from lightning_nanwatch.guard.assemble_failure import Examiner
-from lightning_nanwatch.guard.crew import Crew
+from lightning_nanwatch.guard.assemble_failure import FailureBuilder
+from lightning_nanwatch.guard.crew import HookRegistry
 from lightning_nanwatch.guard.decide import Decider
-from lightning_nanwatch.guard.flight import FlightRecorder
-from lightning_nanwatch.guard.investigate import Investigator
+from lightning_nanwatch.guard.flight import TrainingHistory
+from lightning_nanwatch.guard.investigate import Diagnoser
 from lightning_nanwatch.guard.verdicts import Failure, Fault, Retry
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state.record import Portion, Record
+from lightning_nanwatch.state.recorded_batch import MicroBatch, RecordedBatch
 
 
 class Exceptions:
@@ -23,18 +23,18 @@ class Exceptions:
     def __init__(
         self,
         loop: Loop,
-        crew: Crew,
-        alone: Investigator,
-        examiner: Examiner,
+        crew: HookRegistry,
+        alone: Diagnoser,
+        examiner: FailureBuilder,
         decider: Decider,
-        flight: FlightRecorder,
+        flight: TrainingHistory,
         announcer: Announcer,
         reporter: Reporter,
     ) -> None:
         self._loop, self._crew, self._alone, self._examiner, self._decider = loop, crew, alone, examiner, decider
         self._flight, self._announcer, self._reporter, self._attempt = flight, announcer, reporter, reporter.attempt
 
-    def is_fatal(self, error: Exception, records: Sequence[Record]) -> bool:
+    def is_fatal(self, error: Exception, records: Sequence[RecordedBatch]) -> bool:
         """Whether the device is lost. The exception then gets a note of what the host knows."""
         if not dead_device.is_assert(error):
             return False
@@ -43,7 +43,7 @@ class Exceptions:
             self._reporter.say(note)
         return True
 
-    def mend(self, record: Record, error: Exception) -> Retry | None:
+    def mend(self, record: RecordedBatch, error: Exception) -> Retry | None:
         """If the exception is a remedy's own doing."""
         may_run_again = not self._loop.ranks.has_peers and not self._alone.replayer.obstacle_here([record])
         plan = self._crew.mend(record, error) if may_run_again else None
@@ -51,12 +51,12 @@ class Exceptions:
             return None
         self._reporter.action(self._decider.apply(plan, to_evaluation=record.place.stage != "train").action)
         record.rewind()
-        return Retry([(record, Portion(record.copy.fresh(), record.contents))])
+        return Retry([(record, MicroBatch(record.copy.fresh(), record.contents))])
 
-    def explain(self, records: Sequence[Record], error: Exception) -> tuple[Incident | None, bool]:
+    def explain(self, records: Sequence[RecordedBatch], error: Exception) -> tuple[Incident | None, bool]:
         return self._attempt("explaining an exception", self._alone.explain, records, error) or (None, False)
 
-    def let_go(self, incident: Incident | None, records: Sequence[Record], error: Exception) -> None:
+    def let_go(self, incident: Incident | None, records: Sequence[RecordedBatch], error: Exception) -> None:
         if incident is None:
             return
         fault = Fault(Symptom("exception", type(error).__name__), incident.step)

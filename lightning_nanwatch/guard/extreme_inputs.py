@@ -7,17 +7,17 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from lightning_nanwatch.data import rows
-from lightning_nanwatch.data.guilty import Guilty
+from lightning_nanwatch.data import fingerprints
+from lightning_nanwatch.data.guilty import KnownBadSamples
 from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.guard import outlier
-from lightning_nanwatch.guard.roster import Roster
-from lightning_nanwatch.guard.verdicts import Guilt
+from lightning_nanwatch.guard.roster import StepSamples
+from lightning_nanwatch.guard.verdicts import BadSamples
 from lightning_nanwatch.incident import Incident, listed
-from lightning_nanwatch.numerics.spans import number
-from lightning_nanwatch.replay.changes import Change
+from lightning_nanwatch.numerics.value_range import number
+from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.replayer import Replay
-from lightning_nanwatch.replay.subsets import Subsets
+from lightning_nanwatch.replay.sample_subsets import Subsets
 
 SYMPTOM = Symptom("spike", "watched value")
 _REMEMBERED = 32
@@ -49,14 +49,14 @@ class ExtremeInputs:
             lower_half = finite.median().item() if len(finite) else 0.0
             peak = finite.max().item() if len(finite) else 0.0
             # Most batches are cleared without a look at each row.
-            may_have_one = peak > rows.EXTREME * (usual.get(name) or lower_half)
-            if may_have_one and rows.extreme_rows(finite.tolist(), usual.get(name, 0)):
+            may_have_one = peak > fingerprints.EXTREME * (usual.get(name) or lower_half)
+            if may_have_one and fingerprints.extreme_rows(finite.tolist(), usual.get(name, 0)):
                 found += [name] if self._fruitless[dataloader_idx, name] < _MOST_FRUITLESS else []
             else:
                 self._peaks[dataloader_idx, name].append(peak)
         return found
 
-    def examine(self, replay: Replay, fields: list[str], guilty: Guilty) -> tuple[Incident, Guilt] | None:
+    def examine(self, replay: Replay, fields: list[str], guilty: KnownBadSamples) -> tuple[Incident, BadSamples] | None:
         """``None`` unless a replay without the extreme samples shows that they matter."""
         (record,), subsets = replay.records, Subsets(replay)
         index, blank = record.place.dataloader_idx, record.place.blank_incident(replay.ranks, SYMPTOM)
@@ -73,13 +73,13 @@ class ExtremeInputs:
         field, peak = extreme[named[0].position]
         cause = (
             f"{field} reaches {number(peak)} in row {listed(sorted(extreme))}, which is over "
-            f"{rows.EXTREME:,} times as much as in the other samples"
+            f"{fingerprints.EXTREME:,} times as much as in the other samples"
         )
         incident = dataclasses.replace(outlier.as_outlier(blank, cause), tensor=field, samples=tuple(sorted(extreme)))
-        roster = Roster.gathered(replay, incident, subsets.spots, guilty)
+        roster = StepSamples.gathered(replay, incident, subsets.spots, guilty)
         entries = tuple(dataclasses.replace(entry, field=field) for entry in roster.accuse(named, guilty).values())
         incident = dataclasses.replace(incident, records=tuple(entry.record.value for entry in entries))
-        return incident, Guilt(entries, len(named), len(subsets.spots), True, change)
+        return incident, BadSamples(entries, len(named), len(subsets.spots), True, change)
 
 
 def _matters(replay: Replay, change: Change | None) -> bool:

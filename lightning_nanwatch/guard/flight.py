@@ -13,8 +13,8 @@ from lightning_nanwatch.guard.listener import Update
 from lightning_nanwatch.numerics.norms import partial_norms
 from lightning_nanwatch.numerics.onset import SMOOTHING
 from lightning_nanwatch.replay.loop import Loop
-from lightning_nanwatch.state.changing_state import Survey
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.state.mutable_state import MutableStateTracker
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 RECENT = 200
 """How many steps are remembered."""
@@ -52,7 +52,7 @@ class Spike:
     step: int
     norm: float
     jump: float
-    records: Sequence[Record]
+    records: Sequence[RecordedBatch]
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class Weighing:
     squares: Tensor
 
 
-class FlightRecorder:
-    def __init__(self, loop: Loop, survey: Survey) -> None:
+class TrainingHistory:
+    def __init__(self, loop: Loop, survey: MutableStateTracker) -> None:
         self.points: deque[Point] = deque(maxlen=RECENT)
         self.spikes: list[Spike] = []
         self.weighings: deque[Weighing] = deque(maxlen=2 * RECENT // WEIGHING_INTERVAL)
@@ -91,7 +91,7 @@ class FlightRecorder:
         if len(self._updates) == 1 and (self._weighs_next or self._count % WEIGHING_INTERVAL == 0):
             self.weighings.extend(filter(None, [self.weigh()]))
 
-    def step_ended(self, records: Sequence[Record], *, passed: bool) -> Point | None:
+    def step_ended(self, records: Sequence[RecordedBatch], *, passed: bool) -> Point | None:
         updates, self._updates = self._updates, []
         if not updates or not passed:
             return None
@@ -129,7 +129,7 @@ class FlightRecorder:
         squares = partial_norms(list(trainable.values()), 2, self._loop.ranks.device)
         return Weighing(self._loop.step, list(trainable), squares)
 
-    def _keep_if_a_spike(self, point: Point, records: Sequence[Record]) -> None:
+    def _keep_if_a_spike(self, point: Point, records: Sequence[RecordedBatch]) -> None:
         """The first step has nothing before it, so it is kept until the next has shown whether it was one."""
         before = [self.points[-back].norm for back in range(1, min(_BEFORE_A_JUMP, len(self.points)) + 1)]
         if self.spikes and self.spikes[-1].jump == math.inf and len(before) == 1:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_nanwatch.guard.flight import FlightRecorder, Point, Weighing
+from lightning_nanwatch.guard.flight import Point, TrainingHistory, Weighing
 from lightning_nanwatch.replay.loop import Loop
 
 GROWN = 1.5
@@ -28,7 +28,7 @@ class Growth:
     size: int
 
     @classmethod
-    def measured(cls, loop: Loop, flight: FlightRecorder, step: int) -> "Growth | None":
+    def measured(cls, loop: Loop, flight: TrainingHistory, step: int) -> "Growth | None":
         """From the last weighing before ``step``. It holds collectives."""
         # A rank may have missed one, for lack of memory.
         shared = set.intersection(*loop.ranks.gather({each.step for each in flight.weighings}))

@@ -11,20 +11,21 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import LBFGS, Optimizer
 
+from lightning_nanwatch.base import signals
 from lightning_nanwatch.base.nesting import copy_nested
 from lightning_nanwatch.base.optimizers import has_a_line_search, without_momentum
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard import undo
 from lightning_nanwatch.guard.account import Account
 from lightning_nanwatch.guard.announce import Announcer
-from lightning_nanwatch.guard.assemble_failure import Examiner
+from lightning_nanwatch.guard.assemble_failure import FailureBuilder
 from lightning_nanwatch.guard.check import Check, Reading
-from lightning_nanwatch.guard.crew import Crew
+from lightning_nanwatch.guard.crew import HookRegistry
 from lightning_nanwatch.guard.decide import Decider
 from lightning_nanwatch.guard.evaluation_guard import EvaluationGuard
 from lightning_nanwatch.guard.exceptions import Exceptions
-from lightning_nanwatch.guard.flight import FlightRecorder
-from lightning_nanwatch.guard.investigate import Investigator
+from lightning_nanwatch.guard.flight import TrainingHistory
+from lightning_nanwatch.guard.investigate import Diagnoser
 from lightning_nanwatch.guard.listener import Update
 from lightning_nanwatch.guard.loss_watch import LossWatch
 from lightning_nanwatch.guard.open_step import OpenStep
@@ -46,20 +47,19 @@ from lightning_nanwatch.guard.verdicts import (
     Verdict,
 )
 from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.numerics import asserting_ops
-from lightning_nanwatch.numerics.asserting_ops import AssertFlags
-from lightning_nanwatch.replay import signals
-from lightning_nanwatch.replay.float32_layers import widened
+from lightning_nanwatch.numerics import device_asserts
+from lightning_nanwatch.numerics.device_asserts import AssertFlags
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replayer, Unrepeatable
-from lightning_nanwatch.reporting.files import IncidentFiles
+from lightning_nanwatch.replay.upcast import widened
+from lightning_nanwatch.reporting.incident_files import IncidentFiles
 from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.reporting.run_directory import RunDirectory
-from lightning_nanwatch.state.changing_state import Survey
-from lightning_nanwatch.state.inventory import Inventory
-from lightning_nanwatch.state.record import Place, Portion, Record
-from lightning_nanwatch.state.soundness import Soundness
+from lightning_nanwatch.state.finite_state import FiniteStateCheck
+from lightning_nanwatch.state.mutable_state import MutableStateTracker
+from lightning_nanwatch.state.recorded_batch import BatchPosition, MicroBatch, RecordedBatch
+from lightning_nanwatch.state.training_state import Inventory
 
 _LONGEST_MANUAL_STEP = 256
 _GO_ON = GoOn()
@@ -73,15 +73,15 @@ class Guard:
         self.directory = RunDirectory(folder, ledger.run_id or "")
         self.policy = policy or Policy()
         self._attempt: Callable[..., Any] = reporter.attempt
-        self.crew = Crew(reporter, policy)
+        self.crew = HookRegistry(reporter, policy)
         sharded = loop.traits.shards_the_model
         self.inventory = Inventory(loop.module, lambda: loop.optimizers, loop.keepers, sharded=sharded)
-        self.survey, self.soundness = Survey(self.inventory), Soundness(self.inventory, loop.ranks)
+        self.survey, self.soundness = MutableStateTracker(self.inventory), FiniteStateCheck(self.inventory, loop.ranks)
         self.audit = WeightAudit(self.inventory, loop.ranks, loop.step)
         of_the_batch: dict[Hashable, bool] = {}
         unrepeatable = Unrepeatable(reporter.notice)
         self.together, self.alone = (
-            Investigator(
+            Diagnoser(
                 loop,
                 Replayer(loop, self.survey, ranks, unrepeatable, allowed=self.policy.replay),
                 ledger.find,
@@ -93,8 +93,8 @@ class Guard:
         early = self._recorder.early_writes
         self._check = Check(loop, self.survey, early, reporter, lambda step: self.together.is_meant(step.records))
         self._updates = UpdateWatch(loop, self.inventory, self.audit, self.alone.replayer)
-        self.flight = FlightRecorder(loop, self.survey)
-        self._examiner = Examiner(loop, self.together, self._updates, early, self.flight, reporter)
+        self.flight = TrainingHistory(loop, self.survey)
+        self._examiner = FailureBuilder(loop, self.together, self._updates, early, self.flight, reporter)
         self.search, self.root_cause = self._examiner.search, self._examiner.root_cause
         self.loss_watch = LossWatch(loop, self.flight, self.root_cause, self.together)
         self._tolerance = Tolerance(loop, self.survey, self.inventory)
@@ -116,7 +116,7 @@ class Guard:
         """Until ``patches`` close, no step gives a non-finite value to a kernel that would assert on it."""
         self._recorder.survey()
         if self.crew.detects and (devices := self._recorder.devices):
-            patches.enter_context(asserting_ops.intercepted())
+            patches.enter_context(device_asserts.intercepted())
             self._check.asserts = AssertFlags(devices, training=True)
             self.evaluation.asserts = AssertFlags(devices, training=False)
 
@@ -139,7 +139,9 @@ class Guard:
 
     # Record
 
-    def begin_batch(self, place: Place, portion: Portion, rest: tuple[Any, ...], patches: Patches) -> Portion:
+    def begin_batch(
+        self, place: BatchPosition, portion: MicroBatch, rest: tuple[Any, ...], patches: Patches
+    ) -> MicroBatch:
         """Returns what is to run. ``rest`` are the step's other arguments, and ``patches`` close when it has run."""
         step, crew = self._step or self._recorder.open(), self.crew
         self._step, is_new = step, not step.records and not step.retries
@@ -460,7 +462,9 @@ class Guard:
             self._check.asserts.take()
         signals.release()
 
-    def begin_evaluation(self, place: Place, portion: Portion, rest: tuple[Any, ...], patches: Patches) -> Record:
+    def begin_evaluation(
+        self, place: BatchPosition, portion: MicroBatch, rest: tuple[Any, ...], patches: Patches
+    ) -> RecordedBatch:
         """``evaluation`` has the rest of its way."""
         if self._step is not None:
             self._step.restart = None

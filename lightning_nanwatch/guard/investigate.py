@@ -8,28 +8,36 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from lightning_nanwatch.base import errors
-from lightning_nanwatch.diagnosis import inspection
-from lightning_nanwatch.diagnosis.budget import MOST_IN_WINDOW, WINDOW, ReplayBudget
-from lightning_nanwatch.diagnosis.diagnose import Diagnosis, Known, Original, Untrusted, diagnose, unknown
-from lightning_nanwatch.diagnosis.forms.repair import Repair
-from lightning_nanwatch.diagnosis.healer import healed_outcome
-from lightning_nanwatch.diagnosis.outside import Named, named_tensors
+from lightning_nanwatch.diagnosis.diagnose import (
+    Diagnosis,
+    Known,
+    Original,
+    Untrusted,
+    diagnose,
+    diagnose_without_replay,
+    healed_outcome,
+    suspects_among,
+    unknown,
+)
 from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
+from lightning_nanwatch.diagnosis.step_inputs import Named, named_tensors
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.guard.verdicts import Fault, Undone
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
-from lightning_nanwatch.numerics.spans import bad_rows
-from lightning_nanwatch.replay import transfer_hooks
+from lightning_nanwatch.numerics.value_range import bad_rows
+from lightning_nanwatch.replay import outside_the_step
+from lightning_nanwatch.replay.budget import MOST_IN_WINDOW, WINDOW, ReplayBudget
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replay, Replayer
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 _DEVICE_FAILURES = ("out of memory", "can't allocate memory", "CUDA error", "CUBLAS_STATUS", "device-side assert")
 _MOST_CULPRITS = 100
 _SPEAKS_OF_NAN = re.compile(r"\b(nans?|infs?|(non-?|in)?finite)\b", re.IGNORECASE)
 
 
-class Investigator:
+class Diagnoser:
     def __init__(
         self, loop: Loop, replayer: Replayer, known: Known, of_the_batch: dict[Hashable, bool] | None = None
     ) -> None:
@@ -53,18 +61,18 @@ class Investigator:
         """Whether this culprit is known to owe nothing to the weights. It holds a collective."""
         return incident.phase == "input" or self.ranks.any(self._of_the_batch.get(incident.key, False))
 
-    def replay_of(self, records: Sequence[Record], fault: Fault | None = None) -> Replay | None:
+    def replay_of(self, records: Sequence[RecordedBatch], fault: Fault | None = None) -> Replay | None:
         """``None`` if some rank may not run these batches again."""
         if self.replayer.obstacle(records):
             return None
         return self.replayer.of(records, fault.weights if fault else None)
 
-    def learn_harmless(self, record: Record) -> None:
+    def learn_harmless(self, record: RecordedBatch) -> None:
         """What is non-finite in a healthy step is not to be accused by inspection."""
         tensors = [named for named in self._tensors(record) if named.phase != "parameter"]
-        self._harmless |= {named.name for named in inspection.suspects(tensors)}
+        self._harmless |= {named.name for named in suspects_among(tensors)}
 
-    def is_meant(self, records: Sequence[Record]) -> bool:
+    def is_meant(self, records: Sequence[RecordedBatch]) -> bool:
         """Whether the step wrote a buffer's infinity as a constant, as the reset of a running minimum does."""
         if (replay := self.replay_of(records)) is None:
             return False
@@ -73,7 +81,7 @@ class Investigator:
         return outcome.symptom is not None and all(self.ranks.gather(origin is None or origin.meant))
 
     def investigate(
-        self, records: Sequence[Record], fault: Fault, replay: Replay | None, undone: Undone | None = None
+        self, records: Sequence[RecordedBatch], fault: Fault, replay: Replay | None, undone: Undone | None = None
     ) -> Incident:
         """The same on all ranks. A failure of its own gives the phase "unknown"."""
         if fault.incident is not None:
@@ -87,7 +95,7 @@ class Investigator:
         except Exception as error:
             return unknown(blank, f"the diagnosis itself failed with {errors.described(error)}")
 
-    def explain(self, records: Sequence[Record], error: Exception) -> tuple[Incident | None, bool]:
+    def explain(self, records: Sequence[RecordedBatch], error: Exception) -> tuple[Incident | None, bool]:
         """The incident behind an exception, if a non-finite value is, and whether the step runs through without that.
 
         The other ranks know nothing of it, so this takes an investigator that works alone.
@@ -113,7 +121,7 @@ class Investigator:
             # A healed replay that differs has got past the exception, to where the step reaches outside.
             is_sure = bool(unrepeatable) and not self.ranks.has_peers
             is_sure = is_sure and (admits or healed is not None or _place_of(error) in self._explained_errors)
-            found = inspection.inspect(self._loop.module, suspects, here, why) if suspects or is_sure else None
+            found = diagnose_without_replay(self._loop.module, suspects, here, why) if suspects or is_sure else None
             self._explained_errors.update([_place_of(error)] if is_sure else [])
             return found, is_sure
         if healed is None and not admits:
@@ -127,7 +135,7 @@ class Investigator:
 
     def _investigate(
         self,
-        records: Sequence[Record],
+        records: Sequence[RecordedBatch],
         fault: Fault,
         replay: Replay | None,
         undone: Undone,
@@ -163,7 +171,7 @@ class Investigator:
         """A bad input may have been born in a hook, after the loader gave it."""
         if incident.phase != "input":
             return incident
-        own = transfer_hooks.with_its_birth(incident, replay) if incident.rank == self.ranks.rank else None
+        own = outside_the_step.with_its_birth(incident, replay) if incident.rank == self.ranks.rank else None
         return self.ranks.first(own) or incident
 
     def _remember(self, diagnosis: Diagnosis) -> Incident:
@@ -177,13 +185,13 @@ class Investigator:
         return diagnosis.incident
 
     def _inspect(
-        self, records: Sequence[Record], excused: frozenset[str], blank: Incident, here: Incident, why: str
+        self, records: Sequence[RecordedBatch], excused: frozenset[str], blank: Incident, here: Incident, why: str
     ) -> Incident:
         module, suspects = self._loop.module, self._suspects(records, excused)
-        found = self.ranks.first(inspection.inspect(module, suspects, here, why) if suspects else None)
-        return found or inspection.inspect(module, [], blank, why)
+        found = self.ranks.first(diagnose_without_replay(module, suspects, here, why) if suspects else None)
+        return found or diagnose_without_replay(module, [], blank, why)
 
-    def _repeat(self, usual: Incident, records: Sequence[Record], blank: Incident) -> Incident:
+    def _repeat(self, usual: Incident, records: Sequence[RecordedBatch], blank: Incident) -> Incident:
         """The known culprit at this step's position. Its rows are known only if it is in the batch."""
         inputs = [(record, named) for record in records for named in _batch_tensors(record)]
         rows = [(record, bad_rows(named.tensor)) for record, named in inputs if named.name == usual.tensor]
@@ -193,20 +201,20 @@ class Investigator:
         notes = (*usual.notes, NOT_REPLAYED)
         return dataclasses.replace(usual, **position, rank=rank, batch_idx=batch_idx, samples=samples, notes=notes)  # type: ignore[arg-type]
 
-    def _tensors(self, record: Record) -> list[Named]:
+    def _tensors(self, record: RecordedBatch) -> list[Named]:
         """The batch and the modules' state as the step found them, and the parameters as they are."""
         return named_tensors(self._loop.module, record.copy.batch, record.state.tensors | record.state.copies())
 
-    def _suspects(self, records: Sequence[Record], excused: frozenset[str]) -> list[tuple[int, Named]]:
+    def _suspects(self, records: Sequence[RecordedBatch], excused: frozenset[str]) -> list[tuple[int, Named]]:
         found = [(records[0].place.batch_idx, named) for named in self._tensors(records[0])]
         found += [(record.place.batch_idx, named) for record in records[1:] for named in _batch_tensors(record)]
         found.sort(key=lambda pair: pair[1].phase != "input")
         excused |= self._harmless | records[0].state.lost()
-        return [(index, named) for index, named in found if inspection.suspects([named], excused)]
+        return [(index, named) for index, named in found if suspects_among([named], excused)]
 
-    def _signature(self, records: Sequence[Record], fault: Fault) -> Hashable:
+    def _signature(self, records: Sequence[RecordedBatch], fault: Fault) -> Hashable:
         inputs = [named for record in records for named in _batch_tensors(record)]
-        bad_inputs = tuple(self.ranks.gather(frozenset(named.name for named in inspection.suspects(inputs))))
+        bad_inputs = tuple(self.ranks.gather(frozenset(named.name for named in suspects_among(inputs))))
         stage = records[0].place.stage
         return (
             stage,
@@ -224,5 +232,5 @@ def _place_of(error: Exception) -> Hashable:
     return type(error).__name__, frame.f_code, line
 
 
-def _batch_tensors(record: Record) -> list[Named]:
+def _batch_tensors(record: RecordedBatch) -> list[Named]:
     return named_tensors(torch.nn.Module(), record.copy.batch, {})

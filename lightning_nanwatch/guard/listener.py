@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.state.record import Place, Record
+from lightning_nanwatch.state.recorded_batch import BatchPosition, RecordedBatch
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Update:
     optimizer: Optimizer
     index: int
     """The optimizer's position among the loop's."""
-    place: Place
+    place: BatchPosition
     loss: float | None
     """The sum of the unscaled losses that were backpropagated for it."""
     norm: float
@@ -40,16 +40,16 @@ class Listener:
     """Methods that are overridden, but that this instance need not have called."""
 
     def idle_for(self, number: int) -> float:
-        """For how many training batches from this one on it need hear nothing. ``number`` is that of the ``Record``.
+        """For how many training batches from this one on it need hear nothing. ``number`` is that of the ``Any``.
 
         It is asked again then. A failure or an evaluation ends the pause at once, also in the middle of a step.
         """
         return 0
 
-    def before_step(self, record: Record) -> None:
+    def before_step(self, record: RecordedBatch) -> None:
         """The first batch of a training step is about to run. A retry is the same step."""
 
-    def before_batch(self, record: Record, patches: Patches) -> None:
+    def before_batch(self, record: RecordedBatch, patches: Patches) -> None:
         """A batch of any stage is about to run. ``patches`` come off as soon as it has, before any replay."""
 
     def after_backward(self) -> None:
@@ -68,7 +68,7 @@ class Listener:
     def after_update(self, update: Update) -> None:
         """The optimizer has applied finite gradients."""
 
-    def after_step(self, record: Record, *, passed: bool) -> None:
+    def after_step(self, record: RecordedBatch, *, passed: bool) -> None:
         """The last batch of a training step has run. No scheduler has stepped, and no batch-end hook has run."""
 
     def caught_up(self) -> None:

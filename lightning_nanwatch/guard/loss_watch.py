@@ -4,13 +4,13 @@ import statistics
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from lightning_nanwatch.guard.flight import RECENT, FlightRecorder, Point
-from lightning_nanwatch.guard.investigate import Investigator
-from lightning_nanwatch.guard.root_cause import RootCause
+from lightning_nanwatch.guard.flight import RECENT, Point, TrainingHistory
+from lightning_nanwatch.guard.investigate import Diagnoser
+from lightning_nanwatch.guard.root_cause import DivergenceAnalyzer
 from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.numerics.onset import SMOOTHING, Rise, margin_above, rise_in
 from lightning_nanwatch.replay.loop import Loop
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 LASTING, LASTING_ON_PROBATION = 24, 8
 """For so many steps the loss has to stay high. A spike that heals by itself is none of our business."""
@@ -25,7 +25,9 @@ _EXPLOSION = 40  # in margins, which is ten times a level that has not fallen
 
 
 class LossWatch:
-    def __init__(self, loop: Loop, flight: FlightRecorder, root_cause: RootCause, investigator: Investigator) -> None:
+    def __init__(
+        self, loop: Loop, flight: TrainingHistory, root_cause: DivergenceAnalyzer, investigator: Diagnoser
+    ) -> None:
         self.is_on = False
         self.is_on_probation: Callable[[], bool] = lambda: False
         self._loop, self._flight, self._root_cause, self._investigator = loop, flight, root_cause, investigator
@@ -55,7 +57,7 @@ class LossWatch:
             return False
         return self._steps >= self._quiet_until
 
-    def look(self, records: Sequence[Record]) -> Failure | None:
+    def look(self, records: Sequence[RecordedBatch]) -> Failure | None:
         points, on_probation = list(self._flight.points), self.is_on_probation()
         blank = records[-1].place.blank_incident(self._loop.ranks, "Rising loss")
         if self._steps == self._trial_ends and on_probation and len(points) >= TRIAL:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from lightning_nanwatch.guard.verdicts import PASSED, Tolerated, Verdict
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.state.early_writes import WeightsBefore
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 from lightning_nanwatch.state.undo_point import UndoPoint
 
 
@@ -21,7 +21,7 @@ class OpenStep:
     """Whether this is one of the sampled steps, on which the model and its weights are looked over."""
     weights: WeightsBefore
     retries: int = 0
-    records: list[Record] = field(default_factory=list)
+    records: list[RecordedBatch] = field(default_factory=list)
     restart: UndoPoint | None = None
     """Where an undo goes back to: the first batch, or the first after a validation run within the step."""
     losses: list[tuple[int, Tensor]] = field(default_factory=list)

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lightning_nanwatch.base.nesting import tensors_in
-from lightning_nanwatch.data.guilty import Guilty
-from lightning_nanwatch.data.part import MOST_COLUMNS
+from lightning_nanwatch.data.batch_samples import MOST_COLUMNS
+from lightning_nanwatch.data.guilty import KnownBadSamples
 from lightning_nanwatch.diagnosis.protocols import Symptom
-from lightning_nanwatch.guard.roster import Roster
+from lightning_nanwatch.guard.roster import StepSamples
 from lightning_nanwatch.guard.sifting import Trials, sift
-from lightning_nanwatch.guard.verdicts import Guilt
+from lightning_nanwatch.guard.verdicts import BadSamples
 from lightning_nanwatch.incident import Incident, listed
-from lightning_nanwatch.numerics.spans import number, real_values
-from lightning_nanwatch.replay.changes import Change
+from lightning_nanwatch.numerics.value_range import number, real_values
+from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.replayer import Replay
-from lightning_nanwatch.replay.subsets import Spot, Subsets, for_a_trial
+from lightning_nanwatch.replay.sample_subsets import SamplePosition, Subsets, for_a_trial
 
 SHARE = 0.9
 """Of the gradient's norm, which has to go with the outliers."""
@@ -40,11 +40,11 @@ def norm_of(replay: Replay, weights: Mapping[Tensor, Tensor]) -> float | None:
 
 
 def find_outliers(
-    replay: Replay, weights: Mapping[Tensor, Tensor], norm: float, blank: Incident, guilty: Guilty
-) -> tuple[Incident, Guilt] | None:
+    replay: Replay, weights: Mapping[Tensor, Tensor], norm: float, blank: Incident, guilty: KnownBadSamples
+) -> tuple[Incident, BadSamples] | None:
     """``norm`` is that of the whole step with these weights."""
     subsets = Subsets(replay)
-    roster = Roster.gathered(replay, blank, subsets.spots, guilty)
+    roster = StepSamples.gathered(replay, blank, subsets.spots, guilty)
     trials = Trials(replay, subsets, Symptom("spike", ""), guilty, weights, (1 - SHARE) * norm)
     sifted = sift(trials, [], roster.spots, lambda spot, failed: False) if len(roster.spots) > 1 else None
     if not sifted or not 0 < len(sifted.guilty) <= max(_MOST_OF_A_STEP * len(roster.spots), 1):
@@ -73,14 +73,14 @@ def find_outliers(
         for spot, entry in named.items()
     ]
     change, kept = trials.change(sifted.innocent)
-    return incident, Guilt(tuple(entries), len(roster.spots) - kept, len(roster.spots), True, change)
+    return incident, BadSamples(tuple(entries), len(roster.spots) - kept, len(roster.spots), True, change)
 
 
 def as_outlier(blank: Incident, cause: str) -> Incident:
     return dataclasses.replace(blank, phase="input", kind="outlier", cause=cause, advice=_ADVICE, onset=blank.step)
 
 
-def _extreme(replay: Replay, spot: Spot) -> Extreme | None:
+def _extreme(replay: Replay, spot: SamplePosition) -> Extreme | None:
     """The field whose largest magnitude falls furthest when the record goes."""
     if spot.rank != replay.rank:
         return None

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from lightning_nanwatch.diagnosis.budget import WINDOW
+from lightning_nanwatch.replay.budget import WINDOW
 
 LOWEST_SCALE = 2.0**-14
 """The scaler has no floor of its own, and at a scale of 0 the next healthy step writes NaN weights."""

@@ -15,7 +15,7 @@ from lightning_nanwatch.base import memory
 from lightning_nanwatch.base.optimizers import family, parameters_in
 from lightning_nanwatch.guard.flight import Rates
 from lightning_nanwatch.numerics.onset import margin_above
-from lightning_nanwatch.replay.changes import Change
+from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.replayer import Replay
 
 STEPS = 12

@@ -9,18 +9,17 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lightning_nanwatch.data.guilty import Guilty
-from lightning_nanwatch.diagnosis.dependence import AT_A_ZERO
+from lightning_nanwatch.data.guilty import KnownBadSamples
+from lightning_nanwatch.diagnosis.weight_dependence import AT_A_ZERO
 from lightning_nanwatch.guard.hints import Hints
-from lightning_nanwatch.guard.roster import Roster, described, stage_of
+from lightning_nanwatch.guard.roster import StepSamples, described, stage_of
 from lightning_nanwatch.guard.sifting import Trials, in_place_of_one, sift
-from lightning_nanwatch.guard.verdicts import Failure, Guilt
+from lightning_nanwatch.guard.verdicts import BadSamples, Failure
 from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.numerics.norms import sum_of_squares
-from lightning_nanwatch.numerics.packing import is_plain
+from lightning_nanwatch.numerics.norms import is_plain, sum_of_squares
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replay
-from lightning_nanwatch.replay.subsets import Spot, Subsets
+from lightning_nanwatch.replay.sample_subsets import SamplePosition, Subsets
 from lightning_nanwatch.reporting.ledger import CAPACITY
 
 DRAWS = 6
@@ -42,7 +41,7 @@ class _Culprit:
 
 class RecordSearch:
     def __init__(self) -> None:
-        self.guilty: defaultdict[str, Guilty] = defaultdict(Guilty)
+        self.guilty: defaultdict[str, KnownBadSamples] = defaultdict(KnownBadSamples)
         """By stage. The sanity check's are those of ``"validate"``."""
         self._culprits: dict[tuple[object, ...], _Culprit] = {}
 
@@ -55,7 +54,7 @@ class RecordSearch:
         if incident.phase not in ("input", "forward", "backward") or failure.fault is None:
             return failure
         subsets, guilty = Subsets(replay), self.guilty[stage_of(incident)]
-        roster = Roster.gathered(replay, incident, subsets.spots, guilty)
+        roster = StepSamples.gathered(replay, incident, subsets.spots, guilty)
         culprit = self._culprit(incident)
         is_of_the_batch = failure.is_of_the_batch or bool(culprit.fails_with_any_weights)
         is_untried = not is_of_the_batch and incident.kind in AT_A_ZERO and culprit.fails_with_any_weights is None
@@ -89,13 +88,13 @@ class RecordSearch:
 class _Search:
     """For one failed step."""
 
-    roster: Roster
-    guilty: Guilty
-    may_be_bad: set[Spot]
+    roster: StepSamples
+    guilty: KnownBadSamples
+    may_be_bad: set[SamplePosition]
     """Any others that fail are good samples, on which the model does."""
     tries_other_weights: bool
 
-    def of_the_known(self, trials: Trials) -> Guilt | None:
+    def of_the_known(self, trials: Trials) -> BadSamples | None:
         """If they account for it."""
         known = list(filter(self._is_known, self.roster.spots))
         kept = self.roster.all_but(known)
@@ -103,7 +102,7 @@ class _Search:
             return None
         return self._guilt(self.roster.fitting(known), trials, kept, is_own=True)
 
-    def by_trials(self, trials: Trials, culprit: _Culprit, failure: Failure) -> Guilt | None:
+    def by_trials(self, trials: Trials, culprit: _Culprit, failure: Failure) -> BadSamples | None:
         roster, guilty, incident = self.roster, self.guilty, self.roster.incident
         if culprit.pause:
             culprit.pause -= 1
@@ -147,40 +146,46 @@ class _Search:
             culprit.pause, culprit.fruitless = min(2**culprit.fruitless - 1, LONGEST_PAUSE), culprit.fruitless + 1
         return guilt
 
-    def by_inspection(self) -> Guilt | None:
+    def by_inspection(self) -> BadSamples | None:
         """With nothing to compare them with: the records that hold the bad input, or the step's only one."""
         if not self._flawed() and len(self.roster.spots) > 1:
             return None
         return self._of_the_failing(self._flawed() or self.roster.spots, None, [])
 
-    def _flawed(self) -> list[Spot]:
+    def _flawed(self) -> list[SamplePosition]:
         return [spot for spot in self.roster.spots if self.roster.own_flaw(spot)]
 
-    def _is_known(self, spot: Spot) -> bool:
+    def _is_known(self, spot: SamplePosition) -> bool:
         return spot in self.roster.known or any(map(self.guilty.flaws.is_harmful, self.roster.flaws.get(spot, ())))
 
-    def _judge(self, spot: Spot, failed: bool | None) -> bool:
+    def _judge(self, spot: SamplePosition, failed: bool | None) -> bool:
         if failed and (flaw := self.roster.own_flaw(spot)):
             self.guilty.flaws.failed_with(flaw)
         elif failed is False:
             self.guilty.flaws.passed_with(self.roster.flaws.get(spot, ()))
         return failed is None and self._is_known(spot)
 
-    def _of_the_failing(self, failing: Sequence[Spot], trials: Trials | None, kept: Sequence[Spot]) -> Guilt:
+    def _of_the_failing(
+        self, failing: Sequence[SamplePosition], trials: Trials | None, kept: Sequence[SamplePosition]
+    ) -> BadSamples:
         """Training goes on with those that are ``kept``. An evaluation keeps every sample that is not bad itself."""
         bad = [spot for spot in failing if spot in self.may_be_bad]
         if self.roster.stage != "train":
             kept = self.roster.all_but(bad) if bad else []
         return self._guilt(bad or failing, trials, kept, is_own=bool(bad))
 
-    def _guilt(self, failing: Sequence[Spot], trials: Trials | None, kept: Sequence[Spot], *, is_own: bool) -> Guilt:
+    def _guilt(
+        self, failing: Sequence[SamplePosition], trials: Trials | None, kept: Sequence[SamplePosition], *, is_own: bool
+    ) -> BadSamples:
         size = len(self.roster.spots)
         change, count = trials.change(kept) if trials and kept else (None, size - len(failing))
         entries = self.roster.accuse(failing, self.guilty) if is_own else {}
-        return Guilt(tuple(entries.values()), size - count, size, is_own, change)
+        return BadSamples(tuple(entries.values()), size - count, size, is_own, change)
 
 
-def _fails_with_any_weights(roster: Roster, trials: Trials, suspect: Spot, company: Sequence[Spot]) -> bool:
+def _fails_with_any_weights(
+    roster: StepSamples, trials: Trials, suspect: SamplePosition, company: Sequence[SamplePosition]
+) -> bool:
     """New weights, since smaller ones would keep their signs, and with those the zeros that a ReLU makes."""
     loop, generator = roster.replay.loop, torch.Generator().manual_seed(0)
     if loop.traits.shards_the_model or loop.traits.keeps_weights:

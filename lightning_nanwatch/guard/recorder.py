@@ -7,15 +7,22 @@ from typing import Any
 
 import torch
 
-from lightning_nanwatch.diagnosis.randomness import HostStates, Randomness
+from lightning_nanwatch.base.rng import HostStates, Randomness
 from lightning_nanwatch.guard.open_step import OpenStep
 from lightning_nanwatch.guard.policy import next_sampled
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state.batch_copies import MOST_BYTES, ON_DEVICE, BatchCopier, BatchCopy
-from lightning_nanwatch.state.changing_state import Survey
 from lightning_nanwatch.state.early_writes import EarlyWrites
-from lightning_nanwatch.state.record import Place, Portion, Record
+from lightning_nanwatch.state.mutable_state import MutableStateTracker
+from lightning_nanwatch.state.recorded_batch import (
+    MOST_BYTES,
+    ON_DEVICE,
+    BatchCopier,
+    BatchCopy,
+    BatchPosition,
+    MicroBatch,
+    RecordedBatch,
+)
 from lightning_nanwatch.state.undo_point import UndoPoint
 
 _TOO_LARGE = f"the step's batches take more than {MOST_BYTES // 2**20} MiB, and were not kept"
@@ -24,7 +31,7 @@ _TOO_LARGE = f"the step's batches take more than {MOST_BYTES // 2**20} MiB, and 
 class Recorder:
     """A failure here costs the replay and the undo of one step, and never its check."""
 
-    def __init__(self, loop: Loop, survey: Survey, reporter: Reporter) -> None:
+    def __init__(self, loop: Loop, survey: MutableStateTracker, reporter: Reporter) -> None:
         self.early_writes = EarlyWrites(loop.ranks.device)
         self._loop, self._survey, self._attempt = loop, survey, reporter.attempt
         self._failed = functools.partial(reporter.failed, "recording a step")
@@ -60,7 +67,7 @@ class Recorder:
         if self._sees_weights:
             self._attempt("recording a step", self.early_writes.renew, self._survey.parameters)
 
-    def add(self, step: OpenStep, place: Place, portion: Portion, rest: tuple[Any, ...]) -> Record:
+    def add(self, step: OpenStep, place: BatchPosition, portion: MicroBatch, rest: tuple[Any, ...]) -> RecordedBatch:
         room = MOST_BYTES - sum(record.copy.copied_bytes for record in step.records) if step.records else MOST_BYTES
         if step.records and step.records[-1].copy.is_over_limit:  # else it would outlive its turn
             step.records[-1] = dataclasses.replace(step.records[-1], copy=BatchCopy(None), obstacle=_TOO_LARGE)
@@ -80,8 +87,14 @@ class Recorder:
         return record
 
     def take(
-        self, place: Place, portion: Portion, rest: tuple[Any, ...], room: int = MOST_BYTES, *, tensors: bool = True
-    ) -> Record:
+        self,
+        place: BatchPosition,
+        portion: MicroBatch,
+        rest: tuple[Any, ...],
+        room: int = MOST_BYTES,
+        *,
+        tensors: bool = True,
+    ) -> RecordedBatch:
         copy = state = outside = obstacle = None
         try:
             copy = self._copier.copy(portion.batch, room)
@@ -96,7 +109,7 @@ class Recorder:
             obstacle = "the step could not be recorded"
         elif isinstance(portion.batch, Iterator):  # a replay would use up further batches
             obstacle = "a step that takes dataloader_iter cannot be run again"
-        return Record(
+        return RecordedBatch(
             place,
             copy or BatchCopy(None),
             rest,
@@ -116,5 +129,5 @@ class Recorder:
         """On a sampled step."""
         self._attempt("recording a step", self.early_writes.learn_from, step.weights, step.updated)
 
-    def learn_state(self, record: Record, *, by_content: bool) -> None:
+    def learn_state(self, record: RecordedBatch, *, by_content: bool) -> None:
         self._attempt("recording a step", self._survey.learn, record.state, by_content)

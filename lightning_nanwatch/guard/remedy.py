@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from lightning_nanwatch.guard.listener import Listener, Update
 from lightning_nanwatch.guard.verdicts import Failure
-from lightning_nanwatch.replay.changes import Change
-from lightning_nanwatch.state.record import Place, Portion, Record
+from lightning_nanwatch.replay.change import Change
+from lightning_nanwatch.state.recorded_batch import BatchPosition, MicroBatch, RecordedBatch
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Remedy(Listener):
     def decided(self, failure: Failure, plan: Plan | None) -> None:
         """The plan that was chosen, whoever proposed it."""
 
-    def screened(self, place: Place, portion: Portion) -> Portion:
+    def screened(self, place: BatchPosition, portion: MicroBatch) -> MicroBatch:
         """What is to run in place of a training batch. Each rank answers alone."""
         return portion
 
@@ -77,6 +77,6 @@ class Remedy(Listener):
         """Whether an update goes on if its loss alone is non-finite."""
         return False
 
-    def mend(self, record: Record, error: Exception) -> Plan | None:
+    def mend(self, record: RecordedBatch, error: Exception) -> Plan | None:
         """If the exception is this remedy's own doing, what lets the batch start again."""
         return None

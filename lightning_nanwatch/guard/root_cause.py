@@ -8,17 +8,17 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
-from lightning_nanwatch.data.guilty import Guilty
+from lightning_nanwatch.data.guilty import KnownBadSamples
 from lightning_nanwatch.guard import outlier
-from lightning_nanwatch.guard.flight import JUMP, FlightRecorder, Point, Rates
+from lightning_nanwatch.guard.flight import JUMP, Point, Rates, TrainingHistory
 from lightning_nanwatch.guard.growth import GROWN, Growth
 from lightning_nanwatch.guard.rate_trial import Group, groups_at_fault
 from lightning_nanwatch.guard.safe_rates import described, safe_rates
 from lightning_nanwatch.guard.verdicts import Failure, Onset
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics.onset import SMOOTHING, Rise, rise_in
-from lightning_nanwatch.numerics.spans import number
-from lightning_nanwatch.replay.changes import Change
+from lightning_nanwatch.numerics.value_range import number
+from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replayer
 
@@ -33,8 +33,10 @@ _SHOWN_LOSSES = 6
 Weights = Mapping[Tensor, Tensor]
 
 
-class RootCause:
-    def __init__(self, loop: Loop, flight: FlightRecorder, replayer: Replayer, guilty: Callable[[], Guilty]) -> None:
+class DivergenceAnalyzer:
+    def __init__(
+        self, loop: Loop, flight: TrainingHistory, replayer: Replayer, guilty: Callable[[], KnownBadSamples]
+    ) -> None:
         self.weights_before: Callable[[int], Weights | None] = lambda step: None
         """Those of a snapshot from no later than this step, if someone keeps any."""
         self._loop, self._flight, self._replayer, self._guilty = loop, flight, replayer, guilty

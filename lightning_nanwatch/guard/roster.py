@@ -4,34 +4,36 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from lightning_nanwatch.data.guilty import Guilty
-from lightning_nanwatch.data.part import Flaw
-from lightning_nanwatch.data.record_id import RecordId
+from lightning_nanwatch.data.batch_samples import Flaw
+from lightning_nanwatch.data.guilty import KnownBadSamples
+from lightning_nanwatch.data.sample_id import SampleId
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.replay.replayer import Replay
-from lightning_nanwatch.replay.subsets import Spot
-from lightning_nanwatch.reporting.record_list import Entry
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.replay.sample_subsets import SamplePosition
+from lightning_nanwatch.reporting.records_csv import Entry
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 T = TypeVar("T")
 _UNMATCHED = "the batch was changed after the loader gave it, and its rows could not be matched to the dataset's"
 
 
 @dataclass(frozen=True)
-class Roster:
+class StepSamples:
     replay: Replay
     incident: Incident
-    spots: Sequence[Spot]
-    known: frozenset[Spot]
+    spots: Sequence[SamplePosition]
+    known: frozenset[SamplePosition]
     """Those that hold what has been seen to fail before."""
-    flaws: dict[Spot, tuple[Flaw, ...]]
+    flaws: dict[SamplePosition, tuple[Flaw, ...]]
     """Only if the culprit is in the batch."""
     why_no_ids: str | None
 
     @classmethod
-    def gathered(cls, replay: Replay, incident: Incident, spots: Sequence[Spot], guilty: Guilty) -> "Roster":
-        known: set[Spot] = set()
-        flaws: dict[Spot, tuple[Flaw, ...]] = {}
+    def gathered(
+        cls, replay: Replay, incident: Incident, spots: Sequence[SamplePosition], guilty: KnownBadSamples
+    ) -> "StepSamples":
+        known: set[SamplePosition] = set()
+        flaws: dict[SamplePosition, tuple[Flaw, ...]] = {}
         why = None
         for at, record in enumerate(replay.records):
             if record.weightless:
@@ -41,9 +43,9 @@ class Roster:
                 continue
             why = why or record.contents.why_unknown
             still_bad = guilty.still_bad(record.contents, record.copy.batch)
-            known |= {Spot(replay.rank, at, position) for position, is_bad in still_bad.items() if is_bad}
+            known |= {SamplePosition(replay.rank, at, position) for position, is_bad in still_bad.items() if is_bad}
             found = record.contents.non_finite(record.copy.batch) if incident.phase == "input" else {}
-            flaws |= {Spot(replay.rank, at, position): each for position, each in found.items()}
+            flaws |= {SamplePosition(replay.rank, at, position): each for position, each in found.items()}
         for other_known, other_flaws, other_why in reversed(replay.gather((known, flaws, why))):
             known, flaws, why = known | other_known, flaws | other_flaws, other_why or why
         return cls(replay, incident, spots, frozenset(known), flaws, why)
@@ -56,33 +58,35 @@ class Roster:
     def stage(self) -> str:
         return stage_of(self.incident)
 
-    def all_but(self, spots: Sequence[Spot]) -> list[Spot]:
+    def all_but(self, spots: Sequence[SamplePosition]) -> list[SamplePosition]:
         gone = set(spots)
         return [spot for spot in self.spots if spot not in gone]
 
-    def own_flaw(self, spot: Spot) -> Flaw | None:
+    def own_flaw(self, spot: SamplePosition) -> Flaw | None:
         """The one in the culprit's field."""
         return next((flaw for flaw in self.flaws.get(spot, ()) if flaw.field == self.incident.tensor), None)
 
-    def fitting(self, spots: Sequence[Spot]) -> list[Spot]:
+    def fitting(self, spots: Sequence[SamplePosition]) -> list[SamplePosition]:
         """Those that can have struck as this culprit."""
         return [spot for spot in spots if self.incident.phase != "input" or self.own_flaw(spot)]
 
-    def extreme(self, usual: Mapping[str, float]) -> list[Spot]:
+    def extreme(self, usual: Mapping[str, float]) -> list[SamplePosition]:
         """Those whose own values are far larger than the others'. It holds a collective."""
         return list(self._asked(self.spots, lambda record, _: record.contents.extreme(record.copy.batch, usual)))
 
-    def accuse(self, spots: Sequence[Spot], guilty: Guilty) -> dict[Spot, Entry]:
+    def accuse(self, spots: Sequence[SamplePosition], guilty: KnownBadSamples) -> dict[SamplePosition, Entry]:
         """Those of these bad samples that can be named. It holds a collective.
 
         ``guilty`` learns of those that come the same when they are fetched again, and so did not fail by chance.
         """
 
-        def look(record: Record, positions: list[int]) -> dict[int, tuple[RecordId, bool, int | None]]:
+        def look(record: RecordedBatch, positions: list[int]) -> dict[int, tuple[SampleId, bool, int | None]]:
             contents, batch = record.contents, record.copy.batch
             ids, fingerprints = contents.named(batch, positions), contents.fingerprints(batch, positions)
             at = next(at for at, other in enumerate(self.replay.records) if other is record)
-            new = {row: found for row, found in ids.items() if Spot(self.replay.rank, at, row) not in self.known}
+            new = {
+                row: found for row, found in ids.items() if SamplePosition(self.replay.rank, at, row) not in self.known
+            }
             lasting = contents.coming_again(batch, new)
             return {row: (found, row in lasting, fingerprints.get(row)) for row, found in ids.items()}
 
@@ -95,12 +99,16 @@ class Roster:
             entries[spot] = Entry(record, self.stage, incident.culprit, incident.step, *where)
         return entries
 
-    def _asked(self, spots: Sequence[Spot], ask: Callable[[Record, list[int]], Mapping[int, T]]) -> dict[Spot, T]:
+    def _asked(
+        self, spots: Sequence[SamplePosition], ask: Callable[[RecordedBatch, list[int]], Mapping[int, T]]
+    ) -> dict[SamplePosition, T]:
         """Each rank is asked about its own, batch by batch, and all get all the answers."""
-        own, rank = dict[Spot, T](), self.replay.rank
+        own, rank = dict[SamplePosition, T](), self.replay.rank
         for at, record in enumerate(self.replay.records):
             if positions := [spot.position for spot in spots if spot[:2] == (rank, at)]:
-                own |= {Spot(rank, at, position): answer for position, answer in ask(record, positions).items()}
+                own |= {
+                    SamplePosition(rank, at, position): answer for position, answer in ask(record, positions).items()
+                }
         everyone = {spot: answer for answers in self.replay.gather(own) for spot, answer in answers.items()}
         return {spot: everyone[spot] for spot in sorted(everyone)}
 

@@ -14,14 +14,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lightning_nanwatch.data.guilty import Guilty
+from lightning_nanwatch.data.guilty import KnownBadSamples
 from lightning_nanwatch.diagnosis.protocols import Outcome, Symptom
 from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.replay import spotter
-from lightning_nanwatch.replay.changes import Change
+from lightning_nanwatch.replay import sample_subsets
+from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.lockstep import UNEQUAL_SIZES
 from lightning_nanwatch.replay.replayer import Replay
-from lightning_nanwatch.replay.subsets import Spot, Subsets
+from lightning_nanwatch.replay.sample_subsets import SamplePosition, Subsets
 
 MOST_TRIALS = 120
 """For one step. A trial that fails ends at its first non-finite loss, and most have few records."""
@@ -34,16 +34,16 @@ class Trials:
         replay: Replay,
         subsets: Subsets,
         symptom: Symptom,
-        guilty: Guilty,
+        guilty: KnownBadSamples,
         weights: Mapping[Tensor, Tensor] | None = None,
         highest_norm: float = math.inf,
     ) -> None:
         """For a spike, a trial has these ``weights``, and fails by a gradient norm above ``highest_norm``."""
         self.left, self._weights, self._highest_norm = MOST_TRIALS, weights or {}, highest_norm
         self._replay, self._subsets, self._symptom, self._guilty = replay, subsets, symptom, guilty
-        self._passed: set[frozenset[Spot]] = set()
+        self._passed: set[frozenset[SamplePosition]] = set()
 
-    def verdict(self, spots: Sequence[Spot]) -> bool | None:
+    def verdict(self, spots: Sequence[SamplePosition]) -> bool | None:
         """Whether it fails as the step did. ``None`` for any other exception: it cannot take such a batch."""
         if frozenset(spots) in self._passed:
             return False
@@ -54,29 +54,29 @@ class Trials:
         raised_alike = self._symptom.kind == "exception" and (outcome.error or "").startswith(self._symptom.name)
         return True if outcome.symptom is not None or raised_alike and self.is_plain(spots) else None
 
-    def is_finite(self, spots: Sequence[Spot]) -> bool:
+    def is_finite(self, spots: Sequence[SamplePosition]) -> bool:
         return self.verdict(spots) is False
 
     def with_weights(self, weights: Mapping[Tensor, Tensor]) -> "Trials":
         return Trials(self._replay, self._subsets, self._symptom, self._guilty, weights)
 
-    def fails_as(self, culprit: Incident, spots: Sequence[Spot]) -> bool:
+    def fails_as(self, culprit: Incident, spots: Sequence[SamplePosition]) -> bool:
         """Whether they fail at this culprit's line. Where that cannot be told, they are taken to."""
         change = self.change(spots)[0] if culprit.file else None
-        return change is None or spotter.fails_at_the_line(self._replay, culprit, change)
+        return change is None or sample_subsets.fails_at_the_line(self._replay, culprit, change)
 
-    def is_plain(self, spots: Sequence[Spot]) -> bool:
+    def is_plain(self, spots: Sequence[SamplePosition]) -> bool:
         """Whether a step of these records needs no trial to show that it runs."""
         sizes = Counter(spot[:2] for spot in spots)
         had = Counter(spot[:2] for spot in self._subsets.spots)
         return bool(spots) and all(size >= min(_SMALLEST_BATCH, had[batch]) for batch, size in sizes.items())
 
-    def change(self, spots: Sequence[Spot]) -> tuple[Change | None, int]:
+    def change(self, spots: Sequence[SamplePosition]) -> tuple[Change | None, int]:
         """What the step is taken again under, and how many records that keeps."""
         kept = self._subsets.arranged(spots, evenly=self._guilty.sizes_may_differ is False)
         return self._subsets.change(kept), sum(map(len, kept.values()))
 
-    def _run(self, spots: Sequence[Spot]) -> Outcome:
+    def _run(self, spots: Sequence[SamplePosition]) -> Outcome:
         self.left -= 1
         subsets, guilty = self._subsets, self._guilty
         kept = subsets.arranged(spots, evenly=guilty.sizes_may_differ is False)
@@ -100,14 +100,17 @@ class Trials:
 
 @dataclass(frozen=True)
 class Sifted:
-    innocent: list[Spot]
-    guilty: list[Spot]
-    company: list[Spot]
+    innocent: list[SamplePosition]
+    guilty: list[SamplePosition]
+    company: list[SamplePosition]
     """Innocent ones that were seen to be finite together."""
 
 
 def sift(
-    trials: Trials, hinted: Sequence[Spot], others: Sequence[Spot], judge: Callable[[Spot, bool | None], bool]
+    trials: Trials,
+    hinted: Sequence[SamplePosition],
+    others: Sequence[SamplePosition],
+    judge: Callable[[SamplePosition, bool | None], bool],
 ) -> Sifted:
     """``judge(spot, failed)`` is told each verdict. With ``None`` it is asked whether the record needs no trial."""
     hints_suffice = bool(hinted and others) and trials.is_finite(others)
@@ -116,7 +119,7 @@ def sift(
         return Sifted([], [], [])
     for spot in innocent:
         judge(spot, False)
-    company, guilty, lonely = list(innocent), list[Spot](), set[Spot]()
+    company, guilty, lonely = list(innocent), list[SamplePosition](), set[SamplePosition]()
     pending = [[spot for spot in group if spot not in company] for group in (others, hinted)]
     while pending and trials.left > 0:
         group = pending.pop()
@@ -137,13 +140,13 @@ def sift(
     return Sifted(sorted(innocent), sorted(guilty), company)
 
 
-def in_place_of_one(suspect: Spot, company: Sequence[Spot]) -> list[Spot]:
+def in_place_of_one(suspect: SamplePosition, company: Sequence[SamplePosition]) -> list[SamplePosition]:
     """So that the step has the same shapes, and draws the same random numbers, as when it was finite."""
     mate = next((spot for spot in company if spot[:2] == suspect[:2]), None)
     return [suspect, *(spot for spot in company if spot != mate)]
 
 
-def _some_innocent(trials: Trials, spots: Sequence[Spot]) -> list[Spot]:
+def _some_innocent(trials: Trials, spots: Sequence[SamplePosition]) -> list[SamplePosition]:
     """Ever smaller samples of pairs, spread over the ranks and the loaders, until one is finite."""
     batches = [list(group) for _, group in itertools.groupby(spots, key=lambda spot: spot[:2])]
     pairs = [batch[at : at + 2] for batch in batches for at in range(0, max(len(batch) - 1, 1), 2)]

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base.ranks import Ranks
-from lightning_nanwatch.diagnosis import bad_updates, causes
-from lightning_nanwatch.diagnosis.outside import owner_of
+from lightning_nanwatch.diagnosis import causes, update_causes
+from lightning_nanwatch.diagnosis.step_inputs import owner_of
 from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.numerics import sums
-from lightning_nanwatch.numerics.spans import bad_rows, count_non_finite, worst_of
-from lightning_nanwatch.state.inventory import Inventory
+from lightning_nanwatch.numerics import norms
+from lightning_nanwatch.numerics.value_range import bad_rows, count_non_finite, worst_of
+from lightning_nanwatch.state.training_state import Inventory
 
 
 class WeightAudit:
@@ -47,7 +47,7 @@ class WeightAudit:
         """The parameters with more non-finite values than at the last look. At the first, -inf is taken as meant."""
         named = {name: each for name, each in self._inventory.parameters().items() if not nn.parameter.is_lazy(each)}
         counts: dict[str, int] = {}
-        if sums.any_suspicious(named.values(), self._ranks):
+        if norms.any_suspicious(named.values(), self._ranks):
             counts = self._count({name: [each] for name, each in named.items()})
         found = [name for name, count in counts.items() if count > self._counts.get(name, 0)]
         if self._looked_at is None:
@@ -63,10 +63,10 @@ class WeightAudit:
 
     def newly_spoiled_state(self, optimizer: Optimizer) -> list[str]:
         """The parameters whose optimizer state has become non-finite."""
-        if not sums.any_suspicious([each for *_, each in self._inventory.moments()], self._ranks):
+        if not norms.any_suspicious([each for *_, each in self._inventory.moments()], self._ranks):
             return []
         state = {
-            name: list(bad_updates.moments(optimizer, parameter).values())
+            name: list(update_causes.moments(optimizer, parameter).values())
             for name, parameter in self._inventory.parameters().items()
             if name not in self._spoiled_state and name not in self._counts
         }

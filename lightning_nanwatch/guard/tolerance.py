@@ -12,22 +12,22 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.base import memory, torch_internals
 from lightning_nanwatch.base.optimizers import family, gradients_in, parameters_in
-from lightning_nanwatch.diagnosis.sites import outermost
+from lightning_nanwatch.diagnosis.source_location import outermost
 from lightning_nanwatch.guard.check import Reading
 from lightning_nanwatch.guard.flight import Point
 from lightning_nanwatch.guard.verdicts import Fault, Tolerated
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
-from lightning_nanwatch.numerics import sums
+from lightning_nanwatch.numerics import norms
 from lightning_nanwatch.numerics.onset import SMOOTHING
-from lightning_nanwatch.numerics.spans import worst_of
-from lightning_nanwatch.replay import confinement, update_copy
+from lightning_nanwatch.numerics.value_range import worst_of
+from lightning_nanwatch.replay import confinement, outside_the_step
 from lightning_nanwatch.replay.confinement import Confinement, Refused
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.sandbox import Sandbox
 from lightning_nanwatch.state import snapshot
-from lightning_nanwatch.state.changing_state import Survey
-from lightning_nanwatch.state.inventory import Inventory
-from lightning_nanwatch.state.staging import Staging
+from lightning_nanwatch.state.host_copies import Staging
+from lightning_nanwatch.state.mutable_state import MutableStateTracker
+from lightning_nanwatch.state.training_state import Inventory
 from lightning_nanwatch.state.undo_point import UndoPoint
 
 EXPLOSION = 100
@@ -41,7 +41,7 @@ _OPTIMIZERS_OWN = ("state", "param_groups")
 class Tolerance:
     """It decides alike on all ranks, since they share their faults."""
 
-    def __init__(self, loop: Loop, survey: Survey, inventory: Inventory) -> None:
+    def __init__(self, loop: Loop, survey: MutableStateTracker, inventory: Inventory) -> None:
         self._loop, self._survey, self._inventory = loop, survey, inventory
         self._tolerated: list[tuple[Hashable, Tolerated]] = []
         self._not_cleaned: list[tuple[Hashable, tuple[str, ...]]] = []
@@ -115,7 +115,7 @@ class Tolerance:
         try:
             self._confined(lambda: type(optimizer).step(optimizer, lambda: torch.zeros(())))  # type: ignore[arg-type,return-value]
             written = [*parameters_in(optimizer), *(moment for *_, moment in inventory.moments())]
-            return not sums.any_suspicious(written, ranks)
+            return not norms.any_suspicious(written, ranks)
         finally:
             attributes.restore()
             before.restore()
@@ -131,7 +131,7 @@ class Tolerance:
     def _norm_of_the_finite(self, gradients: Sequence[Tensor]) -> float:
         ranks = self._loop.ranks
         spoiled = ranks.gather([bool(worst_of(gradient)) for gradient in gradients])
-        return sums.norm([gradient for gradient, *bad in zip(gradients, *spoiled, strict=True) if not any(bad)], ranks)
+        return norms.norm([gradient for gradient, *bad in zip(gradients, *spoiled, strict=True) if not any(bad)], ranks)
 
 
 def with_its_gradients_judged(fault: Fault, norm: float, points: Sequence[Point]) -> Fault:
@@ -150,7 +150,7 @@ def _symptoms_of(fault: Fault) -> Hashable:
 
 def _has_own_step(optimizer: Optimizer) -> bool:
     hooks = [hook for member in family(optimizer) for hook in torch_internals.step_pre_hooks(member)]
-    return update_copy.is_custom(optimizer) or not all(map(_is_ours, hooks))
+    return outside_the_step.is_custom(optimizer) or not all(map(_is_ours, hooks))
 
 
 def _is_ours(hook: object) -> bool:

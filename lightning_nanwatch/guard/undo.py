@@ -5,7 +5,7 @@ from collections.abc import Callable
 from lightning_nanwatch.guard.open_step import OpenStep
 from lightning_nanwatch.guard.verdicts import Undone
 from lightning_nanwatch.replay.loop import Loop
-from lightning_nanwatch.state.changing_state import Survey
+from lightning_nanwatch.state.mutable_state import MutableStateTracker
 
 
 def undo(loop: Loop, step: OpenStep, generators: bool) -> Undone:
@@ -28,7 +28,7 @@ def undo(loop: Loop, step: OpenStep, generators: bool) -> Undone:
     )
 
 
-def undo_of_hooks(loop: Loop, survey: Survey) -> Callable[[], None]:
+def undo_of_hooks(loop: Loop, survey: MutableStateTracker) -> Callable[[], None]:
     """The batch-end hooks are still given the output of a batch that does not count, and may log or accumulate it."""
     metrics, state = survey.metrics_point(loop.logged_tables()), survey.undo_point([])
 

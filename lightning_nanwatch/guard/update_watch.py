@@ -12,29 +12,29 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.optimizers import parameters_in
-from lightning_nanwatch.diagnosis import bad_updates
+from lightning_nanwatch.diagnosis import update_causes
 from lightning_nanwatch.diagnosis.advice import suggestion
 from lightning_nanwatch.diagnosis.causes import STARTS_AT_MINUS_INFINITY
-from lightning_nanwatch.diagnosis.outside import owner_of
+from lightning_nanwatch.diagnosis.step_inputs import owner_of
 from lightning_nanwatch.guard.policy import FIRST_STEPS, next_sampled
 from lightning_nanwatch.guard.spoiled_weights import WeightAudit
 from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics.norms import SumOfSquares
-from lightning_nanwatch.numerics.spans import count_non_finite, worst_of
-from lightning_nanwatch.replay import update_copy
+from lightning_nanwatch.numerics.value_range import count_non_finite, worst_of
+from lightning_nanwatch.replay import outside_the_step
 from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.replay.outside_the_step import UpdateCopy
 from lightning_nanwatch.replay.replayer import Replayer
-from lightning_nanwatch.replay.update_copy import UpdateCopy
-from lightning_nanwatch.state.inventory import Inventory
-from lightning_nanwatch.state.record import Place
+from lightning_nanwatch.state.recorded_batch import BatchPosition
+from lightning_nanwatch.state.training_state import Inventory
 
 _READ_IN_PART = (nn.Embedding, nn.EmbeddingBag, nn.ParameterList, nn.ParameterDict)
 
 
 class _Update(NamedTuple):
     optimizer: Optimizer
-    place: Place
+    place: BatchPosition
     step: int
     weights: Sequence[Tensor]
     """Those that had gradients, and were finite."""
@@ -56,7 +56,7 @@ class UpdateWatch:
         self._last: _Update | None = None
         self.last_total: Tensor | None = None
         """The sum of squares of its weights just afterwards. It is read with the next check, which spares a wait."""
-        self._place: Place | None = None
+        self._place: BatchPosition | None = None
         self._applied, self._next_thorough, self._is_thorough = 0, 0, False
         self._replayer, self._has_seen_a_bad_update = replayer, False
         self._sizes: dict[int, float] = {}
@@ -68,7 +68,7 @@ class UpdateWatch:
     def has_news(self) -> bool:
         return bool(self._found or self._failures)
 
-    def checked(self, optimizer: Optimizer | None, place: Place, doubts_last: bool) -> None:
+    def checked(self, optimizer: Optimizer | None, place: BatchPosition, doubts_last: bool) -> None:
         """Called before an update, when the check has read ``last_total``. The device is waiting."""
         last, self._last, self.last_total, self._next, self._place = self._last, None, None, None, place
         self._is_thorough = self._applied == self._next_thorough
@@ -169,21 +169,24 @@ class UpdateWatch:
             name, parameter, module = names[0], parameters[names[0]], self._inventory.module
             symptom = _symptom(worst_of(parameter), "weights" if weights else "optimizer state")
             blank = update.place.blank_incident(self._ranks, symptom, update.step)
-            incident = bad_updates.explain_update(module, name, parameter, update.optimizer, blank, just_now=just_now)
+            incident = update_causes.explain_update(module, name, parameter, update.optimizer, blank, just_now=just_now)
             incident = self._ranks.first(incident if incident.phase == "optimizer" else None) or incident
             self._failures.append(Failure(_with_others(incident, names[1:]), is_damaged=bool(weights)))
             self._has_seen_a_bad_update = True
-            if update.copy is not None and not bad_updates.optimizer_evidence(parameter, update.optimizer):
+            if update.copy is not None and not update_causes.optimizer_evidence(parameter, update.optimizer):
                 self._traceable = {id(self._failures[-1]): (update.copy, parameter)}
 
     def _copy_for(self, optimizer: Optimizer) -> UpdateCopy | None:
         if id(optimizer) not in self._sizes:
-            traits, is_custom = self._loop.traits, update_copy.is_custom(optimizer) or self._loop.clipping.is_custom
+            traits, is_custom = (
+                self._loop.traits,
+                outside_the_step.is_custom(optimizer) or self._loop.clipping.is_custom,
+            )
             is_ours = not (traits.shards_the_model or traits.keeps_weights or traits.keeps_update)
             is_wanted = self._replayer is not None and self._replayer.is_allowed and is_custom and is_ours
-            self._sizes[id(optimizer)] = update_copy.size_of(optimizer) if is_wanted else math.inf
+            self._sizes[id(optimizer)] = outside_the_step.size_of(optimizer) if is_wanted else math.inf
         is_likely = self._applied < FIRST_STEPS or self._has_seen_a_bad_update
-        room = update_copy.MOST_BYTES if is_likely else update_copy.ALWAYS_BYTES
+        room = outside_the_step.MOST_BYTES if is_likely else outside_the_step.ALWAYS_BYTES
         return UpdateCopy(optimizer) if self._sizes[id(optimizer)] <= room else None
 
     def _traced(self, failures: list[Failure]) -> list[Failure]:
@@ -203,8 +206,8 @@ class UpdateWatch:
         owner = self._inventory.module.get_submodule(owner_of(self._inventory.module, name))
         is_dense = type(owner).__module__.startswith("torch.nn.") and not isinstance(owner, _READ_IN_PART)
         is_whole = count_non_finite(parameter) == torch_internals.local(parameter).numel()
-        in_state = any(map(worst_of, bad_updates.moments(update.optimizer, parameter).values()))
-        return is_dense or is_whole or in_state or bool(bad_updates.optimizer_evidence(parameter, update.optimizer))
+        in_state = any(map(worst_of, update_causes.moments(update.optimizer, parameter).values()))
+        return is_dense or is_whole or in_state or bool(update_causes.optimizer_evidence(parameter, update.optimizer))
 
 
 def _symptom(worst: str | None, what: str) -> str:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.incident import Incident, NonFiniteError, listed
-from lightning_nanwatch.replay.changes import Change
+from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.replayer import Replay
-from lightning_nanwatch.reporting.record_list import Entry
-from lightning_nanwatch.state.record import Portion, Record
+from lightning_nanwatch.reporting.records_csv import Entry
+from lightning_nanwatch.state.recorded_batch import MicroBatch, RecordedBatch
 
 MOST_RETRIES = 3
 
@@ -117,7 +117,7 @@ class Undone:
 
 
 @dataclass(frozen=True)
-class Guilt:
+class BadSamples:
     """The records that a failed step is owed to, on all ranks together."""
 
     entries: tuple[Entry, ...]
@@ -155,7 +155,7 @@ class Failure:
     """Whether the model now holds non-finite values that no skip removes."""
     fault: Fault | None = None
     """``None`` if it was found between two steps."""
-    records: Sequence[Record] = ()
+    records: Sequence[RecordedBatch] = ()
     replay: Replay | None = None
     """``None`` if the step may not be run again."""
     may_retry: bool = False
@@ -164,7 +164,7 @@ class Failure:
     """For an evaluation's batch."""
     is_of_the_batch: bool = False
     """Whether the failing value is known to owe nothing to the weights."""
-    guilt: Guilt | None = None
+    guilt: BadSamples | None = None
     onset: Onset | None = None
     """If the weights have grown into it."""
     is_cleaned: bool = False
@@ -202,7 +202,7 @@ class GoOn:
 class Retry:
     """Take the same step again, for real. It has been undone, and the lasting part of the change is in force."""
 
-    batches: Sequence[tuple[Record, Portion | None]]
+    batches: Sequence[tuple[RecordedBatch, MicroBatch | None]]
     """Each batch as it first ran, and what is to run in its place."""
 
 

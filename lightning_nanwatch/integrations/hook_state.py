@@ -16,9 +16,9 @@ from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.remedy import Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.integrations import internals
-from lightning_nanwatch.numerics.spans import worst_of
+from lightning_nanwatch.numerics.value_range import worst_of
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 from lightning_nanwatch.state.undo_point import UndoPoint
 
 _DEPTH = 4
@@ -67,7 +67,7 @@ class _UndoHookState(Remedy):
         self._seen: set[str] = set()
         self._written: set[str] = set()
 
-    def before_step(self, record: Record) -> None:
+    def before_step(self, record: RecordedBatch) -> None:
         self._follow_the_wrapper()
         if states := self._states():
             self._at_start = self._at_start or _SavedState(states, lambda name, tensor: True)
@@ -82,7 +82,7 @@ class _UndoHookState(Remedy):
             self._before_step.restore()
         self._follow_the_wrapper()
 
-    def after_step(self, record: Record, *, passed: bool) -> None:
+    def after_step(self, record: RecordedBatch, *, passed: bool) -> None:
         saved, self._before_step = self._before_step, None
         if saved is None:
             return

@@ -7,8 +7,8 @@ from typing import Any
 from lightning_nanwatch.integrations import trackers
 from lightning_nanwatch.integrations.internals import has_a_wandb_run
 from lightning_nanwatch.integrations.lightning import internals
-from lightning_nanwatch.reporting import board
-from lightning_nanwatch.reporting.sink import Outlet, Sink, Tracker
+from lightning_nanwatch.reporting import tensorboard
+from lightning_nanwatch.reporting.loggers import Outlet, Sink, Tracker
 
 
 class Loggers(Sink):
@@ -66,7 +66,7 @@ def _log(logger: Any, values: Mapping[str, float], step: int) -> None:
     if not is_a_writer and not internals.is_plain_tensorboard(logger):
         logger.log_metrics(dict(values), step)
     elif type(writer := logger if is_a_writer else logger.experiment).__module__.startswith("torch."):
-        board.add_scalars(writer, values, step)
+        tensorboard.add_scalars(writer, values, step)
     else:
         for tag, value in values.items():
             writer.add_scalar(tag, value, step)

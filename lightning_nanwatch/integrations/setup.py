@@ -4,17 +4,17 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from lightning_nanwatch.base import signals
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.policy import Policy
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.monitors.lookouts import post_lookouts
-from lightning_nanwatch.replay import signals
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting import resuming
 from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.reporter import SAVING, Reporter
-from lightning_nanwatch.state import saved_rates
+from lightning_nanwatch.state import saved_lr
 
 
 class Setup:
@@ -30,7 +30,7 @@ class Setup:
         """The parts of ``NanWatch``, of which the loop does not know."""
         self.id_key: str | int | None = None
         self.is_capped: Callable[[], bool] = bool
-        self.lowered_rates: Callable[[], list[saved_rates.Edit]] = list
+        self.lowered_rates: Callable[[], list[saved_lr.Edit]] = list
         """What a saved state needs, so that a cap on the learning rate holds without us."""
         self.rescues = False
         """Whether some callback skips steps or leaves samples out."""
@@ -41,12 +41,12 @@ class Setup:
         """Whether the callback came with ``NanWatch``, and was not asked for by name."""
         return any(callback is each for each in self.hosted)
 
-    def put_rates_back(self, lowered: list[saved_rates.Edit]) -> None:
+    def put_rates_back(self, lowered: list[saved_lr.Edit]) -> None:
         """Once the optimizers and schedulers have been loaded, take back what ``lowered_rates`` did to their state."""
 
         def put_back(guard: Guard) -> None:
-            loop, edits = self.loop, saved_rates.reverse(lowered)
-            self.reporter.attempt("resuming the schedule", saved_rates.apply, loop.optimizers, loop.schedulers, edits)
+            loop, edits = self.loop, saved_lr.reverse(lowered)
+            self.reporter.attempt("resuming the schedule", saved_lr.apply, loop.optimizers, loop.schedulers, edits)
 
         self.joiners += [put_back] if lowered else []
 

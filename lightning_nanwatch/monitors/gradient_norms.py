@@ -1,9 +1,12 @@
-"""Gradient norms as they were before anything clipped them, kept on the device until they are logged.
+"""The tags of ``GradNormLogger``.
+
+Gradient norms as they were before anything clipped them, kept on the device until they are logged.
 
 What is reduced over the ranks depends only on what they share: the settings, and the updates that the step's check has
 seen. A rank that could not measure something sends ``UNKNOWN`` in its place, and that number is not logged.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,12 +16,17 @@ from torch import Tensor
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.optimizers import gradients_in, parameters_in
-from lightning_nanwatch.guard.listener import Update
+from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.guard.listener import Listener, Update
+from lightning_nanwatch.monitors import layer_shortlist
 from lightning_nanwatch.monitors.pooling import UNKNOWN, Attempt, contribution
+from lightning_nanwatch.numerics.host_transfer import HOST, to_host
 from lightning_nanwatch.numerics.norms import combined, partial_norms, sum_of_squares
-from lightning_nanwatch.numerics.transfer import HOST, to_host
 from lightning_nanwatch.replay.loop import Loop
-from lightning_nanwatch.state.changing_state import Survey
+from lightning_nanwatch.reporting.heat_map import HeatMap, Scale
+from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.state.mutable_state import MutableStateTracker
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 _MOST_WAITING = 1000
 
@@ -55,7 +63,9 @@ class Norms:
 
 
 class GradientNorms:
-    def __init__(self, loop: Loop, survey: Survey, order: float, names: Sequence[str], attempt: Attempt) -> None:
+    def __init__(
+        self, loop: Loop, survey: MutableStateTracker, order: float, names: Sequence[str], attempt: Attempt
+    ) -> None:
         """``names`` are the parameters that get a norm of their own, and are the same on every rank."""
         self._loop, self._survey, self._ranks, self._device = loop, survey, loop.ranks, loop.ranks.device
         self._order, self._names, self._attempt = order, names, attempt
@@ -211,3 +221,91 @@ class GradientNorms:
 
 def _joint_norm(norms: list[float], order: float) -> float:
     return max(norms) if order == math.inf or len(norms) == 1 else sum(each**order for each in norms) ** (1 / order)
+
+
+_WORK = "logging gradient norms"
+
+
+class LoggedSteps(Listener):
+    """Tells whether the running training batch is logged, without asking the loop on the batches between."""
+
+    def __init__(self, reporter: Reporter, every_n_steps: int | None) -> None:
+        self.is_logged = False
+        self._reporter, self._every_n_steps = reporter, every_n_steps
+
+    def idle_for(self, number: int) -> float:
+        return 0 if self.is_logged else self._reporter.until_logged(self._every_n_steps)
+
+    def before_batch(self, record: RecordedBatch, patches: Patches) -> None:
+        if record.place.stage == "train":
+            self.is_logged = self._reporter.is_logged(self._every_n_steps)
+
+
+class NormLogging(Listener):
+    def __init__(
+        self,
+        loop: Loop,
+        survey: MutableStateTracker,
+        reporter: Reporter,
+        names: Sequence[str],
+        steps: LoggedSteps,
+        norm_type: float,
+        max_layers: int | None,
+    ) -> None:
+        self._reporter, self._names = reporter, names
+        self._attempt = functools.partial(reporter.attempt, _WORK)
+        self._norms = GradientNorms(loop, survey, norm_type, names, self._attempt)
+        self._shortlist = layer_shortlist.Shortlist(max_layers)
+        self._heat = HeatMap(names, worst_is_high=True)
+        self._loss_scale: float | None = None
+        self._steps = steps
+        needed = {"after_backward": self._norms.measures_early, "after_update": self._norms.measures_after}
+        self.ignores = [event for event, is_needed in needed.items() if not is_needed]
+        self._reporter.dashboard()
+
+    def after_backward(self) -> None:
+        self._attempt(self._norms.after_backward)
+
+    def wants_norms(self) -> bool:
+        return self._steps.is_logged
+
+    def before_update(self, update: Update) -> None:
+        self._loss_scale = update.loss_scale
+        try:
+            self._norms.before_update(update, self._steps.is_logged)
+        except Exception as error:
+            self._reporter.failed(_WORK, error)
+
+    def after_update(self, update: Update) -> None:
+        self._attempt(self._norms.after_update, update)
+
+    def after_step(self, record: RecordedBatch, *, passed: bool) -> None:
+        self._norms.end_step()
+        if self._steps.is_logged:
+            self._attempt(self._log, self._norms.take())
+
+    def training_ended(self) -> None:
+        self._attempt(lambda: self._draw(last=True))
+
+    def _log(self, norms: Norms) -> None:
+        by_parameter = {name: norms.by_parameter[name] for name in self._names if name in norms.by_parameter}
+        bits = {name: layer_shortlist.bits(norm) for name, norm in by_parameter.items()}
+        self._reporter.scalars(
+            {
+                "nanwatch/grad_norm": norms.total,
+                "nanwatch/grad_norm_max": norms.largest_total,
+                "nanwatch/clip_rate": norms.clip_rate,
+                "nanwatch/loss_scale": self._loss_scale,
+                **{f"nanwatch.grad_norm/{name}": by_parameter[name] for name in self._shortlist.choose(bits)},
+            }
+        )
+        if bits:
+            self._heat.add(self._reporter.step(), {name: value * math.log10(2) for name, value in bits.items()})
+        self._draw(last=False)
+
+    def _draw(self, *, last: bool) -> None:
+        if self._heat.is_due(last=last):
+            top = math.ceil(self._heat.usual_peak()) + 1
+            self._reporter.heat_map(
+                "nanwatch/grad_norm_map", self._heat, Scale("Gradient norm", top - 6, top, "1e{:.0f}")
+            )

@@ -12,19 +12,17 @@ from lightning_nanwatch.base.optimizers import parameters_in
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.listener import Listener, Update
 from lightning_nanwatch.incident import listed
-from lightning_nanwatch.monitors import attention, probes
+from lightning_nanwatch.monitors import probes
+from lightning_nanwatch.monitors.layer_curves import EarlyWarning, LayerCurves
 from lightning_nanwatch.monitors.readings import Readings
 from lightning_nanwatch.monitors.weight_statistics import WeightReading, WeightTable
 from lightning_nanwatch.numerics import eps as eps_rules
-from lightning_nanwatch.numerics.reading import Reading
-from lightning_nanwatch.numerics.statistics import LayerStatistics, Statistics
+from lightning_nanwatch.numerics.layer_statistics import LayerStatistics, Reading, Statistics
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replayer
-from lightning_nanwatch.reporting.early_warning import EarlyWarning
-from lightning_nanwatch.reporting.layer_curves import LayerCurves
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state.changing_state import Survey
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.state.mutable_state import MutableStateTracker
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 _VALIDATION_INTERVAL = 50
 _ATTENTION_RETRY = 20
@@ -34,7 +32,7 @@ class LayerLogging(Listener):
     def __init__(
         self,
         loop: Loop,
-        survey: Survey,
+        survey: MutableStateTracker,
         reporter: Reporter,
         replayer: Replayer | None,
         modules: Sequence[str],
@@ -79,7 +77,7 @@ class LayerLogging(Listener):
     def idle_for(self, number: int) -> float:
         return 0 if self._is_logged or not self._is_scouted else self._reporter.until_logged(self._every_n_steps)
 
-    def before_batch(self, record: Record, patches: Patches) -> None:
+    def before_batch(self, record: RecordedBatch, patches: Patches) -> None:
         training = record.place.stage == "train"
         if training:
             self._is_logged = self._reporter.is_logged(self._every_n_steps)
@@ -116,7 +114,7 @@ class LayerLogging(Listener):
             self._training.attempt("weights", "updates")(self._finish_weights, weights)
             self._attempt(self._log_eps, update)
 
-    def after_step(self, record: Record, *, passed: bool) -> None:
+    def after_step(self, record: RecordedBatch, *, passed: bool) -> None:
         self._weights = None
         if self._is_logged:
             self._training.pool(self._log_step)
@@ -159,8 +157,8 @@ class LayerLogging(Listener):
         readers.attach(patches, skipped, self._curves.with_gradients if self._logs else ())
         # Looking slows every operator, so a model that has shown no attention is looked at only now and then.
         looks = self._logs and not skipped and self._samples_without_attention % _ATTENTION_RETRY == 0
-        if looks and attention.can_observe(self._survey.modules.values()):
-            logits = attention.AttentionLogits(self._root, readings.attempt("attention"))
+        if looks and probes.can_observe(self._survey.modules.values()):
+            logits = probes.AttentionLogits(self._root, readings.attempt("attention"))
             patches.callback(readings.attempt("attention"), self._collect_logits, logits)
             logits.attach(patches)
 
@@ -169,7 +167,7 @@ class LayerLogging(Listener):
     ) -> None:
         patches.callback(readings.attempt(), readings.courier.send_readings, found, readings.attempt(kind), into.update)
 
-    def _collect_logits(self, logits: attention.AttentionLogits) -> None:
+    def _collect_logits(self, logits: probes.AttentionLogits) -> None:
         positions = {name: index for index, name in enumerate(self._attending)}
         found = [(positions[name], each) for name, each in logits.readings if name in positions]
         attempt, update = self._training.attempt("attention"), self._statistics["attention"].update

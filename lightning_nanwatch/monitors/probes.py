@@ -1,22 +1,31 @@
-"""Read activations and their gradients, for one batch at a time. Nothing is put on a module or on a tensor."""
+"""Observe attention logits, which are no module's output.
+
+Read activations and their gradients, for one batch at a time. Nothing is put on a module or on a tensor.
+"""
 
 import functools
+import inspect
+import math
+import re
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 from torchmetrics import Metric
 
 from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.module_calls import intercepting
 from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.monitors.interception import intercepting
+from lightning_nanwatch.diagnosis.source_location import Locator
 from lightning_nanwatch.monitors.pooling import Attempt
-from lightning_nanwatch.numerics.reading import Reading, take_reading
-from lightning_nanwatch.numerics.spans import real_values
+from lightning_nanwatch.numerics.layer_statistics import Reading, take_reading
+from lightning_nanwatch.numerics.value_range import real_values
 
 _NOT_ACTIVATIONS = ('["past_key_values"]',)
 
@@ -114,3 +123,97 @@ class Probes:
 def _readable(tensor: Tensor) -> Tensor | None:
     values = None if torch_internals.is_stand_in(tensor) else real_values(tensor)
     return values if values is not None and values.numel() else None
+
+
+_MOST_LOGITS = 2**22
+"""Where logits have to be computed again, only as many samples and queries are taken as give about this many."""
+_MOST_PIECES, _LEAST_PIECE = 8, 2**16
+_SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
+_FUSABLE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+
+def can_observe(modules: Iterable[nn.Module]) -> bool:
+    """A function mode would take attention that is in eval mode off its fused path, and so change its bits."""
+    return not any(isinstance(each, nn.MultiheadAttention) and not each.training for each in modules)
+
+
+class AttentionLogits(TorchFunctionMode):
+    def __init__(self, root: nn.Module, attempt: Attempt) -> None:
+        super().__init__()
+        self.readings: list[tuple[str, Reading]] = []
+        """With the name of the module that attended."""
+        self._root, self._attempt = root, attempt
+        self._locator: Locator | None = None
+
+    def attach(self, patches: Patches) -> None:
+        patches.enter_context(self)
+        # ``can_observe`` cannot know of a module that the step itself copies, or puts in eval mode.
+        patches.enter_context(intercepting(lambda each: isinstance(each, _FUSABLE) and not each.training, self._aside))
+
+    def _aside(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with torch_internals.without_function_mode(self):
+            return call(*args, **kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if not torch.compiler.is_compiling() and func in _WATCHED and not torch_internals.is_transforming():
+            with torch_internals.unobserved():
+                self._attempt(self._read, func, args, kwargs)
+        return result
+
+    def _read(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        first = args[0] if args else kwargs.get("query", kwargs.get("input"))
+        if type(first) is not Tensor or first.is_nested or first.is_meta or not first.numel():
+            return
+        self._locator = self._locator or Locator(self._root)
+        name = self._locator.here(None, "").module or ""
+        with torch.no_grad(), torch.autocast(first.device.type, enabled=False):
+            if func is F.scaled_dot_product_attention:
+                logits = _products(first, args[1] if len(args) > 1 else kwargs["key"], kwargs.get("scale"))
+            elif func is F.multi_head_attention_forward:
+                logits = _multi_head(**inspect.signature(func).bind(*args, **kwargs).arguments)
+            elif first.dim() > 1 and _is_attention(f"{name} {type(self._root.get_submodule(name)).__name__}"):
+                logits = iter([first.detach()])
+            else:
+                return
+            # Masks of -1e4 or -1e9 are common here, and only the positive side can overflow a softmax.
+            self.readings += [(name, take_reading(each, is_signed=False)) for each in logits]
+
+
+def _is_attention(names: str) -> bool:
+    """Whether a module's name or class says that it attends.
+
+    >>> [_is_attention(each) for each in ("self_attn", "CrossAtt", "att2", "FlattenHead", "attribute_classifier")]
+    [True, True, True, False, False]
+    """
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", names).lower()
+    return bool(re.search(r"attenti|attend|attn|(?<![a-z])att(en)?(?![a-z])", words))
+
+
+def _products(query: Tensor, key: Tensor, scale: float | None) -> Iterator[Tensor]:
+    """In pieces, since fused attention never has all its logits in memory."""
+    count = query.numel() // query.shape[-1] * key.shape[-2]
+    query = query[..., :: max(math.ceil(count / _MOST_LOGITS), 1), :]
+    if query.dim() > 3 and key.shape[-3] not in (1, query.shape[-3]):  # grouped queries share their keys
+        query = query.unflatten(-3, (key.shape[-3], -1)).flatten(-3, -2)
+    pieces = 1 if query.is_cpu else min(math.ceil(count / _LEAST_PIECE), _MOST_PIECES)
+    keys, factor = key.float().mT, query.shape[-1] ** -0.5 if scale is None else scale
+    for part in query.chunk(max(pieces, 1), -2):
+        yield (part.float() @ keys).mul_(factor)
+
+
+def _multi_head(
+    query: Tensor, key: Tensor, num_heads: int, in_proj_weight: Tensor | None, in_proj_bias: Tensor | None, **rest: Any
+) -> Iterator[Tensor]:
+    weights = [rest["q_proj_weight"], rest["k_proj_weight"]] if in_proj_weight is None else in_proj_weight.chunk(3)
+    biases = [None, None] if in_proj_bias is None else in_proj_bias.float().chunk(3)
+    rows = max(_MOST_LOGITS // (len(query) * len(key) * num_heads), 1)
+    heads = []
+    for tokens, weight, bias in zip((query, key), weights, biases, strict=False):
+        tokens = tokens[:, :rows] if tokens.dim() == 3 else tokens[:, None]
+        heads.append(F.linear(tokens.float(), weight.float(), bias).unflatten(-1, (num_heads, -1)).permute(1, 2, 0, 3))
+    return _products(heads[0], heads[1], None)
+
+
+_WATCHED = frozenset({*_SOFTMAXES, F.scaled_dot_product_attention, F.multi_head_attention_forward})

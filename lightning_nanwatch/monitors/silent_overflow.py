@@ -14,19 +14,19 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.module_calls import intercepting
 from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.diagnosis.overflow_to_zero import Sink, Suspicion, Vanishing, differ
 from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.diagnosis.tracer import Tracer
-from lightning_nanwatch.diagnosis.vanishing import Sink, Suspicion, Vanishing, differ
-from lightning_nanwatch.guard.investigate import Investigator
+from lightning_nanwatch.guard.investigate import Diagnoser
 from lightning_nanwatch.guard.listener import Listener
 from lightning_nanwatch.guard.policy import is_sampled, next_sampled
 from lightning_nanwatch.guard.verdicts import Failure, Fault
-from lightning_nanwatch.monitors.interception import intercepting
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 _EXAMINED_SIGHTINGS = (1, 8, 64, 512)
 """A call that was harmless, or was only reported, may stay so for the whole run."""
@@ -37,22 +37,22 @@ _FUSABLE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEnc
 
 class SilentOverflow(Listener):
     def __init__(
-        self, loop: Loop, investigator: Investigator, reporter: Reporter, respond: Callable[[Failure], None]
+        self, loop: Loop, investigator: Diagnoser, reporter: Reporter, respond: Callable[[Failure], None]
     ) -> None:
         self._loop, self._investigator, self._reporter, self._respond = loop, investigator, reporter, respond
         self._is_due = False
-        self._record: Record | None = None
+        self._record: RecordedBatch | None = None
         self._flags: list[tuple[Sink, Tensor]] = []
         self._sightings: Counter[Sink] = Counter()
 
     def idle_for(self, number: int) -> float:
         return 0 if self._is_due else next_sampled(number) - number
 
-    def before_step(self, record: Record) -> None:
+    def before_step(self, record: RecordedBatch) -> None:
         self._is_due = is_sampled(record.number) and self._loop.precision.setting.dtype == torch.float16
         self._record = None
 
-    def before_batch(self, record: Record, patches: Patches) -> None:
+    def before_batch(self, record: RecordedBatch, patches: Patches) -> None:
         if not self._is_due or self._record is not None or record.place.stage != "train":
             return
         self._record, self._flags = record, []
@@ -64,12 +64,12 @@ class SilentOverflow(Listener):
         is_fusable = lambda each: isinstance(each, _FUSABLE) and not each.training  # noqa: E731
         patches.enter_context(intercepting(is_fusable, functools.partial(_without, mode)))
 
-    def after_step(self, record: Record, *, passed: bool) -> None:
+    def after_step(self, record: RecordedBatch, *, passed: bool) -> None:
         if self._is_due:
             first, flags, self._is_due, self._record, self._flags = self._record, self._flags, False, None, []
             self._loop.ranks.together(self._examine, first or record, flags)
 
-    def _examine(self, record: Record, flags: list[tuple[Sink, Tensor]]) -> None:
+    def _examine(self, record: RecordedBatch, flags: list[tuple[Sink, Tensor]]) -> None:
         read = torch.stack([flag.to(self._loop.ranks.device) for _, flag in flags]).tolist() if flags else []
         own = [sink for (sink, _), is_set in zip(flags, read, strict=True) if is_set]
         seen = list(dict.fromkeys(sink for sinks in self._loop.ranks.gather(own) for sink in sinks))
@@ -83,7 +83,7 @@ class SilentOverflow(Listener):
                 self._failure(record, dataclasses.replace(replay, suspicion=Suspicion(frozenset({sink}))), sink)
             )
 
-    def _failure(self, record: Record, replay: Replay, sink: Sink) -> Failure:
+    def _failure(self, record: RecordedBatch, replay: Replay, sink: Sink) -> Failure:
         op, file, line = sink
         fault = Fault(Symptom("vanished", f"going into {op}", "inf"), record.place.step)
         incident = self._investigator.investigate([record], fault, replay)

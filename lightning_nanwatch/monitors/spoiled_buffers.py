@@ -10,10 +10,10 @@ from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.listener import Listener
 from lightning_nanwatch.guard.policy import is_sampled, next_sampled
 from lightning_nanwatch.incident import listed
-from lightning_nanwatch.numerics.spans import number, real_values, worst_of
+from lightning_nanwatch.numerics.value_range import number, real_values, worst_of
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 _FLOAT16_END = torch.finfo(torch.float16).max
 _NOUNS = {"validate": "validation", "sanity_check": "sanity check", "predict": "prediction"}
@@ -35,16 +35,16 @@ class SpoiledBuffers(Listener):
     def idle_for(self, number: int) -> float:
         return next_sampled(number) - number
 
-    def before_step(self, record: Record) -> None:
+    def before_step(self, record: RecordedBatch) -> None:
         if is_sampled(record.number):
             self._together(f"the start of step {record.place.step}")
 
-    def before_batch(self, record: Record, patches: Patches) -> None:
+    def before_batch(self, record: RecordedBatch, patches: Patches) -> None:
         if record.place.stage != "train" and not self._is_evaluating:  # a rank may have no batch, and so not come here
             self._is_evaluating = True
             self._look(f"the start of {self._evaluation(record.place.stage)}")
 
-    def after_step(self, record: Record, *, passed: bool) -> None:
+    def after_step(self, record: RecordedBatch, *, passed: bool) -> None:
         if not passed:
             self._together(f"step {record.place.step}")
 

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_nanwatch.numerics.norms import partial_norms
-from lightning_nanwatch.numerics.packing import Packing
-from lightning_nanwatch.numerics.sampling import SAMPLE, as_rows, sample
-from lightning_nanwatch.numerics.spans import real_values
+from lightning_nanwatch.numerics.layer_statistics import SAMPLE, as_rows, sample
+from lightning_nanwatch.numerics.norms import Packing, partial_norms
+from lightning_nanwatch.numerics.value_range import real_values
 
 
 class WeightStatistics(NamedTuple):

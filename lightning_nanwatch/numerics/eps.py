@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, optim
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.numerics.transfer import to_host
+from lightning_nanwatch.numerics.host_transfer import to_host
 
 _MOST_SAMPLED = 10_000
 _MOST_TENSORS = 100

@@ -1,16 +1,57 @@
-"""Norms of many tensors, in few calls and without a host read."""
+"""Sums that tell whether many tensors are finite, in one collective and one host read.
+
+Norms of many tensors, in few calls and without a host read.
+
+Many small tensors as the rows of a few matrices, since a call for each would cost more than the arithmetic.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.numerics.packing import Packing, is_plain
-from lightning_nanwatch.numerics.pieces import pieces_of
-from lightning_nanwatch.numerics.spans import floats_in
+from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.numerics.value_range import floats_in, pieces_of
+
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Dense, real, and all on this rank."""
+    return type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided and tensor.dtype in FLOATS
+
+
+class Packing:
+    """Made from one list of tensors, and good for any list of the same shapes."""
+
+    def __init__(self, tensors: Sequence[Tensor], largest: int, *, on_host_only: bool = False) -> None:
+        groups: defaultdict[tuple[object, ...], list[int]] = defaultdict(list)
+        for index, tensor in enumerate(tensors):
+            groups[tensor.shape, tensor.dtype, tensor.device, tensor.layout, type(tensor)].append(index)
+        self.size = len(tensors)
+        self.groups: list[list[int]] = []
+        self.large: list[int] = []
+        """The positions of the plain tensors that are left as they are."""
+        self.unusual: list[int] = []
+        for indices in groups.values():
+            first = tensors[indices[0]]
+            if not is_plain(first):
+                self.unusual += indices
+            elif 0 < first.numel() <= largest and (first.is_cpu or not on_host_only):
+                self.groups.append(indices)
+            else:
+                self.large += indices
+
+    def matrices(self, tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], Tensor]]:
+        """For each group, its positions and a new matrix with one row for each."""
+        for indices in self.groups:
+            members = [tensors[index] for index in indices]
+            yield indices, (torch.cat if members[0].dim() else torch.stack)(members).reshape(len(indices), -1)
+
 
 _SMALL = 16_384  # up to this many elements, a call costs a CPU more than a copy does
 _MANY = 8  # so many tensors of one shape are joined sooner than they are flattened
@@ -224,3 +265,11 @@ def _large_norm(tensor: Tensor, order: float) -> Tensor:
         if 1e-15 < parts.max().item() < math.inf:
             return _row_norms(parts[None], order)[0]
     return _row_norms(rows.reshape(1, -1), order)[0]
+
+
+def norm(tensors: Iterable[Tensor], ranks: Ranks) -> float:
+    return math.sqrt(ranks.mean(sum_of_squares(tensors, ranks.device).view(1)).item())
+
+
+def any_suspicious(tensors: Iterable[Tensor], ranks: Ranks) -> bool:
+    return not math.isfinite(norm(tensors, ranks))

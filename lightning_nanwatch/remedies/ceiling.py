@@ -16,13 +16,13 @@ from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.flight import Rates
 from lightning_nanwatch.guard.listener import Listener, Update
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 _ROUNDING = 1.01  # of a rate that is a 16-bit tensor
 
 
 @dataclass
-class Ceiling:
+class LrCap:
     """What outlives a run."""
 
     rates: Rates = field(default_factory=dict)
@@ -48,7 +48,7 @@ class Ceiling:
         return vars(self) | {"rates": _rows(self.rates), "before_raise": before}
 
     @classmethod
-    def from_primitives(cls, stored: dict[str, Any]) -> "Ceiling":
+    def from_primitives(cls, stored: dict[str, Any]) -> "LrCap":
         before = stored["before_raise"] and _rates(stored["before_raise"])
         return cls(_rates(stored["rates"]), stored["calm_steps"], before, stored["diverged_at"], stored["is_final"])
 
@@ -64,7 +64,7 @@ def _rates(rows: list[list[Any]]) -> Rates:
 class UnderCeiling(Listener):
     """It has to hear of an update first, so that the others see the rate that applies."""
 
-    def __init__(self, ceiling: Ceiling, reporter: Reporter, retract: Callable[[str], None]) -> None:
+    def __init__(self, ceiling: LrCap, reporter: Reporter, retract: Callable[[str], None]) -> None:
         """``retract`` is told once if the cap does not hold, with what was seen."""
         self.overruled: str | None = None
         self._reporter, self._retract = reporter, retract
@@ -94,7 +94,7 @@ class UnderCeiling(Listener):
     def dropped(self) -> None:
         self._lift()
 
-    def after_step(self, record: Record, *, passed: bool) -> None:
+    def after_step(self, record: RecordedBatch, *, passed: bool) -> None:
         self._lift()
 
     def training_ended(self) -> None:

@@ -14,7 +14,7 @@ from lightning_nanwatch.guard.policy import next_sampled
 from lightning_nanwatch.guard.remedy import Plan, Remedy
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.numerics import eps as eps_rules
-from lightning_nanwatch.numerics.spans import dtype_name, number
+from lightning_nanwatch.numerics.value_range import dtype_name, number
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 

@@ -5,11 +5,11 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from lightning_nanwatch.data.guilty import Guilty
+from lightning_nanwatch.data.guilty import KnownBadSamples
 from lightning_nanwatch.guard.recurrence import Recurrence
 from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
-from lightning_nanwatch.guard.verdicts import Failure, Guilt
-from lightning_nanwatch.replay.changes import Change
+from lightning_nanwatch.guard.verdicts import BadSamples, Failure
+from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 
@@ -23,7 +23,7 @@ _OF_THE_WHOLE_BATCH = ("bad_data", "empty_reduction")
 class Filtered:
     """What outlives a run."""
 
-    guilty: Guilty = field(default_factory=Guilty)
+    guilty: KnownBadSamples = field(default_factory=KnownBadSamples)
     is_active: bool = False
     """Whether a culprit has recurred. Until then a failed step is skipped whole."""
     count: int = 0
@@ -113,7 +113,7 @@ class LeaveOut(Remedy):
         if stage == "validate" and (records or self._last_said != (0, 0)):
             self._reporter.scalars({"nanwatch/val_filtered_records": records})
 
-    def _for_training(self, failure: Failure, guilt: Guilt, otherwise: Plan | None) -> Iterator[Plan | Pass]:
+    def _for_training(self, failure: Failure, guilt: BadSamples, otherwise: Plan | None) -> Iterator[Plan | Pass]:
         is_harmless = failure.fault is not None and failure.fault.is_harmless
         is_cleaned = failure.is_cleaned and otherwise is not None and otherwise.tolerates
         if is_cleaned or is_harmless and not guilt.is_own:  # samples would be lost for nothing
@@ -176,7 +176,7 @@ def _lost_in_validation(failure: Failure) -> int:
     return failure.guilt.left_out if failure.guilt else _size_of(failure) or 1
 
 
-def _without(failure: Failure, guilt: Guilt) -> str:
+def _without(failure: Failure, guilt: BadSamples) -> str:
     is_full = any(record.contents is not None and record.contents.keeps_size for record in failure.records)
     repeats = ", and others twice in their place, as drop_last=True promises full batches" if is_full else ""
     return f"without {guilt.left_out} of its {guilt.size} records{repeats}"

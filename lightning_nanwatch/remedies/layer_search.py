@@ -3,9 +3,9 @@
 from torch import nn
 
 from lightning_nanwatch.diagnosis.tracer import Tracer
-from lightning_nanwatch.replay.changes import Change
+from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.replayer import Replay
-from lightning_nanwatch.replay.widening import Setting
+from lightning_nanwatch.replay.upcast import Setting
 
 _MOST_ROUNDS = 5
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from lightning_nanwatch.guard.listener import Update
 from lightning_nanwatch.guard.remedy import Objection, Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Failure
-from lightning_nanwatch.numerics.baseline import Baseline
-from lightning_nanwatch.numerics.spans import number
+from lightning_nanwatch.numerics.time_series import Baseline
+from lightning_nanwatch.numerics.value_range import number
 
 FACTOR = 30
 """An update is stopped if its gradient norm is this many times the usual."""

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 import torch
 
 from lightning_nanwatch.base import errors
-from lightning_nanwatch.guard.investigate import Investigator
+from lightning_nanwatch.guard.investigate import Diagnoser
 from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.numerics import eps as eps_rules
 from lightning_nanwatch.remedies.layer_search import with_guilty_layers
-from lightning_nanwatch.replay.changes import Change
+from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.loop import HOOKS, Loop
-from lightning_nanwatch.replay.widening import Setting
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 _FLOAT16, _BFLOAT16, _FLOAT32 = map(Setting, (torch.float16, torch.bfloat16, torch.float32))
 
@@ -36,7 +36,7 @@ class WiderPrecision(Remedy):
     def __init__(
         self,
         loop: Loop,
-        investigator: Investigator,
+        investigator: Diagnoser,
         take_precaution: Callable[[Plan, Incident | None], None],
         fallen: Fallen,
         to: str,
@@ -89,7 +89,7 @@ class WiderPrecision(Remedy):
         reasons = "; ".join([*refusals, *own_refusals])
         yield Pass(otherwise.adding(f"the run stays in {self._precision.name}, as nothing wider works ({reasons})"))
 
-    def mend(self, record: Record, error: Exception) -> Plan | None:
+    def mend(self, record: RecordedBatch, error: Exception) -> Plan | None:
         """A step can reach code that our bfloat16 breaks only later: another branch, or ``.numpy()`` in validation."""
         evaluating = record.place.stage != "train"
         ours = self._precision.evaluation if evaluating and self._precision.evaluation else self._fallen.training
@@ -103,7 +103,7 @@ class WiderPrecision(Remedy):
     def idle_for(self, number: int) -> float:
         return math.inf if number else 0
 
-    def before_step(self, record: Record) -> None:
+    def before_step(self, record: RecordedBatch) -> None:
         if not record.number and self._precision.name == "16-true" and self._has_unsafe_eps():
             self._loop.ranks.together(self._take_master_weights, record)
 
@@ -139,7 +139,7 @@ class WiderPrecision(Remedy):
                 action = f"this batch was run again in {setting}, as evaluation is from now on; training is unchanged"
                 yield Plan("fallback", action, Change(setting), True, self._note_evaluation, retries=True, mends=True)
 
-    def _take_master_weights(self, record: Record) -> None:
+    def _take_master_weights(self, record: RecordedBatch) -> None:
         replay = self._investigator.replay_of([record])
         runs = (each for each in (_FLOAT16, _FLOAT32) if not replay or replay.run(change=Change(each)).error is None)
         setting = next(runs, None) if self._precision.master_weights_fit() else None

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from lightning_nanwatch.guard.flight import Rates
 from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Failure, Onset
-from lightning_nanwatch.remedies.ceiling import Ceiling, UnderCeiling
+from lightning_nanwatch.remedies.ceiling import LrCap, UnderCeiling
 from lightning_nanwatch.remedies.rollback import GoBack, Rollbacks
-from lightning_nanwatch.remedies.shelf import Shelf
+from lightning_nanwatch.remedies.shelf import SnapshotStore
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 HELD = "; training goes on with the learning rate held to "
 PROBATION = 500
@@ -28,10 +28,10 @@ class Recover(Remedy):
     def __init__(
         self,
         go_back: GoBack,
-        shelf: Shelf,
+        shelf: SnapshotStore,
         reporter: Reporter,
         rollbacks: Rollbacks,
-        ceiling: Ceiling,
+        ceiling: LrCap,
         applier: UnderCeiling,
         describe: Callable[[Rates], str],
         *,
@@ -70,7 +70,7 @@ class Recover(Remedy):
     def idle_for(self, number: int) -> float:
         return 0 if self._ceiling.rates else math.inf
 
-    def after_step(self, record: Record, *, passed: bool) -> None:
+    def after_step(self, record: RecordedBatch, *, passed: bool) -> None:
         ceiling = self._ceiling
         if not ceiling.rates or not passed:
             return

@@ -7,21 +7,20 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.base.process_wide import shared
+from lightning_nanwatch.base.patches import Patches, shared
 from lightning_nanwatch.base.text import quoted
 from lightning_nanwatch.diagnosis import advice
 from lightning_nanwatch.diagnosis.diagnose import prove
-from lightning_nanwatch.diagnosis.forms.mode import Repairing
-from lightning_nanwatch.diagnosis.forms.repair import Repair, superseded
-from lightning_nanwatch.diagnosis.proof import patch_of
-from lightning_nanwatch.guard.investigate import Investigator
+from lightning_nanwatch.diagnosis.stable_ops.mode import Repairing
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, superseded
+from lightning_nanwatch.diagnosis.stable_ops.verify import patch_of
+from lightning_nanwatch.guard.investigate import Diagnoser
 from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.remedies.repair_reach import Reach
-from lightning_nanwatch.replay.changes import Change
+from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 STRIKES = 3
 WINDOW = 100
@@ -41,7 +40,7 @@ _STAYS_COMPILED = (
 class StableForms(Remedy):
     rung = "repair"
 
-    def __init__(self, repairs: list[Repair], reach: Reach, investigator: Investigator, reporter: Reporter) -> None:
+    def __init__(self, repairs: list[Repair], reach: Reach, investigator: Diagnoser, reporter: Reporter) -> None:
         """``repairs`` are those in force. The list outlives the run, and is changed in place."""
         self._repairs, self._reach, self._investigator, self._reporter = repairs, reach, investigator, reporter
         self._strikes: deque[tuple[int, object]] = deque(maxlen=4 * WINDOW)
@@ -51,7 +50,7 @@ class StableForms(Remedy):
     def idle_for(self, number: int) -> float:
         return 0 if self._repairs else float("inf")
 
-    def before_batch(self, record: Record, patches: Patches) -> None:
+    def before_batch(self, record: RecordedBatch, patches: Patches) -> None:
         if not self._repairs:
             return
         if any(each.is_compiled for each in self._repairs):
@@ -66,7 +65,7 @@ class StableForms(Remedy):
         if self._repairs:
             self._reach.after_backward()
 
-    def after_step(self, record: Record, *, passed: bool) -> None:
+    def after_step(self, record: RecordedBatch, *, passed: bool) -> None:
         if self._repairs and passed:
             self._reach.step_passed()
 

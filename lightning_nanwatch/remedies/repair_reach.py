@@ -12,8 +12,8 @@ from torch.optim import LBFGS
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.diagnosis.forms.mode import Repairing
-from lightning_nanwatch.diagnosis.forms.repair import Repair
+from lightning_nanwatch.diagnosis.stable_ops.mode import Repairing
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
 from lightning_nanwatch.replay.loop import Loop
 
 Intercepting = Callable[[Callable[[nn.Module], bool], Callable[..., Any]], contextlib.AbstractContextManager[None]]

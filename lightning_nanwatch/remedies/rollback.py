@@ -13,8 +13,8 @@ from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
 from lightning_nanwatch.guard.spoiled_weights import WeightAudit
 from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.incident import listed
-from lightning_nanwatch.remedies.shelf import Kept, Shelf
-from lightning_nanwatch.replay.changes import Change
+from lightning_nanwatch.remedies.shelf import SnapshotStore, StoredSnapshot
+from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.loop import Loop
 
 
@@ -32,7 +32,7 @@ class GoBack(Remedy):
         self,
         loop: Loop,
         audit: WeightAudit,
-        shelf: Shelf,
+        shelf: SnapshotStore,
         rollbacks: Rollbacks,
         most: int,
         went_back_to: Callable[[int], None],
@@ -111,7 +111,7 @@ class GoBack(Remedy):
             found = self._loop.last_good(found[1] - 1)
         return found
 
-    def _restore(self, kept: Kept) -> str | None:
+    def _restore(self, kept: StoredSnapshot) -> str | None:
         with _checked(f"step {kept.snapshot.step}"):
             left = self._shelf.restore(kept)
         self._went_back_to(kept.snapshot.step)

@@ -4,17 +4,15 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from lightning_nanwatch.data.contents import Contents
-from lightning_nanwatch.data.part import Flaw
-from lightning_nanwatch.data.record_id import RecordId
+from lightning_nanwatch.data.batch_samples import BatchSamples, Flaw
+from lightning_nanwatch.data.sample_id import SampleId
 from lightning_nanwatch.guard.remedy import Remedy
 from lightning_nanwatch.remedies.filter import Filtered, RecentShare
 from lightning_nanwatch.replay.loop import Loop
-from lightning_nanwatch.replay.subsets import without
-from lightning_nanwatch.reporting.record_list import Entry
+from lightning_nanwatch.replay.sample_subsets import without
+from lightning_nanwatch.reporting.records_csv import Entry
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state.batch_copies import BatchCopy
-from lightning_nanwatch.state.record import Place, Portion, Record
+from lightning_nanwatch.state.recorded_batch import BatchCopy, BatchPosition, MicroBatch, RecordedBatch
 
 SHARING_INTERVAL = 20
 """Every so many steps, and before a checkpoint, the ranks tell each other what they have left out."""
@@ -37,12 +35,12 @@ class Screen(Remedy):
         self._has_a_real_batch = False
         self._steps = self._unshared_count = 0
         self._unshared: list[Entry] = []
-        self._unshared_lasting: list[RecordId] = []
-        self._unshared_mended: list[RecordId] = []
+        self._unshared_lasting: list[SampleId] = []
+        self._unshared_mended: list[SampleId] = []
         self._refresh()
 
-    def screened(self, place: Place, portion: Portion) -> Portion:
-        contents: Contents | None = portion.contents
+    def screened(self, place: BatchPosition, portion: MicroBatch) -> MicroBatch:
+        contents: BatchSamples | None = portion.contents
         if contents is None or not contents.size:
             return portion
         self._recent.saw(contents.size)
@@ -73,7 +71,7 @@ class Screen(Remedy):
     def idle_for(self, number: int) -> float:
         return 0 if self._filtered.is_active else math.inf
 
-    def after_step(self, record: Record, *, passed: bool) -> None:
+    def after_step(self, record: RecordedBatch, *, passed: bool) -> None:
         self._steps, self._has_a_real_batch = self._steps + 1, False
         if not self._filtered.is_active:
             return
@@ -102,14 +100,14 @@ class Screen(Remedy):
     def training_ended(self) -> None:
         self._spare = None
 
-    def _forget(self, contents: Contents, positions: list[int]) -> None:
+    def _forget(self, contents: BatchSamples, positions: list[int]) -> None:
         """Datasets are reshuffled and mended. A record that is bad after all is found again when its step fails."""
         ids = contents.ids() if positions else None
         for record in [ids[at] for at in positions] if ids else ():
             self._filtered.guilty.records.discard(record)
             self._unshared_mended += [record] if self._filtered.is_active else []
 
-    def _forget_another_dataset(self, contents: Contents) -> None:
+    def _forget_another_dataset(self, contents: BatchSamples) -> None:
         guilty = self._filtered.guilty
         if not guilty.records or not (sizes := contents.dataset_sizes):
             return
@@ -124,12 +122,14 @@ class Screen(Remedy):
         # Beyond the limit a step has to fail, so that the run is ended with a report.
         filtered.is_screening = filtered.is_active and is_safe and not recent.is_too_high(recent.bad, recent.seen)
 
-    def _flawed(self, portion: Portion, contents: Contents) -> dict[int, Flaw]:
+    def _flawed(self, portion: MicroBatch, contents: BatchSamples) -> dict[int, Flaw]:
         flaws = self._filtered.guilty.flaws
         found = contents.non_finite(portion.batch, fields) if (fields := flaws.fields) else {}
         return {at: flaw for at, own in found.items() for flaw in own if flaws.is_harmful(flaw)}
 
-    def _without(self, place: Place, portion: Portion, contents: Contents, gone: set[int]) -> Portion | None:
+    def _without(
+        self, place: BatchPosition, portion: MicroBatch, contents: BatchSamples, gone: set[int]
+    ) -> MicroBatch | None:
         left = (contents.size or 0) - len(gone)
         if left > 1:  # batch norm raises on a batch of one
             transfer = functools.partial(self._loop.transfer, dataloader_idx=place.dataloader_idx)
@@ -139,4 +139,4 @@ class Screen(Remedy):
         is_dispensable = self._has_a_real_batch or self._loop.is_accumulating
         if left or self._spare is None or not is_dispensable or self._loop.traits.is_manual:
             return None
-        return Portion(self._spare.fresh(), weightless=True)
+        return MicroBatch(self._spare.fresh(), weightless=True)

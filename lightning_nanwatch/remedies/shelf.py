@@ -15,17 +15,17 @@ from lightning_nanwatch.base.errors import NoEffect
 from lightning_nanwatch.guard.listener import Listener, Update
 from lightning_nanwatch.guard.policy import FIRST_STEPS
 from lightning_nanwatch.incident import listed
-from lightning_nanwatch.numerics import sums
-from lightning_nanwatch.numerics.baseline import Outliers
+from lightning_nanwatch.numerics import norms
+from lightning_nanwatch.numerics.time_series import Outliers
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state import snapshot
-from lightning_nanwatch.state.changing_state import Survey
-from lightning_nanwatch.state.inventory import Inventory
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.state.finite_state import FiniteStateCheck
+from lightning_nanwatch.state.host_copies import Staging
+from lightning_nanwatch.state.mutable_state import MutableStateTracker
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 from lightning_nanwatch.state.snapshot import Snapshot
-from lightning_nanwatch.state.soundness import Soundness
-from lightning_nanwatch.state.staging import Staging
+from lightning_nanwatch.state.training_state import Inventory
 
 MOST_SNAPSHOTS = 3
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 20, 500
@@ -56,20 +56,20 @@ def interval_after(steps: int, size: float = 0, accumulation: int = 1) -> int:
 
 
 @dataclass(eq=False)
-class Kept:
+class StoredSnapshot:
     snapshot: Snapshot
     norm: float
     in_doubt: bool
     was_restored: bool = False
 
 
-class Shelf(Listener):
+class SnapshotStore(Listener):
     def __init__(
         self,
         loop: Loop,
         inventory: Inventory,
-        survey: Survey,
-        soundness: Soundness,
+        survey: MutableStateTracker,
+        soundness: FiniteStateCheck,
         reporter: Reporter,
         every_n_steps: int | None,
         budget: float | None,
@@ -80,7 +80,7 @@ class Shelf(Listener):
         self._soundness, self._reporter, self._every_n_steps = soundness, reporter, every_n_steps
         for_node = SHARE_OF_FREE_MEMORY * memory.free_host_bytes() if budget is None else budget
         self._budget = for_node / loop.traits.ranks_on_node
-        self._kept: list[Kept] = []
+        self._kept: list[StoredSnapshot] = []
         self._spare: list[Staging] = []
         self._writes_early = writes_early
         self._due_at, self._has_passed = 0, True
@@ -92,12 +92,12 @@ class Shelf(Listener):
         """Whether the loss is far above what it used to be."""
         return bool(self._losses) and self._outliers.is_far("loss", statistics.median(self._losses))
 
-    def in_order_of_trial(self) -> list[Kept]:
+    def in_order_of_trial(self) -> list[StoredSnapshot]:
         """Newest first, but what is in doubt or has been tried comes last, and of those the oldest first."""
         untried = [kept for kept in self._kept if not kept.in_doubt and not kept.was_restored]
         return untried[::-1] + [kept for kept in self._kept if kept not in untried]
 
-    def before(self, step: int) -> Kept | None:
+    def before(self, step: int) -> StoredSnapshot | None:
         """The newest from no later than this step. One that is in doubt, only if there is no other."""
         early = [kept for kept in self._kept if kept.snapshot.step <= step]
         return max(early, key=lambda kept: (not kept.in_doubt, kept.snapshot.step), default=None)
@@ -109,7 +109,7 @@ class Shelf(Listener):
     def take_soon(self) -> None:
         self._due_at = 0
 
-    def restore(self, kept: Kept) -> list[str]:
+    def restore(self, kept: StoredSnapshot) -> list[str]:
         """Returns what could not be put back, on any rank. A snapshot that fails its check is not offered again."""
         try:
             left, differing = self._ranks.together(self._restore, kept.snapshot)
@@ -137,7 +137,7 @@ class Shelf(Listener):
     def idle_for(self, number: int) -> float:
         return self._due_at - number if self._has_passed and self._copying is None else 0
 
-    def before_step(self, record: Record) -> None:
+    def before_step(self, record: RecordedBatch) -> None:
         """At the start of a step, the schedulers and any weight averaging have finished with the last."""
         if record.number >= self._due_at and self._has_passed:
             self._due_at = record.number + (self._every_n_steps or interval_after(record.number))  # also if it fails
@@ -153,7 +153,7 @@ class Shelf(Listener):
     def before_update(self, update: Update) -> None:
         self.after_backward()
 
-    def after_step(self, record: Record, *, passed: bool) -> None:
+    def after_step(self, record: RecordedBatch, *, passed: bool) -> None:
         self.after_backward()
         self._has_passed = passed
 
@@ -186,7 +186,7 @@ class Shelf(Listener):
         if self._soundness.poison_in_run(for_going_on=True):
             return
         step = self._loop.step
-        norm = sums.norm([each for each in self._inventory.parameters().values() if not is_lazy(each)], self._ranks)
+        norm = norms.norm([each for each in self._inventory.parameters().values() if not is_lazy(each)], self._ranks)
         trusted = [kept for kept in self._kept if not kept.in_doubt and step - kept.snapshot.step < LONGEST_DOUBT]
         doubt = self.in_doubt or bool(trusted) and norm > DOUBT_GROWTH * trusted[-1].norm > 0
         if doubt and room == 1 and self._kept:
@@ -200,7 +200,7 @@ class Shelf(Listener):
         self._copying = staging
         taken = Snapshot(step, self._inventory, counters, attributes, staging, shared, overlaps=overlaps)
         self._ranks.meet()  # all ranks keep it, or none
-        self._kept.append(Kept(taken, norm, doubt))
+        self._kept.append(StoredSnapshot(taken, norm, doubt))
 
     def _staging(self, room: int, size: int) -> Staging:
         """The memory for all snapshots is taken with the first, and passes from one that is evicted to the next."""
@@ -212,7 +212,7 @@ class Shelf(Listener):
         self._spare[-1].reuse()
         return self._spare.pop()
 
-    def _evict(self, kept: Kept) -> None:
+    def _evict(self, kept: StoredSnapshot) -> None:
         self._kept.remove(kept)
         self._spare.append(kept.snapshot.staging)
 
@@ -220,7 +220,7 @@ class Shelf(Listener):
         self._kept.clear()
         self._spare.clear()
 
-    def _least_useful(self, step: int, next_in_doubt: bool) -> Kept:
+    def _least_useful(self, step: int, next_in_doubt: bool) -> StoredSnapshot:
         """One in doubt goes first, so that the newest trusted one outlives any number of them."""
         kept = self._kept
         if doubted := [each for each in kept if each.in_doubt]:
@@ -235,7 +235,7 @@ class Shelf(Listener):
 class ShelfUpdates(Listener):
     """Tells the shelf of each loss, and of a new optimizer or parameter group, also while no snapshot is due."""
 
-    def __init__(self, shelf: Shelf, wake: Callable[[], None]) -> None:
+    def __init__(self, shelf: SnapshotStore, wake: Callable[[], None]) -> None:
         self._shelf, self._wake = shelf, wake
         self._layouts: dict[int, tuple[Optimizer, int]] = {}
         self._next_extra = 0

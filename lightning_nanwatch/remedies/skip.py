@@ -9,7 +9,7 @@ from lightning_nanwatch.guard.remedy import Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.reporting.ledger import CAPACITY
-from lightning_nanwatch.state.record import Place, Record
+from lightning_nanwatch.state.recorded_batch import BatchPosition, RecordedBatch
 
 CONSECUTIVE = 10
 """After so many failed steps in a row the other remedies do what they can. By default the run may still go on."""
@@ -36,7 +36,7 @@ class Skips:
 class _Streak:
     def __init__(self, longest: int) -> None:
         self.consecutive, self._longest = 0, longest
-        self.began: Place | None = None
+        self.began: BatchPosition | None = None
         self._recent: deque[bool] = deque(maxlen=max(50, 5 * longest))
         self._earlier: deque[bool] = deque(maxlen=_REMEMBERED)
         """The steps up to the last that passed."""
@@ -45,7 +45,7 @@ class _Streak:
     def is_over(self) -> bool:
         return not self.consecutive and True not in self._earlier and True not in self._recent
 
-    def failed(self, place: Place) -> None:
+    def failed(self, place: BatchPosition) -> None:
         self.began = self.began if self.consecutive else place
         self.consecutive += 1
         self._recent.append(True)
@@ -128,7 +128,7 @@ class Skip(Remedy):
     def idle_for(self, number: int) -> float:
         return math.inf if self._harmful.is_over and self._harmless.is_over else 0
 
-    def after_step(self, record: Record, *, passed: bool) -> None:
+    def after_step(self, record: RecordedBatch, *, passed: bool) -> None:
         self._catch_up(record.number + passed)
         self._heard_until = record.number + 1
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 from lightning_nanwatch.guard.listener import Update
 from lightning_nanwatch.guard.remedy import Objection, Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Failure
-from lightning_nanwatch.numerics.baseline import Outliers
-from lightning_nanwatch.numerics.spans import number
+from lightning_nanwatch.numerics.time_series import Outliers
+from lightning_nanwatch.numerics.value_range import number
 from lightning_nanwatch.remedies.skip import Skips
 
 _COUNTED_SIGMA = 6.0

@@ -2,6 +2,8 @@
 
 An audit hook sees files being opened or renamed, sockets and processes. A profile function sees the calls that are not
 audited, as a write to a file that is open already. Both stop the call before it has an effect.
+
+Make the calls by which a step prints and logs do nothing. Most steps have some, and are replayed all the same.
 """
 
 import builtins
@@ -13,23 +15,73 @@ import gc
 import inspect
 import io
 import itertools
+import logging
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.base.process_wide import shared
-from lightning_nanwatch.diagnosis import sites
-from lightning_nanwatch.replay import internals, signals
-from lightning_nanwatch.replay.silence import silence, terminal_streams
+from lightning_nanwatch.base import signals, torch_internals
+from lightning_nanwatch.base.patches import Patches, shared
+from lightning_nanwatch.diagnosis import source_location
+from lightning_nanwatch.replay import internals
 from lightning_nanwatch.state.undo_point import UndoPoint
+
+
+def terminal_streams() -> list[Any]:
+    streams = sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__
+    return list({id(stream): stream for stream in streams if stream is not None}.values())
+
+
+def silence(patches: Patches, applies: Callable[[], object]) -> None:
+    """Until ``patches`` close, for the calls during which ``applies()``. Other threads go on logging."""
+    for stream in terminal_streams():
+        for name in ("write", "writelines"):
+            if hasattr(stream, "__dict__") and hasattr(stream, name):
+                patches.set(stream, name, _silenced(getattr(stream, name), applies, returns=0))
+    for owner, name in dict.fromkeys([(logging.Logger, "callHandlers"), *_functions()]):
+        own = vars(owner)[name]
+        patches.callback(setattr, owner, name, own)
+        if isinstance(own, classmethod | staticmethod):
+            setattr(owner, name, type(own)(_silenced(own.__func__, applies)))
+        else:
+            setattr(owner, name, _silenced(own, applies))
+
+
+def _silenced(function: Callable[..., Any], applies: Callable[[], object], returns: Any = None) -> Callable[..., Any]:
+    return lambda *args, **kwargs: returns if applies() else function(*args, **kwargs)
+
+
+def _functions() -> Iterator[tuple[Any, str]]:
+    owners: list[tuple[Any, re.Pattern[str]]] = []
+    for name in filter(sys.modules.get, internals.TRACKERS):
+        classes = [each for each in vars(sys.modules[name]).values() if issubclass(type(each), type)]
+        own = [each for each in classes if each.__module__.startswith(name)]
+        owners += [(each, internals.LOGS) for each in (sys.modules[name], *own)]
+    for (module, name), pattern in internals.LOGGER_CLASSES.items():
+        if base := getattr(sys.modules.get(module), name, None):
+            owners += [(each, pattern) for each in _with_subclasses(base)]
+    for owner, pattern in owners:
+        for name, value in list(vars(owner).items()):
+            if type(value) in (FunctionType, MethodType, classmethod, staticmethod) and _matches(pattern, name):
+                yield owner, name
+
+
+@functools.lru_cache(maxsize=4096)
+def _matches(pattern: re.Pattern[str], name: str) -> bool:
+    return bool(pattern.fullmatch(name))
+
+
+def _with_subclasses(cls: type) -> list[type]:
+    children: list[type] = cls.__subclasses__()
+    return [cls, *(each for child in children for each in _with_subclasses(child))]
+
 
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _STORES = {dis.opmap[name] for name in ("STORE_ATTR", "STORE_SUBSCR")}
@@ -95,11 +147,11 @@ class Confinement:
 
     def refuse(self, what: str) -> None:
         frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_code is not sites.outermost.__code__:
+        while frame is not None and frame.f_code is not source_location.outermost.__code__:
             if (frame.f_globals.get("__name__") or "").startswith(internals.KEEP_CACHES):
                 return
             frame = frame.f_back
-        self.reason = self.reason or f"{what} at {sites.own_line()}"
+        self.reason = self.reason or f"{what} at {source_location.own_line()}"
         if self._stops:
             raise Refused
 
@@ -116,7 +168,9 @@ class Confinement:
         if _is_below_the_step(frame):
             return
         self._seen[id(target)] = target, None
-        if not sites.is_framework(type(target).__module__) and not _is_new(target):  # logged values go back anyway
+        if not source_location.is_framework(type(target).__module__) and not _is_new(
+            target
+        ):  # logged values go back anyway
             with torch_internals.no_modes():
                 point = UndoPoint.of_objects([target])
             self._patches.enter_context(point.uncopied_arrays_read_only())
@@ -183,8 +237,8 @@ def _watcher_of(code: CodeType, module: str) -> Watcher | None:
         return None
     if code.co_name == "__next__":
         return lambda it, frame: it.refuse_unless_new(internals.DRAWS, frame.f_locals.get("self"))
-    is_own = not sites.is_library(module, code.co_filename)
-    if not is_own and not sites.is_framework(module) and code.co_name in internals.OF_LIBRARIES:
+    is_own = not source_location.is_library(module, code.co_filename)
+    if not is_own and not source_location.is_framework(module) and code.co_name in internals.OF_LIBRARIES:
         return functools.partial(_before_a_library_writes, internals.OF_LIBRARIES[code.co_name])
     may_change = (
         _may_write(code) if is_own else module.startswith("torchmetrics.") and code.co_name in internals.OF_METRICS
@@ -215,7 +269,9 @@ def _may_write(code: CodeType) -> bool:
 def _is_below_the_step(frame: FrameType | None) -> bool:
     """Whether it runs as a kernel or a finalizer, as a backend written in Python does. Its state has to stay."""
     module = ""
-    while frame and not sites.is_library(module := frame.f_globals.get("__name__") or "", frame.f_code.co_filename):
+    while frame and not source_location.is_library(
+        module := frame.f_globals.get("__name__") or "", frame.f_code.co_filename
+    ):
         frame = frame.f_back
     return module.startswith(internals.BELOW_THE_STEP)
 
@@ -264,8 +320,8 @@ def _process_wide() -> Iterator[None]:
 def _next(real: Callable[..., Any], iterator: Any, *default: Any) -> Any:
     caller = sys._getframe(1)
     module = caller.f_globals.get("__name__") or ""
-    is_machinery = sites.is_framework(module) or module.partition(".")[0] in sys.stdlib_module_names
-    numbers_its_objects = type(iterator) is itertools.count and sites.is_installed(caller.f_code.co_filename)
+    is_machinery = source_location.is_framework(module) or module.partition(".")[0] in sys.stdlib_module_names
+    numbers_its_objects = type(iterator) is itertools.count and source_location.is_installed(caller.f_code.co_filename)
     if not is_machinery and not numbers_its_objects and (confinement := _current()):
         confinement.refuse_unless_new(internals.DRAWS, iterator)
     return real(iterator, *default)

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.diagnosis.protocols import SymptomKind
-from lightning_nanwatch.replay.widening import Setting
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 HOOKS = {
     "train": "training_step",
@@ -137,10 +137,12 @@ class Loop(Protocol):
     def step(self) -> int:
         """How many optimizer steps have been taken."""
 
-    def play(self, record: Record, batch: Any, take: Take, *, last: bool) -> None:
+    def play(self, record: RecordedBatch, batch: Any, take: Take, *, last: bool) -> None:
         """Run the step on ``batch``, and show ``take`` what it gives. No weight moves, and no loss is scaled."""
 
-    def prepare(self, patches: Patches, record: Record, take: Take, setting: Setting | None, *, syncs: bool) -> None:
+    def prepare(
+        self, patches: Patches, record: RecordedBatch, take: Take, setting: Setting | None, *, syncs: bool
+    ) -> None:
         """Before each ``play``, unobserved: put the loop where ``record`` stood, until ``patches`` close.
 
         ``syncs`` is true before the first batch, if all ranks are replaying.

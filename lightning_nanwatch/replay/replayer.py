@@ -12,25 +12,25 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lightning_nanwatch.base import errors
+from lightning_nanwatch.base import errors, signals
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import OutOfStep, Ranks
-from lightning_nanwatch.diagnosis.forms.mode import Repairing
-from lightning_nanwatch.diagnosis.forms.repair import Repair, superseded
-from lightning_nanwatch.diagnosis.forms.trial import Trial
+from lightning_nanwatch.diagnosis.overflow_to_zero import Suspicion
 from lightning_nanwatch.diagnosis.protocols import Observer, Outcome, SymptomKind
-from lightning_nanwatch.diagnosis.sites import outermost
-from lightning_nanwatch.diagnosis.vanishing import Suspicion
-from lightning_nanwatch.replay import confinement, signals, widening
-from lightning_nanwatch.replay.changes import NO_CHANGE, Change
+from lightning_nanwatch.diagnosis.source_location import outermost
+from lightning_nanwatch.diagnosis.stable_ops.mode import Repairing
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, superseded
+from lightning_nanwatch.diagnosis.stable_ops.trial import Trial
+from lightning_nanwatch.replay import confinement, upcast
+from lightning_nanwatch.replay.change import NO_CHANGE, Change
 from lightning_nanwatch.replay.confinement import Confinement, Refused
 from lightning_nanwatch.replay.lockstep import PeerLeft
 from lightning_nanwatch.replay.loop import HOOKS, Loop
+from lightning_nanwatch.replay.replay_pass import Found, OnUpdate, ReplayPass
 from lightning_nanwatch.replay.sandbox import Sandbox
-from lightning_nanwatch.replay.take import Found, OnUpdate, Take
-from lightning_nanwatch.replay.widening import Setting
-from lightning_nanwatch.state.changing_state import Survey
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.state.mutable_state import MutableStateTracker
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 T = TypeVar("T")
 _OWN_FOLDERS = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -53,7 +53,13 @@ class Unrepeatable:
 
 class Replayer:
     def __init__(
-        self, loop: Loop, survey: Survey, ranks: Ranks, unrepeatable: Unrepeatable | None, *, allowed: bool = True
+        self,
+        loop: Loop,
+        survey: MutableStateTracker,
+        ranks: Ranks,
+        unrepeatable: Unrepeatable | None,
+        *,
+        allowed: bool = True,
     ) -> None:
         """Without ``unrepeatable`` the replays are not confined: the user has asked for the step to be run."""
         self.ranks, self.unrepeatable = ranks, unrepeatable
@@ -61,7 +67,7 @@ class Replayer:
         """Those that are in force, as they are in every replay."""
         self._loop, self._survey, self.is_allowed = loop, survey, allowed
 
-    def obstacle_here(self, records: Sequence[Record]) -> str | None:
+    def obstacle_here(self, records: Sequence[RecordedBatch]) -> str | None:
         """Why this rank cannot run these batches again."""
         traits = self._loop.traits
         if not self.is_allowed:
@@ -74,11 +80,11 @@ class Replayer:
             return "the step has changed a part of its batch that was too large to copy"
         return next((record.obstacle for record in records if record.obstacle), None)
 
-    def obstacle(self, records: Sequence[Record]) -> str | None:
+    def obstacle(self, records: Sequence[RecordedBatch]) -> str | None:
         """Ranks replay together or not at all."""
         return self.ranks.first(self.obstacle_here(records))
 
-    def of(self, records: Sequence[Record], weights: Mapping[Tensor, Tensor] | None = None) -> "Replay":
+    def of(self, records: Sequence[RecordedBatch], weights: Mapping[Tensor, Tensor] | None = None) -> "Replay":
         """``weights`` are those that the step saw, if they have moved since."""
         return Replay(
             self._loop, self._survey, self.ranks, records, weights or {}, tuple(self.repairs), self.unrepeatable
@@ -90,9 +96,9 @@ class Replay:
     """It runs the user's step and backward hooks. No callback runs, no optimizer steps, no loss is scaled."""
 
     loop: Loop
-    survey: Survey
+    survey: MutableStateTracker
     ranks: Ranks
-    records: Sequence[Record]
+    records: Sequence[RecordedBatch]
     weights: Mapping[Tensor, Tensor]
     repairs: tuple[Repair, ...] = ()
     """Those that were in force when the step ran."""
@@ -118,7 +124,7 @@ class Replay:
     @property
     def wider_dtypes(self) -> tuple[torch.dtype, ...]:
         precision = self.loop.precision
-        return widening.wider_than((self._own_setting or precision.setting).dtype) if precision.can_widen else ()
+        return upcast.wider_than((self._own_setting or precision.setting).dtype) if precision.can_widen else ()
 
     @property
     def _own_setting(self) -> Setting | None:
@@ -154,7 +160,7 @@ class Replay:
         confined = Confinement(self.survey.modules.values(), stops=self.loop.traits.can_leave_a_pass)
         arrays: list[str] = []
         setting = change.setting or self._own_setting
-        take = Take(
+        take = ReplayPass(
             self.loop, self.survey, self.ranks, sandbox.journal, looking_for, observer, change, setting, on_update
         )
         if self.suspicion is not None:
@@ -200,7 +206,9 @@ class Replay:
             norms=take.norms or {},
         )
 
-    def _confined(self, confined: Confinement, take: Take, patches: Patches) -> contextlib.AbstractContextManager[None]:
+    def _confined(
+        self, confined: Confinement, take: ReplayPass, patches: Patches
+    ) -> contextlib.AbstractContextManager[None]:
         if self.unrepeatable is None:
             return contextlib.nullcontext()
         if outside := self.records[0].outside:

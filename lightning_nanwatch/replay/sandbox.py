@@ -1,27 +1,79 @@
-"""Whatever a replay does inside it, the run is afterwards as it was."""
+"""Whatever a replay does inside it, the run is afterwards as it was.
+
+Make room on an accelerator for a replay, so that it needs no more memory there than the step did.
+"""
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base import memory, torch_internals
 from lightning_nanwatch.base.optimizers import hold_schedulers, parameters_in
-from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.base.process_wide import shared
-from lightning_nanwatch.diagnosis.journal import Journal
-from lightning_nanwatch.diagnosis.randomness import Randomness
-from lightning_nanwatch.replay import room
+from lightning_nanwatch.base.patches import Patches, shared
+from lightning_nanwatch.base.rng import Randomness
+from lightning_nanwatch.replay.device_asserts import Preflight
 from lightning_nanwatch.replay.loop import Loop
-from lightning_nanwatch.replay.preflight import Preflight
-from lightning_nanwatch.state.changing_state import Survey
+from lightning_nanwatch.state.host_copies import HostCopy
+from lightning_nanwatch.state.mutable_state import MutableStateTracker
 from lightning_nanwatch.state.undo_point import UndoPoint
+from lightning_nanwatch.state.write_journal import Journal
+
+_WORTH_MOVING = 2**16  # bytes
+
+
+def lend_weights(patches: Patches, tensors: Sequence[Tensor], weights: Mapping[Tensor, Tensor]) -> None:
+    """Until ``patches`` close, the tensors have these values. Those on the host take turns in the same memory."""
+    for tensor in filter(weights.__contains__, tensors):
+        if weights[tensor].device == tensor.device:
+            patches.callback(setattr, tensor, "data", tensor.data)
+            tensor.data = weights[tensor]
+        else:
+            patches.callback(HostCopy.of(tensor).write_to, tensor)
+            HostCopy((weights[tensor],)).write_to(tensor)
+
+
+def set_gradients_aside(patches: Patches, parameters: Sequence[Tensor], *, may_move: bool) -> None:
+    """Until ``patches`` close, the parameters have none. Where two sets might not fit, they wait on the host."""
+    sizes: dict[torch.device, int] = {}
+    for each in filter(_can_move, parameters) if may_move else ():
+        sizes[each.device] = sizes.get(each.device, 0) + each.nbytes
+    full = {device for device, size in sizes.items() if not memory.has_room_beside_a_step(device, size)}
+    if full and sum(sizes[device] for device in full) > memory.free_host_bytes() / 2:
+        full = set()
+    kept: list[tuple[Tensor, Tensor | None, weakref.ref[Tensor] | None]] = []
+    patches.callback(_restore_gradients, kept)
+    for each in parameters:
+        if each.device in full and each.grad is not None and _can_move(each):
+            kept.append((each, each.grad.cpu(), weakref.ref(each.grad)))
+        else:
+            kept.append((each, each.grad, None))
+        each.grad = None
+
+
+def _can_move(parameter: Tensor) -> bool:
+    """A view of DDP's bucket would free nothing, and has to stay one."""
+    gradient = parameter.grad
+    if type(gradient) is not Tensor or gradient.is_cpu or gradient.layout != torch.strided or gradient.requires_grad:
+        return False
+    return _WORTH_MOVING <= gradient.nbytes == gradient.untyped_storage().nbytes()
+
+
+def _restore_gradients(kept: list[tuple[Tensor, Tensor | None, "weakref.ref[Tensor] | None"]]) -> None:
+    for parameter, _, _ in kept:
+        parameter.grad = None
+    for parameter, gradient, original in kept:
+        if original is not None and gradient is not None:
+            held_by_another = original()
+            gradient = gradient.to(parameter.device) if held_by_another is None else held_by_another
+        parameter.grad = gradient
 
 
 class Sandbox:
-    def __init__(self, loop: Loop, survey: Survey) -> None:
+    def __init__(self, loop: Loop, survey: MutableStateTracker) -> None:
         # A sharded model frees and refills the storages of its gathered weights, which must not be put back.
         shards = (part for each in survey.parameters.values() for part in torch_internals.parts_of(each))
         only = {each.untyped_storage().data_ptr() for each in shards} if loop.traits.shards_the_model else None
@@ -45,8 +97,8 @@ class Sandbox:
             # The step may have unbound things that the recorded state brings back, and that the replay then changes.
             patches.callback(recorded.of_the_same_things().restore)
             is_usual = not (loop.traits.shards_the_model or loop.traits.keeps_update or loop.traits.keeps_weights)
-            room.set_gradients_aside(patches, parameters, may_move=is_usual)
-            room.lend_weights(patches, [*parameters, *module.buffers()], weights)
+            set_gradients_aside(patches, parameters, may_move=is_usual)
+            lend_weights(patches, [*parameters, *module.buffers()], weights)
             patches.callback(_put_back, [(each, each.data, each.requires_grad) for each in parameters])
             patches.callback(self.journal.take_back)
             addresses = {name: _address(parameter) for name, parameter in module.named_parameters()}

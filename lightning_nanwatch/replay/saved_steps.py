@@ -1,22 +1,128 @@
-"""Everything that another process needs to replay a step, and the way back from it to records."""
+"""Everything that another process needs to replay a step, and the way back from it to records.
 
+Batches as tensors and primitives, so that a file with one loads with ``weights_only=True``.
+"""
+
+import ctypes
 import dataclasses
-from collections.abc import Callable, Iterator
+import enum
+import inspect
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.diagnosis.journal import overwrite
-from lightning_nanwatch.diagnosis.randomness import Randomness
-from lightning_nanwatch.replay import portable
+from lightning_nanwatch.base.nesting import attributes_of, map_stored, unbroadcast
+from lightning_nanwatch.base.rng import Randomness
 from lightning_nanwatch.replay.loop import HOOKS
 from lightning_nanwatch.replay.replayer import Replay
-from lightning_nanwatch.state.batch_copies import BatchCopy
-from lightning_nanwatch.state.record import Place, Record
+from lightning_nanwatch.state.recorded_batch import BatchCopy, BatchPosition, RecordedBatch
 from lightning_nanwatch.state.undo_point import UndoPoint
+from lightning_nanwatch.state.write_journal import overwrite
+
+_PRIMITIVES = (str, bytes, bool, int, float, complex, type(None), torch.dtype, torch.device, torch.Size)
+_MOST_DEPTH = 16
+
+Convert = Callable[[Tensor, bool], Tensor]
+
+
+def encode(value: Any, depth: int = 0) -> Any:
+    """A leaf stays as it is. Anything else becomes a tuple: its form, its class's name, its items, its attributes."""
+    if type(value) in _PRIMITIVES:
+        return value
+    if isinstance(value, Tensor):
+        on_host = map_stored(value.detach(), lambda stored: stored.to("cpu", copy=True))
+        return on_host.as_subclass(Tensor).requires_grad_(value.requires_grad)
+    if isinstance(value, np.ndarray | np.generic):
+        stored = np.array(unbroadcast(np.asarray(value)))
+        items = torch.from_numpy(stored).expand(value.shape) if value.dtype.kind in "biufc" else value.tolist()
+        return "array" if isinstance(value, np.ndarray) else "scalar", None, items, {}
+    name = f"{type(value).__module__}:{type(value).__qualname__}"
+    if isinstance(value, enum.Enum):
+        return "enum", name, value.name, {}
+    if depth > _MOST_DEPTH or callable(value) or isinstance(value, nn.Module):
+        return None
+    attributes = {key: encode(each, depth + 1) for key, each in attributes_of(value).items()}
+    if isinstance(value, dict):
+        return "dict", name, [(encode(key), encode(each, depth + 1)) for key, each in value.items()], attributes
+    if isinstance(value, list | tuple | set | deque):
+        return "items", name, [encode(each, depth + 1) for each in value], attributes
+    return ("object", name, None, attributes) if attributes else None
+
+
+def decode(value: Any, device: torch.device, convert: Convert | None = None, is_reached: bool = True) -> Any:
+    """Objects are rebuilt from classes that are imported already, and none of their methods runs.
+
+    ``convert`` gets each tensor, and whether Lightning's casts reach it, as in a collection or a dataclass.
+    """
+    if isinstance(value, Tensor):
+        moved = value.detach().to(device, copy=True)
+        return (convert(moved, is_reached) if convert else moved).requires_grad_(value.requires_grad)
+    if type(value) is not tuple:
+        return value
+    form, name, items, attributes = value
+    if form in ("array", "scalar"):
+        array = np.asarray(items.clone() if isinstance(items, Tensor) else items)
+        return array if form == "array" else array[()]
+    cls = _class_named(name)
+    if form == "enum":
+        return vars(cls)["_member_map_"][items]
+    is_reached &= form != "object" or Mapping in cls.__mro__ or "__dataclass_fields__" in vars(cls)
+    if form == "dict":
+        items = [(decode(key, device), decode(each, device, convert, is_reached)) for key, each in items]
+    else:
+        items = [decode(each, device, convert, is_reached) for each in items or ()]
+    made = _made(cls, items)
+    for key, each in attributes.items():
+        slot = inspect.getattr_static(cls, key, None)
+        if isinstance(slot, MemberDescriptorType):
+            slot.__set__(made, decode(each, device, convert, is_reached))
+        else:
+            object.__getattribute__(made, "__dict__")[key] = decode(each, device, convert, is_reached)
+    return made
+
+
+def _made(cls: Any, items: list[Any]) -> Any:
+    """With the methods of its built-in base class."""
+    new = next(found for base in cls.__mro__ if isinstance(found := vars(base).get("__new__"), BuiltinFunctionType))
+    made = new(cls, items) if issubclass(cls, tuple) else new(cls)
+    if any("__del__" in vars(base) for base in cls.__mro__):
+        # Its finaliser would act on whatever the file names. With a reference that nobody holds, it never runs.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(made))
+    if issubclass(cls, dict):
+        for key, each in items:
+            (OrderedDict if issubclass(cls, OrderedDict) else dict).__setitem__(made, _as_key(key), each)
+    elif issubclass(cls, set):
+        set.update(made, map(_as_key, items))
+    elif issubclass(cls, list | deque):
+        (list if issubclass(cls, list) else deque).extend(made, items)
+    return made
+
+
+def _as_key(key: Any) -> Any:
+    for part in key if isinstance(key, tuple) else ():
+        _as_key(part)
+    if isinstance(type(key).__hash__, FunctionType) and not isinstance(key, enum.Enum | Tensor):
+        raise ValueError(f"the batch has a {type(key).__name__} as a key, which needs its own code to be rebuilt")
+    return key
+
+
+def _class_named(name: str) -> Any:
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = inspect.getattr_static(found, part, None)
+    if not isinstance(found, type):
+        raise ValueError(f"the batch holds a {name}, which the model's module does not import")
+    return found
+
 
 _CARRIED = (Tensor, bool, int, float, str, torch.Generator)
 
@@ -41,8 +147,8 @@ class Capturer:
                 "layers": list(loop.precision.setting.layers),
                 "device": loop.ranks.device.type,
                 "accumulate_grad_batches": loop.accumulation,
-                "tensors": {name: portable.encode(tensor.detach()) for name, tensor in tensors.items()},
-                "attributes": {name: portable.encode(each) for name, each in changed.items() if name not in generators},
+                "tensors": {name: encode(tensor.detach()) for name, tensor in tensors.items()},
+                "attributes": {name: encode(each) for name, each in changed.items() if name not in generators},
                 "generators": {name: generator.get_state() for name, generator in generators.items()},
                 "training": {name: each.training for name, each in module.named_modules()},
                 "repairs": [each.to_primitives() for each in replay.repairs],
@@ -69,7 +175,7 @@ class _StoredBatch(BatchCopy):
             tensor = self.cast(tensor) if is_reached else tensor
             return convert(tensor) if convert else tensor
 
-        return portable.decode(self.encoded, self.device, converted)
+        return decode(self.encoded, self.device, converted)
 
 
 def load_state(module: nn.Module, stored: dict[str, Any], device: torch.device) -> list[str]:
@@ -91,7 +197,7 @@ def load_state(module: nn.Module, stored: dict[str, Any], device: torch.device) 
         vars(modules.get(_unwrapped(name), nn.Module())).update(training=training)
     for name, value in stored["attributes"].items():
         owner, _, key = _unwrapped(name).rpartition(".")
-        vars(modules.get(owner, nn.Module()))[key] = portable.decode(value, device)
+        vars(modules.get(owner, nn.Module()))[key] = decode(value, device)
     generators = {_unwrapped(name): each for name, each in _attributes(module) if isinstance(each, torch.Generator)}
     for name, state in stored["generators"].items():
         if (generator := generators.get(_unwrapped(name))) and len(generator.get_state()) == len(state):
@@ -101,28 +207,28 @@ def load_state(module: nn.Module, stored: dict[str, Any], device: torch.device) 
 
 def records_from(
     stored: dict[str, Any], stage: str, device: torch.device, state: UndoPoint, convert: Callable[[Any], Any]
-) -> list[Record]:
+) -> list[RecordedBatch]:
     """``state`` is the model's after ``load_state``, and ``convert`` casts a batch as the loop would."""
-    records: list[Record] = []
+    records: list[RecordedBatch] = []
     for batch in stored["batches"]:
         _, _, (first, *others), _ = batch["arguments"]
-        rest = [portable.decode(argument, device) for argument in others]
+        rest = [decode(argument, device) for argument in others]
         copy = _StoredBatch(None, encoded=first, device=device, cast=convert)
         copy = dataclasses.replace(copy, kept=copy.fresh())
-        Randomness.impose(portable.decode(batch["randomness"], torch.device("cpu")), device)
+        Randomness.impose(decode(batch["randomness"], torch.device("cpu")), device)
         counters = dict(batch["counters"])
         position = {"batch_idx": batch["batch_idx"], "dataloader_idx": batch["dataloader_idx"]}
-        place = Place(stage, counters.pop("global_step"), **counters, **position)
+        place = BatchPosition(stage, counters.pop("global_step"), **counters, **position)
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        records.append(Record(place, copy, tuple(rest), Randomness(device), state, *modes))
+        records.append(RecordedBatch(place, copy, tuple(rest), Randomness(device), state, *modes))
         state = UndoPoint([], None)  # later batches go on from what the earlier ones leave
     return records
 
 
-def _stored(record: Record) -> dict[str, Any]:
+def _stored(record: RecordedBatch) -> dict[str, Any]:
     place = record.place
     return {
-        "arguments": portable.encode((record.copy.batch, *record.rest)),
+        "arguments": encode((record.copy.batch, *record.rest)),
         "batch_idx": place.batch_idx,
         "dataloader_idx": place.dataloader_idx,
         "counters": {
@@ -131,7 +237,7 @@ def _stored(record: Record) -> dict[str, Any]:
             "is_last_batch": place.is_last_batch,
             "epoch": place.epoch,
         },
-        "randomness": portable.encode(record.randomness.states()),
+        "randomness": encode(record.randomness.states()),
     }
 
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from lightning_nanwatch.data.record_id import rank_of
+from lightning_nanwatch.data.sample_id import rank_of
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
 
 CAPACITY = 100

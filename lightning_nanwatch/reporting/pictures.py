@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from lightning_nanwatch.numerics.statistics import HIGHEST_EXPONENT, LOWEST_EXPONENT
+from lightning_nanwatch.numerics.layer_statistics import HIGHEST_EXPONENT, LOWEST_EXPONENT
 from lightning_nanwatch.reporting.heat_map import HeatMap, Scale
 
 _MOST_ROWS = 40

@@ -11,14 +11,13 @@ from lightning_nanwatch.base import errors
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.base.text import printable, publishable
 from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.reporting import board, console
-from lightning_nanwatch.reporting.files import IncidentFiles, folder_name
+from lightning_nanwatch.reporting import console, tensorboard
 from lightning_nanwatch.reporting.heat_map import HeatMap, Scale
+from lightning_nanwatch.reporting.incident_files import IncidentFiles, folder_name
 from lightning_nanwatch.reporting.ledger import CAPACITY
+from lightning_nanwatch.reporting.loggers import Outlet, Rows, Sink, Tracker
 from lightning_nanwatch.reporting.publishing import published
-from lightning_nanwatch.reporting.record_list import Entry
-from lightning_nanwatch.reporting.rows import Rows
-from lightning_nanwatch.reporting.sink import Outlet, Sink, Tracker
+from lightning_nanwatch.reporting.records_csv import Entry
 
 T = TypeVar("T")
 SAVING = "saving an incident"
@@ -152,10 +151,12 @@ class Reporter:
         self._tell_of_tracker_errors()
 
     def text(self, tag: str, text: str) -> None:
-        self._to_boards(board.add_text, tag, text, self.step())
+        self._to_boards(tensorboard.add_text, tag, text, self.step())
 
     def histogram(self, tag: str, lowest: int, counts: Sequence[float]) -> None:
-        self._to_boards(board.add_histogram, tag if tag.isprintable() else printable(tag), lowest, counts, self.step())
+        self._to_boards(
+            tensorboard.add_histogram, tag if tag.isprintable() else printable(tag), lowest, counts, self.step()
+        )
 
     def heat_map(self, tag: str, data: HeatMap, scale: Scale) -> None:
         frozen = data.frozen()
@@ -167,7 +168,7 @@ class Reporter:
     def dashboard(self) -> None:
         if not self._has_dashboard:
             self._has_dashboard = True
-            self._to_boards(board.add_dashboard)
+            self._to_boards(tensorboard.add_dashboard)
 
     def notice(self, message: str) -> None:
         """A warning, once, on the console and beside the curves."""

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from lightning_nanwatch.data.record_id import RecordId
+from lightning_nanwatch.data.sample_id import SampleId
 from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.reporting.files import IncidentFiles, incidents_in
+from lightning_nanwatch.reporting.incident_files import IncidentFiles, incidents_in
 from lightning_nanwatch.reporting.publishing import published, restored
-from lightning_nanwatch.reporting.record_list import Entry
+from lightning_nanwatch.reporting.records_csv import Entry
 
 
 def whole_incidents(entries: Sequence[Incident], directories: Iterable[str]) -> list[Incident]:
@@ -20,7 +20,7 @@ def whole_incidents(entries: Sequence[Incident], directories: Iterable[str]) -> 
     ]
 
 
-def carry_over(files: IncidentFiles, incidents: Sequence[Incident], known: Iterable[RecordId]) -> None:
+def carry_over(files: IncidentFiles, incidents: Sequence[Incident], known: Iterable[SampleId]) -> None:
     """``known`` are the training samples that the checkpoint names. Without the earlier list, rows have fewer cells."""
     for directory in files.directory.earlier():
         files.records.copy_from(directory)
@@ -34,7 +34,7 @@ def _first_strike(incident: Incident) -> tuple[object, ...]:
     return incident.step, dataclasses.replace(incident, host=None).key
 
 
-def _entries(incidents: Sequence[Incident], known: Iterable[RecordId]) -> list[Entry]:
+def _entries(incidents: Sequence[Incident], known: Iterable[SampleId]) -> list[Entry]:
     struck = {
         ("validate" if incident.stage == "sanity_check" else incident.stage, value): incident
         for incident in incidents
@@ -42,7 +42,7 @@ def _entries(incidents: Sequence[Incident], known: Iterable[RecordId]) -> list[E
     }
     samples = [("train", record) for record in known]
     with_a_loader = {(stage, record.value) for stage, record in samples}
-    samples += [(stage, RecordId(None, value)) for stage, value in struck if (stage, value) not in with_a_loader]
+    samples += [(stage, SampleId(None, value)) for stage, value in struck if (stage, value) not in with_a_loader]
     return [
         Entry(record, stage, incident.culprit, incident.step)
         if (incident := struck.get((stage, record.value)))

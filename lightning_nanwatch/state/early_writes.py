@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.optimizers import family, parameters_in
-from lightning_nanwatch.numerics.norms import partial_norms
-from lightning_nanwatch.numerics.packing import is_plain
+from lightning_nanwatch.numerics.norms import is_plain, partial_norms
 from lightning_nanwatch.state.undo_point import SMALL, UndoPoint, put_back, same_values
 
 MOST_BYTES = 256 * 2**20

@@ -14,12 +14,10 @@ from torch.optim import Optimizer
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import unexpanded
 from lightning_nanwatch.base.optimizers import parameters_in, reset_state
-from lightning_nanwatch.numerics.spans import HALVES, worst_of
+from lightning_nanwatch.numerics.value_range import HALVES, worst_of
 from lightning_nanwatch.state import host_copies
-from lightning_nanwatch.state.host_copies import HostCopy
-from lightning_nanwatch.state.inventory import Inventory
-from lightning_nanwatch.state.schedules import SavedSchedule
-from lightning_nanwatch.state.staging import Staging
+from lightning_nanwatch.state.host_copies import HostCopy, Staging
+from lightning_nanwatch.state.training_state import Inventory, SavedSchedule
 from lightning_nanwatch.state.undo_point import UndoPoint
 
 _KEPT_SETTINGS = ("params", "eps")  # eps is the tuner's, whose reasons a rollback does not remove

@@ -17,8 +17,8 @@ from torchmetrics import Metric
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import leaves_in, map_stored
-from lightning_nanwatch.diagnosis.journal import overwrite
-from lightning_nanwatch.numerics.spans import worst_of
+from lightning_nanwatch.numerics.value_range import worst_of
+from lightning_nanwatch.state.write_journal import overwrite
 
 SMALL = 8192
 """Tensors up to this many elements are copied on every step, all in one call."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard import listener as current
-from lightning_nanwatch.state import record as records
+from lightning_nanwatch.state import recorded_batch
 from lightning_nanwatch.step.record import Record
 from lightning_nanwatch.step.run import Run
 
@@ -40,10 +40,10 @@ class ListenerAdapter(current.Listener):
         self._old, self._run = old, run
         self._record: Record | None = None
 
-    def before_step(self, record: records.Record) -> None:
+    def before_step(self, record: recorded_batch.RecordedBatch) -> None:
         self._old.before_step(self._run, Record.of(record))
 
-    def before_batch(self, record: records.Record, patches: Patches) -> None:
+    def before_batch(self, record: recorded_batch.RecordedBatch, patches: Patches) -> None:
         self._record = Record.of(record)
         self._old.before_batch(self._run, self._record, patches)
 
@@ -59,7 +59,7 @@ class ListenerAdapter(current.Listener):
     def after_update(self, update: current.Update) -> None:
         self._old.after_update(self._run, Update(**vars(update), record=self._record))
 
-    def after_step(self, record: records.Record, *, passed: bool) -> None:
+    def after_step(self, record: recorded_batch.RecordedBatch, *, passed: bool) -> None:
         self._old.after_step(self._run, Record.of(record), passed=passed)
 
     def evaluation_ended(self, stage: str) -> None:

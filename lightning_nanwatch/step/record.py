@@ -1,10 +1,10 @@
-"""Release 0.1.0's ``Record``, as far as it tells of the batch. ``state/record.py`` has today's."""
+"""Release 0.1.0's ``Record``, as far as it tells of the batch. ``state/recorded_batch.py`` has today's."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_nanwatch.replay.loop import HOOKS
-from lightning_nanwatch.state import record as current
+from lightning_nanwatch.state import recorded_batch
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,6 @@ class Record:
     dataloader_idx: int
 
     @classmethod
-    def of(cls, record: current.Record) -> "Record":
+    def of(cls, record: recorded_batch.RecordedBatch) -> "Record":
         place, arguments = record.place, (record.copy.batch, *record.rest)
         return cls(HOOKS[place.stage], place.stage, arguments, place.epoch, place.batch_idx, place.dataloader_idx)

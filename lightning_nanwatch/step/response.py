@@ -9,7 +9,7 @@ from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard import listener, remedy, verdicts
 from lightning_nanwatch.guard.remedy import Pass, Plan
 from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.state import record as records
+from lightning_nanwatch.state import recorded_batch
 from lightning_nanwatch.step.listener import Update
 from lightning_nanwatch.step.record import Record
 from lightning_nanwatch.step.run import Run
@@ -23,7 +23,7 @@ class Failure:
     incident: Incident
     dropped: bool
     damaged: bool
-    records: Sequence[Record] = ()
+    recorded_batch: Sequence[Record] = ()
     at_lowest_scale: bool = False
 
 
@@ -82,17 +82,17 @@ class RescuerAdapter(remedy.Remedy):
         if plan is not None and plan.mends and not failure.is_evaluation:
             self._old.fresh_start()
 
-    def before_batch(self, record: records.Record, patches: Patches) -> None:
+    def before_batch(self, record: recorded_batch.RecordedBatch, patches: Patches) -> None:
         self._record = Record.of(record)
 
     def objects_to(self, update: listener.Update) -> Spike | None:
         return self._old.objects_to(self._run, Update(**vars(update), record=self._record))
 
-    def after_step(self, record: records.Record, *, passed: bool) -> None:
+    def after_step(self, record: recorded_batch.RecordedBatch, *, passed: bool) -> None:
         if passed:
             self._old.step_passed()
 
-    def mend(self, record: records.Record, error: Exception) -> Plan | None:
+    def mend(self, record: recorded_batch.RecordedBatch, error: Exception) -> Plan | None:
         if not self._old.rescue_exception(self._run, Record.of(record), error):
             return None
         return Plan(

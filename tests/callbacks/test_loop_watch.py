@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_nanwatch import LoopWatch, NanDetector, NanWatch, NonFiniteError, SampleFilter
-from lightning_nanwatch.reporting.files import incident_folders
+from lightning_nanwatch.reporting.incident_files import incident_folders
 
 TROUBLES = {
     "missing values": ("bad_data", "filtered"),

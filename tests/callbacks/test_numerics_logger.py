@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_nanwatch import NanWatch, NumericsLogger
-from lightning_nanwatch.reporting.board import DASHBOARD
+from lightning_nanwatch.reporting.tensorboard import DASHBOARD
 
 
 def logged(model, *callbacks, data=None, **options):

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_nanwatch import NanDetector, NanWatch, NonFiniteError, OperatorRepair, StepSkipper
-from lightning_nanwatch.diagnosis.forms import table
+from lightning_nanwatch.diagnosis.stable_ops import table
 
 LIBRARY = """\
 def size(model, x, y):

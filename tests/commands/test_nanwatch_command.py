@@ -17,8 +17,8 @@ from kit import NAN, Toy, batches, fit, fp16, loader, put, trainer
 
 from lightning_nanwatch import NanDetector, NanWatch
 from lightning_nanwatch.cli import main
-from lightning_nanwatch.replay import portable
-from lightning_nanwatch.reporting import files
+from lightning_nanwatch.replay import saved_steps
+from lightning_nanwatch.reporting import incident_files
 
 ROOT = Path(__file__).parents[2]
 
@@ -130,8 +130,8 @@ def test_training_data_is_written_only_on_request(capsys):
 
 
 def test_folders_and_replays_are_capped(monkeypatch):
-    monkeypatch.setattr(files, "MOST_FOLDERS", 4)
-    monkeypatch.setattr(files, "MOST_REPLAYS", 2)
+    monkeypatch.setattr(incident_files, "MOST_FOLDERS", 4)
+    monkeypatch.setattr(incident_files, "MOST_REPLAYS", 2)
 
     class Keyed(Toy):
         def training_step(self, batch, batch_idx):
@@ -185,8 +185,8 @@ def test_inspect_lists_what_is_wrong_in_any_checkpoint(capsys):
 def test_any_batch_survives_a_file_that_loads_with_weights_only():
     packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2), torch.ones(1)])
     batch = [collections.OrderedDict(a=(1, None, "b")), collections.UserDict({3: {2.5}}), np.float32(2), packed]
-    torch.save(portable.encode(batch), "batch.pt")
-    back = portable.decode(torch.load("batch.pt", weights_only=True), torch.device("cpu"))
+    torch.save(saved_steps.encode(batch), "batch.pt")
+    back = saved_steps.decode(torch.load("batch.pt", weights_only=True), torch.device("cpu"))
     assert (back[:3], list(map(type, back))) == (batch[:3], list(map(type, batch)))
     assert back[3].batch_sizes.tolist() == [2, 1]
 

@@ -28,9 +28,9 @@ from torch.utils.data import (
 )
 
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.data.draw import Draw
-from lightning_nanwatch.data.part import Flaw
-from lightning_nanwatch.data.record_id import RecordId, Underneath
+from lightning_nanwatch.data.batch_samples import Flaw
+from lightning_nanwatch.data.fetching import Draw
+from lightning_nanwatch.data.sample_id import SampleId, Underneath
 from lightning_nanwatch.integrations.lightning.loaders import Loaders, transfer
 
 
@@ -249,7 +249,7 @@ def test_the_index_underneath_is_given():
         Underneath("Records (part 1)", 7),
         Underneath("Records (part 0)", 1),
     ]
-    assert contents.ids() == [RecordId(None, 0), RecordId(None, 1)]
+    assert contents.ids() == [SampleId(None, 0), SampleId(None, 1)]
 
 
 @pytest.mark.parametrize("mode", ["min_size", "max_size", "max_size_cycle"])
@@ -257,7 +257,7 @@ def test_positions_run_over_all_loaders(mode):
     loaders = {"a": DataLoader(Records(), 3, shuffle=True), "b": [DataLoader(Records(4), 2, shuffle=True)]}
     for batch, contents, _ in watched(CombinedLoader(loaders, mode), max_epochs=2):
         shares = {"a": batch["a"], "b/0": batch["b"][0]}
-        expected = [RecordId(name, i) for name, share in shares.items() if share for i in share["index"].tolist()]
+        expected = [SampleId(name, i) for name, share in shares.items() if share for i in share["index"].tolist()]
         assert contents.ids() == expected and contents.size == len(expected)
 
 
@@ -268,7 +268,7 @@ def test_a_record_is_taken_from_the_loader_that_gave_it():
     (candidate,) = contents.without(batch, [3])
     assert candidate.batch[0] is batch[0]
     assert_same_batch(candidate.batch[1], joined([ragged[0], ragged[2]]))
-    assert contents.less([0, 3]).ids() == [RecordId(0, 1), RecordId(1, 0), RecordId(1, 2)]
+    assert contents.less([0, 3]).ids() == [SampleId(0, 1), SampleId(1, 0), SampleId(1, 2)]
     assert not list(contents.without(batch, [0, 1]))
 
 

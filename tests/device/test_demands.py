@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_nanwatch import NanWatch, Rollback, StepSkipper
-from lightning_nanwatch.state.staging import Staging
+from lightning_nanwatch.state.host_copies import Staging
 
 pytestmark = [hardware.needs_the_simulator, pytest.mark.as_cuda_only]
 MB = 2**20

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_nanwatch import NanWatch, Rollback
-from lightning_nanwatch.replay.preflight import Preflight
+from lightning_nanwatch.replay.device_asserts import Preflight
 
 pytestmark = hardware.needs_a_device
 

@@ -10,9 +10,9 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
 from lightning_nanwatch import NanWatch
+from lightning_nanwatch.numerics.host_transfer import to_host
+from lightning_nanwatch.numerics.layer_statistics import take_reading
 from lightning_nanwatch.numerics.norms import partial_norms
-from lightning_nanwatch.numerics.reading import take_reading
-from lightning_nanwatch.numerics.transfer import to_host
 
 pytestmark = hardware.needs_a_device
 LAYOUTS = {

@@ -11,7 +11,7 @@ from kit import BAD, NAN, Toy, assert_same, batches, diagnose, fit, is_finite, l
 
 from lightning_nanwatch import NanDetector, NanWatch, NonFiniteError, StepSkipper
 from lightning_nanwatch.guard import check, undo
-from lightning_nanwatch.state import batch_copies, early_writes
+from lightning_nanwatch.state import early_writes, recorded_batch
 
 
 class PassesTheClosureOn(pl.plugins.Precision):
@@ -57,7 +57,7 @@ def broken(*args, **kwargs):
 
 @pytest.mark.own_failure
 @pytest.mark.parametrize(
-    ("owner", "name"), [(check.Check, "_sums"), (batch_copies.BatchCopier, "copy")], ids=["sums", "record"]
+    ("owner", "name"), [(check.Check, "_sums"), (recorded_batch.BatchCopier, "copy")], ids=["sums", "record"]
 )
 def test_when_the_quick_check_or_the_record_fails_a_bad_step_is_still_skipped(owner, name, monkeypatch, caplog):
     monkeypatch.setattr(owner, name, broken)

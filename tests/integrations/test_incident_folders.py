@@ -11,7 +11,7 @@ from kit import BAD, NAN, Toy, batches, fit, put
 from lightning.pytorch.loggers import CSVLogger, Logger
 
 from lightning_nanwatch import NanDetector, NanWatch
-from lightning_nanwatch.reporting import files
+from lightning_nanwatch.reporting import incident_files
 
 
 class Tracker(Logger):
@@ -93,7 +93,10 @@ def test_a_healthy_run_creates_nothing():
 
 
 def stored():
-    return [(each.samples, each.count) for each in map(files.read_incident, files.incident_folders("nanwatch"))]
+    return [
+        (each.samples, each.count)
+        for each in map(incident_files.read_incident, incident_files.incident_folders("nanwatch"))
+    ]
 
 
 def test_runs_without_a_logger_keep_their_incidents_and_a_resumed_one_updates_its_own():
@@ -118,7 +121,7 @@ def test_a_replay_that_another_rank_saves_lies_beside_its_report(job):
     for tracked in (True, False, False):
         job.run(fail_on_rank_1, tracked)
     assert directories() == ["nanwatch", "nanwatch/project/a", "nanwatch/run-2"]
-    assert list(map(files.has_replay, files.incident_folders("nanwatch"))) == [True, True, True]
+    assert list(map(incident_files.has_replay, incident_files.incident_folders("nanwatch"))) == [True, True, True]
 
 
 def raise_on_rank_1(rank):
@@ -133,4 +136,4 @@ def raise_on_rank_1(rank):
 
 def test_an_exception_that_only_another_rank_sees_is_saved(job):
     job.run(raise_on_rank_1)
-    assert [(each.rank, each.outcome) for each in files.incidents_in("nanwatch")] == [(1, "raised")]
+    assert [(each.rank, each.outcome) for each in incident_files.incidents_in("nanwatch")] == [(1, "raised")]

@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import MLFlowLogger
 from torch import nn
 
 from lightning_nanwatch import LoopWatch, NanWatch
-from lightning_nanwatch.reporting import outbox
+from lightning_nanwatch.reporting import loggers
 
 mlflow = pytest.importorskip("mlflow")
 NAMES = ["编码", "解码", "a//b", "a", "a/b", "tail/", "x" * 300]
@@ -82,7 +82,7 @@ class Outage(http.server.BaseHTTPRequestHandler):
 def server(monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0.001")
-    monkeypatch.setattr(outbox, "PATIENCE", 0.3)
+    monkeypatch.setattr(loggers, "PATIENCE", 0.3)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Outage) as made:
         made.tries, made.was_waited_for, made.is_stuck, made.is_back = 0, False, threading.Event(), threading.Event()
         made.logger = MLFlowLogger(tracking_uri=f"http://127.0.0.1:{made.server_port}", run_id="run")
@@ -123,12 +123,12 @@ def test_a_plain_loop_ends_while_the_server_is_silent(server):
 
 
 def test_only_the_newest_calls_wait_for_a_tracker():
-    box, has_begun, is_back, sent = outbox.Outbox(), threading.Event(), threading.Event(), []
+    box, has_begun, is_back, sent = loggers.Outbox(), threading.Event(), threading.Event(), []
     box.post("first", lambda: (has_begun.set(), is_back.wait()))
     has_begun.wait()
-    for number in range(outbox.MOST_WAITING + 10):
+    for number in range(loggers.MOST_WAITING + 10):
         box.post(number, lambda number=number: sent.append(number))
     is_back.set()
     assert box.close()
-    assert sent == list(range(10, outbox.MOST_WAITING + 10))
+    assert sent == list(range(10, loggers.MOST_WAITING + 10))
     assert "the oldest are dropped" in str(box.take_error())

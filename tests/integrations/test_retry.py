@@ -21,8 +21,8 @@ from retries import (
 
 from lightning_nanwatch import NanDetector, StepSkipper
 from lightning_nanwatch.guard.guard import MOST_RETRIES
-from lightning_nanwatch.replay.changes import Change
-from lightning_nanwatch.state.record import Portion
+from lightning_nanwatch.replay.change import Change
+from lightning_nanwatch.state.recorded_batch import MicroBatch
 
 LOOPS = {
     "automatic": (Counted, 1),
@@ -96,6 +96,6 @@ def test_a_step_that_fails_however_often_it_is_retried_is_skipped_in_the_end():
 
 
 def test_a_change_whose_replay_raises_is_no_cure():
-    misfit = Retrying(lambda failure: Change(portions={0: Portion((torch.ones(6, 7), torch.ones(6, 3)))}))
+    misfit = Retrying(lambda failure: Change(portions={0: MicroBatch((torch.ones(6, 7), torch.ones(6, 3)))}))
     fit(Counted(), batches(put(NAN)), misfit, detector := NanDetector(), StepSkipper())
     assert [each.outcome for each in detector.incidents] == ["skipped"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_nanwatch.numerics.norms import sum_of_squares
-from lightning_nanwatch.numerics.spans import Span, non_finite, span_of, worst_of
+from lightning_nanwatch.numerics.value_range import Span, non_finite, span_of, worst_of
 
 CPU = torch.device("cpu")
 

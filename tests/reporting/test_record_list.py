@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from lightning_nanwatch.data.record_id import RecordId, Underneath
-from lightning_nanwatch.reporting.record_list import HEADER, Entry, RecordList, count_records
+from lightning_nanwatch.data.sample_id import SampleId, Underneath
+from lightning_nanwatch.reporting.records_csv import HEADER, Entry, RecordList, count_records
 
 
 def entry(value, loader=None, stage="train"):
-    return Entry(RecordId(loader, value), stage, "body.0 (linear)", 3)
+    return Entry(SampleId(loader, value), stage, "body.0 (linear)", 3)
 
 
 def rows():
@@ -17,7 +17,7 @@ def rows():
 
 
 def test_a_row_says_where_the_record_is_and_what_it_did():
-    record = RecordId("a", 7, Underneath("Digits", 40))
+    record = SampleId("a", 7, Underneath("Digits", 40))
     RecordList("out").append([Entry(record, "train", "input", 12, 'batch["x"]', (1, 5))])
     assert rows() == [list(HEADER), ["7", "a", "40", "Digits", "train", "input", 'batch["x"]', "1 5", "12"]]
 
@@ -25,7 +25,7 @@ def test_a_row_says_where_the_record_is_and_what_it_did():
 @pytest.mark.parametrize("start", "=+-@\t\r")
 def test_a_formula_stays_text(start):
     text = f"{start}SUM(1,2)"
-    RecordList("out").append([Entry(RecordId(text, text), "train", text, 0, text)])
+    RecordList("out").append([Entry(SampleId(text, text), "train", text, 0, text)])
     assert rows()[1].count(f"'{text}") == 4
 
 

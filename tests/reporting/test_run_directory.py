@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_nanwatch import LoopWatch, NanDetector, NanWatch, SampleFilter, StepSkipper
-from lightning_nanwatch.reporting import files
+from lightning_nanwatch.reporting import incident_files
 
 
 def giving_up(**options):
@@ -94,13 +94,13 @@ def test_after_a_resume_the_list_has_the_samples_that_have_not_come_again(logger
     resumed.fit(Validated(), samples(40), samples(), ckpt_path="half.ckpt")
     directory = Path(resumed.log_dir, "nanwatch")
     assert listed(directory) == [("train", 1), ("train", 8), ("train", 20), ("train", 40), ("validate", 3)]
-    assert sorted(incident.stage for incident in files.incidents_in(str(directory))) == ["train", "validate"]
+    assert sorted(incident.stage for incident in incident_files.incidents_in(str(directory))) == ["train", "validate"]
 
 
 def test_the_incident_that_ends_a_run_is_saved_beyond_the_cap(monkeypatch):
-    monkeypatch.setattr(files, "MOST_FOLDERS", 0)
+    monkeypatch.setattr(incident_files, "MOST_FOLDERS", 0)
     fit(Toy(), failing_from(3), *giving_up())
-    assert [incident.outcome for incident in files.incidents_in("nanwatch")] == ["stopped"]
+    assert [incident.outcome for incident in incident_files.incidents_in("nanwatch")] == ["stopped"]
 
 
 @pytest.mark.own_failure

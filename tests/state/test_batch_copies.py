@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from kit import BAD, NAN, Toy, assert_same, batches, fit, put
 
 from lightning_nanwatch import NanWatch
-from lightning_nanwatch.diagnosis.randomness import HostStates, Randomness
-from lightning_nanwatch.state.batch_copies import MOST_BYTES, BatchCopier
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.base.rng import HostStates, Randomness
+from lightning_nanwatch.state.recorded_batch import MOST_BYTES, BatchCopier, RecordedBatch
 
 
 class WithExtras(Toy):
@@ -103,11 +102,11 @@ def test_no_record_and_no_copy_outlives_its_step(spoil):
         def on_validation_end(self, *args):
             gc.collect()
             kinds = [type(each) for each in gc.get_objects()]
-            alive.append((kinds.count(Record) - before, kinds.count(Marked) - len(data)))
+            alive.append((kinds.count(RecordedBatch) - before, kinds.count(Marked) - len(data)))
 
     data = [(*each, Marked()) for each in batches(spoil)]
     gc.collect()
-    before = sum(type(each) is Record for each in gc.get_objects())
+    before = sum(type(each) is RecordedBatch for each in gc.get_objects())
     fit(WithExtras(), data, NanWatch(), Counting(), validation=data, accumulate_grad_batches=2)
     assert alive == [(0, 0)] * 3
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 from lightning_nanwatch import NanDetector, NanWatch
 from lightning_nanwatch.base.nesting import stored_bytes, tensors_in
 from lightning_nanwatch.data.slicing import sliced
-from lightning_nanwatch.numerics.spans import bad_rows, count_non_finite
+from lightning_nanwatch.numerics.value_range import bad_rows, count_non_finite
 
 SAMPLES, LENGTH = 64, 128
 CAUSAL = torch.full((4096, LENGTH + 1), -INF).triu(1)[:LENGTH, :LENGTH]

@@ -4,9 +4,9 @@ from typing import Any
 
 from lightning_nanwatch.integrations.deepspeed import internals
 from lightning_nanwatch.integrations.lightning.flavours import is_a
-from lightning_nanwatch.state import inventory
+from lightning_nanwatch.state import training_state
 
-inventory.MACHINERY.add("deepspeed")
+training_state.MACHINERY.add("deepspeed")
 
 
 def is_used(strategy: object) -> bool:

@@ -17,9 +17,9 @@ from lightning_nanwatch.integrations.lightning.loop import TrainerLoop
 from lightning_nanwatch.integrations.lightning.metric_computes import MetricComputes
 from lightning_nanwatch.integrations.lightning.patch_table import wrap
 from lightning_nanwatch.integrations.lightning.watched import WatchedValues, is_watched, monitored_names
-from lightning_nanwatch.replay import widening
-from lightning_nanwatch.replay.float32_layers import widened
-from lightning_nanwatch.state.record import Portion
+from lightning_nanwatch.replay import upcast
+from lightning_nanwatch.replay.upcast import widened
+from lightning_nanwatch.state.recorded_batch import MicroBatch
 
 
 class Evaluation:
@@ -58,7 +58,7 @@ class Evaluation:
         if not self._is_active():
             return step(batch, *rest)
         trainer, place = self._trainer, internals.place_of(self._trainer, self._stage(), *self.position)
-        portion = Portion(batch, self._loaders.contents(batch, hook.removesuffix("_step"), place.dataloader_idx))
+        portion = MicroBatch(batch, self._loaders.contents(batch, hook.removesuffix("_step"), place.dataloader_idx))
         may_go = hook == "validation_step" and (
             place.dataloader_idx in self._with_values or not internals.is_last_evaluation_batch(trainer)
         )
@@ -111,7 +111,7 @@ class Evaluation:
         precision.impose(patches, precision.evaluation, hook)
         if not precision.has_half_weights:
             return batch
-        patches.enter_context(widening.stand_in_parameters(self._loop.module, widened))
+        patches.enter_context(upcast.stand_in_parameters(self._loop.module, widened))
         return copy_nested(batch, widened)
 
     def _batch_end(self, batch_end: Callable[[], None]) -> None:

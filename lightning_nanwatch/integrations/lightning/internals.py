@@ -12,7 +12,7 @@ from lightning_utilities.core.overrides import is_overridden
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.integrations.lightning.flavours import package_of
 from lightning_nanwatch.integrations.lightning.patch_table import replace, wrap
-from lightning_nanwatch.state.record import Place
+from lightning_nanwatch.state.recorded_batch import BatchPosition
 
 
 def is_control_flow(error: BaseException) -> bool:
@@ -222,10 +222,10 @@ def end_logged_batch(trainer: Trainer) -> None:
     type(connector).on_batch_end(connector)
 
 
-def place_of(trainer: Trainer, stage: str, batch_idx: int, dataloader_idx: int = 0) -> Place:
+def place_of(trainer: Trainer, stage: str, batch_idx: int, dataloader_idx: int = 0) -> BatchPosition:
     progress = trainer.fit_loop.epoch_loop.batch_progress
     position = batch_idx, dataloader_idx, progress.current.ready, progress.is_last_batch
-    return Place(stage, trainer.global_step, trainer.current_epoch, *position)
+    return BatchPosition(stage, trainer.global_step, trainer.current_epoch, *position)
 
 
 def is_last_evaluation_batch(trainer: Trainer) -> bool:
@@ -237,13 +237,13 @@ def evaluation_batches(trainer: Trainer, dataloader_idx: int) -> float:
     return trainer._active_loop.max_batches[dataloader_idx]  # type: ignore[union-attr,index]
 
 
-def impose_batch_position(patches: Patches, trainer: Trainer, place: Place) -> None:
+def impose_batch_position(patches: Patches, trainer: Trainer, place: BatchPosition) -> None:
     progress = trainer.fit_loop.epoch_loop.batch_progress
     replace(patches, progress.current, "progress.ready", place.batches_ready)
     replace(patches, progress, "progress.is_last_batch", place.is_last_batch)
 
 
-def impose_place(patches: Patches, trainer: Trainer, place: Place) -> None:
+def impose_place(patches: Patches, trainer: Trainer, place: BatchPosition) -> None:
     """All that a step can read of its own position."""
     impose_batch_position(patches, trainer, place)
     for progress in _step_progresses(trainer):
@@ -256,7 +256,7 @@ def impose_place(patches: Patches, trainer: Trainer, place: Place) -> None:
         replace(patches, optimizer, "optimizer._on_after_step", lambda: _add(manual, 1, ["completed"]))
 
 
-def uncount_step(trainer: Trainer, first: Place) -> None:
+def uncount_step(trainer: Trainer, first: BatchPosition) -> None:
     """Before a retry, take back what Lightning has counted since the step's first batch."""
     automatic, manual = _step_progresses(trainer)
     is_automatic, counted = trainer.lightning_module.automatic_optimization, trainer.global_step - first.step

@@ -1,6 +1,6 @@
 """Tell which records are in the batch that a Trainer is about to use.
 
-The private names of Lightning that this needs (those of torch are listed in ``data/tap.py``):
+The private names of Lightning that this needs (those of torch are listed in ``data/loader_tap.py``):
 
 - A loop's ``_combined_loader`` holds its loaders. Its ``_mode`` says whether a batch comes from one or from all.
 - Taps take the place of ``CombinedLoader._flattened`` while Lightning starts to iterate, and stay in the iterator
@@ -24,17 +24,16 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_nanwatch.base import errors
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.data.contents import Contents
-from lightning_nanwatch.data.draw import forked_randomness
-from lightning_nanwatch.data.part import Part
-from lightning_nanwatch.data.record_id import LoaderName
-from lightning_nanwatch.data.rows import Delivery
+from lightning_nanwatch.base.rng import TorchRandomness
+from lightning_nanwatch.data.batch_samples import BatchSamples, LoaderBatch
+from lightning_nanwatch.data.fetching import forked_randomness
+from lightning_nanwatch.data.fingerprints import Delivery
+from lightning_nanwatch.data.loader_tap import Tap
+from lightning_nanwatch.data.sample_id import LoaderName
 from lightning_nanwatch.data.slicing import part_at, with_part
-from lightning_nanwatch.data.tap import Tap
-from lightning_nanwatch.diagnosis.randomness import TorchRandomness
 from lightning_nanwatch.integrations.lightning.patch_table import replace, wrap
-from lightning_nanwatch.replay.transfer_hooks import Collated, HookedContents
-from lightning_nanwatch.state.batch_copies import MOST_BYTES, BatchCopier
+from lightning_nanwatch.replay.outside_the_step import Collated, HookedContents
+from lightning_nanwatch.state.recorded_batch import MOST_BYTES, BatchCopier
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _DEFAULT_HOOKS = ("lightning.pytorch.core.hooks", "pytorch_lightning.core.hooks")
@@ -58,18 +57,20 @@ class Loaders:
             self._transformed = _has_transfer_hooks(trainer)
             self._install(patches)
 
-    def contents(self, batch: Any, stage: str, dataloader_idx: int = 0) -> Contents:
+    def contents(self, batch: Any, stage: str, dataloader_idx: int = 0) -> BatchSamples:
         """From a batch-start hook. ``stage`` is ``"train"``, ``"validation"``, ``"test"`` or ``"predict"``."""
         if self._failure:
-            return Contents.unknown(self._failure)
+            return BatchSamples.unknown(self._failure)
         if self._iterating.get(stage):
-            return Contents.unknown(f"{_STEPS[stage]} fetches its own batches; let it take batch, not dataloader_iter")
+            return BatchSamples.unknown(
+                f"{_STEPS[stage]} fetches its own batches; let it take batch, not dataloader_iter"
+            )
         if (fetched := self._fetched.get((stage, dataloader_idx))) is None:
-            return Contents.unknown(f"Lightning's own loop wasn't seen to fetch this {stage} batch")
+            return BatchSamples.unknown(f"Lightning's own loop wasn't seen to fetch this {stage} batch")
         try:
             return self._describe(fetched, batch)
         except Exception as error:
-            return Contents.unknown(_reason(error))
+            return BatchSamples.unknown(_reason(error))
 
     def _install(self, patches: Patches) -> None:
         module, loop, starting = self._trainer.lightning_module, self._trainer.fit_loop, contextlib.ExitStack()
@@ -156,19 +157,19 @@ class Loaders:
         except Exception as error:
             self._failure = _reason(error)
 
-    def _describe(self, fetched: "_Fetched", batch: Any) -> Contents:
+    def _describe(self, fetched: "_Fetched", batch: Any) -> BatchSamples:
         self._hooks_write |= fetched.before is not None and not fetched.before.copy.is_intact()
         parts = []
         for name, loader, place, share, delivery in fetched.shares:
             if share is None:  # in the mode max_size, a loader that has run out
-                parts.append(Part(name, place, 0))
+                parts.append(LoaderBatch(name, place, 0))
                 continue
             # Ids are best read on the host. But a hook may have added them, or moved the rows.
             if self._transformed or self._id_key is None:
                 with contextlib.suppress(LookupError, TypeError):
                     share = part_at(batch, place) if place else batch
             options: dict[str, Any] = {"id_key": self._id_key, "transformed": self._transformed}
-            parts.append(Part.of(share, loader, delivery, name=name, place=place, **options))
+            parts.append(LoaderBatch.of(share, loader, delivery, name=name, place=place, **options))
         return HookedContents(tuple(parts), self._transformed, fetched.frame, fetched.before)
 
     def _before_the_hooks(self, collated: Any, dataloader_idx: int) -> Collated | None:

@@ -12,9 +12,9 @@ from lightning_nanwatch.base.errors import NoEffect
 from lightning_nanwatch.base.optimizers import family, reset_state
 from lightning_nanwatch.incident import listed
 from lightning_nanwatch.integrations.lightning import internals
-from lightning_nanwatch.state import saved_rates, schedules
+from lightning_nanwatch.state import saved_lr, training_state
 from lightning_nanwatch.state.host_copies import same_bits
-from lightning_nanwatch.state.inventory import Inventory
+from lightning_nanwatch.state.training_state import Inventory
 
 
 def load(trainer: Trainer, path: str, known: Sequence[object], *, sharded: bool) -> list[str]:
@@ -24,7 +24,7 @@ def load(trainer: Trainer, path: str, known: Sequence[object], *, sharded: bool)
     """
     eps = [[group.get("eps") for group in optimizer.param_groups] for optimizer in trainer.optimizers]
     checkpoint = internals.load_own_checkpoint(trainer, path)
-    lowered = checkpoint.get(saved_rates.KEY, ())
+    lowered = checkpoint.get(saved_lr.KEY, ())
     trainer.lightning_module.on_load_checkpoint(checkpoint)
     if sharded:
         trainer.strategy.load_model_state_dict(checkpoint, strict=trainer.lightning_module.strict_loading)
@@ -43,7 +43,7 @@ def load(trainer: Trainer, path: str, known: Sequence[object], *, sharded: bool)
     for scheduler, state in zip(schedulers, checkpoint.get("lr_schedulers", ()), strict=False):
         if any(scheduler is each for each in known):
             _load_scheduler(scheduler, state, counts.get(id(scheduler.optimizer), 0))
-    saved_rates.apply(trainer.optimizers, schedulers, saved_rates.reverse(lowered))
+    saved_lr.apply(trainer.optimizers, schedulers, saved_lr.reverse(lowered))
     trainer.precision_plugin.on_load_checkpoint(checkpoint)
     if state := checkpoint.get(type(trainer.precision_plugin).__qualname__):
         trainer.precision_plugin.load_state_dict(state)
@@ -111,14 +111,14 @@ def _with_added_groups(state: dict[str, Any], optimizer: Optimizer) -> dict[str,
 
 def _load_scheduler(scheduler: Any, state: dict[str, Any], groups: int) -> None:
     """A scheduler that another holds comes out of the file with a copy of the optimizer, which it must not drive."""
-    live, own = schedules.state_of(scheduler), dict(state)
+    live, own = training_state.state_of(scheduler), dict(state)
     for key, value in state.items():
         if hasattr(value, "optimizer") and hasattr(live.get(key), "load_state_dict"):
-            _load_scheduler(live[key], schedules.state_of(value), groups)
+            _load_scheduler(live[key], training_state.state_of(value), groups)
             del own[key]
         elif isinstance(value, Optimizer):
             del own[key]
-    schedules.load(scheduler, live | own, groups)
+    training_state.load(scheduler, live | own, groups)
 
 
 def _load_averages(trainer: Trainer, checkpoint: dict[str, Any]) -> None:

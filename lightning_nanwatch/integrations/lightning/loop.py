@@ -18,8 +18,8 @@ from lightning_nanwatch.integrations.lightning.flavours import Callback
 from lightning_nanwatch.integrations.lightning.player import Player
 from lightning_nanwatch.integrations.lightning.precision import LivePrecision
 from lightning_nanwatch.replay.loop import Clipping, Loop, Take, Traits
-from lightning_nanwatch.replay.widening import Setting
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 
 class TrainerLoop(Loop):
@@ -107,13 +107,15 @@ class TrainerLoop(Loop):
             f"{type(each).__name__}[{at}]": each for at, each in enumerate(callbacks) if not isinstance(each, Callback)
         }
 
-    def prepare(self, patches: Patches, record: Record, take: Take, setting: Setting | None, *, syncs: bool) -> None:
+    def prepare(
+        self, patches: Patches, record: RecordedBatch, take: Take, setting: Setting | None, *, syncs: bool
+    ) -> None:
         self._player.prepare(patches, record, take, setting)
         if syncs:
             self._ranks.meet()
             strategies.broadcast_buffers(self.trainer)
 
-    def play(self, record: Record, batch: Any, take: Take, *, last: bool) -> None:
+    def play(self, record: RecordedBatch, batch: Any, take: Take, *, last: bool) -> None:
         self._player.play(record, batch, take, last=last)
 
     def recover(self) -> bool:

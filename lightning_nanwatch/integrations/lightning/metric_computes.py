@@ -11,14 +11,13 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_nanwatch.base.nesting import tensors_in
-from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.base.process_wide import shared
+from lightning_nanwatch.base.patches import Patches, shared
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.integrations.lightning import internals
 from lightning_nanwatch.integrations.lightning.loop import TrainerLoop
 from lightning_nanwatch.integrations.lightning.patch_table import wrap
-from lightning_nanwatch.numerics.spans import worst_of
-from lightning_nanwatch.replay.aside import Aside, birth_in
+from lightning_nanwatch.numerics.value_range import worst_of
+from lightning_nanwatch.replay.outside_the_step import Aside, birth_in
 
 MOST_METRICS = 256
 _Computed = dict[int, tuple[Metric, dict[str, Any]]]

@@ -15,8 +15,8 @@ from lightning_nanwatch.integrations.lightning.patch_table import replace
 from lightning_nanwatch.integrations.lightning.precision import STEP_CONTEXTS, LivePrecision
 from lightning_nanwatch.integrations.lightning.watched import WatchedValues
 from lightning_nanwatch.replay.loop import HOOKS, Take
-from lightning_nanwatch.replay.widening import Setting
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 
 class Player:
@@ -24,7 +24,7 @@ class Player:
         self._trainer, self._precision = trainer, precision
         self._had_backward = False
 
-    def prepare(self, patches: Patches, record: Record, take: Take, setting: Setting | None) -> None:
+    def prepare(self, patches: Patches, record: RecordedBatch, take: Take, setting: Setting | None) -> None:
         trainer, hook = self._trainer, HOOKS[record.place.stage]
         replace(patches, trainer, "trainer.should_stop", trainer.should_stop)
         internals.untoggle(trainer.lightning_module)
@@ -38,7 +38,7 @@ class Player:
         if setting is not None:
             self._precision.impose(patches, setting, hook)
 
-    def play(self, record: Record, batch: Any, take: Take, *, last: bool) -> None:
+    def play(self, record: RecordedBatch, batch: Any, take: Take, *, last: bool) -> None:
         trainer, hook, self._had_backward = self._trainer, HOOKS[record.place.stage], False
         if hook != "training_step":
             watched = WatchedValues(trainer, hook)
@@ -59,7 +59,7 @@ class Player:
         if last:
             self._update(take, trainer.optimizers[0])
 
-    def _step(self, hook: str, batch: Any, record: Record) -> Any:
+    def _step(self, hook: str, batch: Any, record: RecordedBatch) -> Any:
         trainer = self._trainer
         if strategies.needs_its_wrapper(trainer):
             return getattr(type(trainer.strategy), hook)(trainer.strategy, batch, *record.rest)

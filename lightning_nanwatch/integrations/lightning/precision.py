@@ -17,9 +17,9 @@ from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.integrations.lightning import strategies
 from lightning_nanwatch.integrations.lightning.flavours import is_a, package_of
 from lightning_nanwatch.integrations.lightning.patch_table import replace
-from lightning_nanwatch.numerics.spans import HALVES
-from lightning_nanwatch.replay import widening
-from lightning_nanwatch.replay.widening import Setting
+from lightning_nanwatch.numerics.value_range import HALVES
+from lightning_nanwatch.replay import upcast
+from lightning_nanwatch.replay.upcast import Setting
 
 STEP_CONTEXTS = {
     "training_step": "train_step_context",
@@ -73,9 +73,9 @@ class LivePrecision:
         module, device = self._trainer.lightning_module, self._ranks.device
         context = functools.partial(setting.autocast, device)
         replace(patches, self._trainer.precision_plugin, f"plugin.{STEP_CONTEXTS[hook]}", context)
-        widening.widen_layers(patches, module, setting.layers, device)
+        upcast.widen_layers(patches, module, setting.layers, device)
         if self.has_half_weights:
-            patches.enter_context(widening.wide_buffers(module))
+            patches.enter_context(upcast.wide_buffers(module))
 
     def keep_patched(self, patch_plugin: Callable[[Patches], None]) -> None:
         """Apply ``patch_plugin`` to the precision plugin, and to each that takes its place."""
@@ -89,7 +89,7 @@ class LivePrecision:
 
     def agree(self) -> None:
         """Ask every rank's device, at a time when all ranks are there."""
-        self.has_native_bfloat16 = all(self._ranks.gather(widening.has_native_bfloat16(self._ranks.device)))
+        self.has_native_bfloat16 = all(self._ranks.gather(upcast.has_native_bfloat16(self._ranks.device)))
 
     def dtype_in_force(self) -> torch.dtype:
         """A subclass of the plugin may have its dtype written into it."""
@@ -118,8 +118,8 @@ class LivePrecision:
         if setting.layers != self.layers:
             torch.compiler.reset()  # compiled code would not notice a module's new forward
         self.layers = setting.layers
-        widening.widen_layers(self._layer_patches, trainer.lightning_module, setting.layers, self._ranks.device)
-        if self.evaluation and self.evaluation.dtype not in widening.wider_than(setting.dtype):
+        upcast.widen_layers(self._layer_patches, trainer.lightning_module, setting.layers, self._ranks.device)
+        if self.evaluation and self.evaluation.dtype not in upcast.wider_than(setting.dtype):
             self.evaluation = None
 
     def _plugin_for(self, setting: Setting) -> Precision:

@@ -10,7 +10,7 @@ from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.verdicts import GoOn, Retry, Stop
 from lightning_nanwatch.integrations.lightning import internals
 from lightning_nanwatch.replay.loop import Loop
-from lightning_nanwatch.state.record import Place, Portion
+from lightning_nanwatch.state.recorded_batch import BatchPosition, MicroBatch
 from lightning_nanwatch.state.undo_point import UndoPoint
 
 
@@ -58,7 +58,7 @@ def _restore_rates(trainer: Trainer, rates: UndoPoint) -> None:
 def take_again(
     trainer: Trainer,
     retry: Retry,
-    run: Callable[[Place, Portion, tuple[Any, ...]], R],
+    run: Callable[[BatchPosition, MicroBatch, tuple[Any, ...]], R],
     rates: UndoPoint | None,
 ) -> R:
     """Returns how the last batch ran.

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_nanwatch.base import signals
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.policy import Policy
@@ -18,10 +19,9 @@ from lightning_nanwatch.integrations.lightning.patch_table import wrap
 from lightning_nanwatch.integrations.lightning.training import Training
 from lightning_nanwatch.remedies.filter import Filtered, LeaveOut, RecentShare
 from lightning_nanwatch.remedies.skip import Skip, Skips
-from lightning_nanwatch.replay import signals
 from lightning_nanwatch.reporting.ledger import Ledger
+from lightning_nanwatch.reporting.loggers import Sink
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.reporting.sink import Sink
 
 
 class _Nowhere(Sink):

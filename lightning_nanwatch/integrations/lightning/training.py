@@ -20,7 +20,7 @@ from lightning_nanwatch.integrations.lightning.loaders import Loaders
 from lightning_nanwatch.integrations.lightning.loop import TrainerLoop
 from lightning_nanwatch.integrations.lightning.patch_table import wrap
 from lightning_nanwatch.integrations.lightning.updates import Updates, eager
-from lightning_nanwatch.state.record import Place, Portion
+from lightning_nanwatch.state.recorded_batch import BatchPosition, MicroBatch
 from lightning_nanwatch.state.undo_point import UndoPoint
 
 _GO_ON = GoOn()
@@ -85,7 +85,7 @@ class Training:
         place = internals.place_of(trainer, "train", trainer.fit_loop.epoch_loop.batch_idx)
         if self._may_set_rates and not self._guard.is_in_a_step:
             self._rates = retry.rates_point(self._loop)
-        ran = self._run(run, args, place, Portion(batch, self._loaders.contents(batch, "train")), tuple(rest))
+        ran = self._run(run, args, place, MicroBatch(batch, self._loaders.contents(batch, "train")), tuple(rest))
         while isinstance(ran.outcome, Retry):
             ran = retry.take_again(trainer, ran.outcome, functools.partial(self._run, run, args), self._rates)
         if self._rates and not self._is_manual and not self._guard.is_in_a_step and not self._rates.rebound():
@@ -98,7 +98,12 @@ class Training:
         return ran.output
 
     def _run(
-        self, run: Callable[..., Any], args: tuple[Any, ...], place: Place, given: Portion, rest: tuple[Any, ...]
+        self,
+        run: Callable[..., Any],
+        args: tuple[Any, ...],
+        place: BatchPosition,
+        given: MicroBatch,
+        rest: tuple[Any, ...],
     ) -> Ran:
         guard, is_manual, self._has_raised = self._guard, self._is_manual, False
         try:

@@ -7,10 +7,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.data.contents import Contents
-from lightning_nanwatch.data.part import Part
-from lightning_nanwatch.data.rows import Delivery
-from lightning_nanwatch.data.tap import Tap
+from lightning_nanwatch.data.batch_samples import BatchSamples, LoaderBatch
+from lightning_nanwatch.data.fingerprints import Delivery
+from lightning_nanwatch.data.loader_tap import Tap
 from lightning_nanwatch.integrations.plain.recipe import is_fabrics
 
 _NOT_GIVEN = "LoopWatch was not given the loop's dataloader="
@@ -34,9 +33,9 @@ class Batches:
     def in_an_epoch(self) -> int | None:
         return len(self._tap) if self._tap is not None else None
 
-    def contents(self, batch: Any) -> Contents:
+    def contents(self, batch: Any) -> BatchSamples:
         delivery, earlier = self._delivery(batch)
-        return Contents((Part.of(batch, self._loader, delivery, id_key=self._id_key, earlier=earlier),))
+        return BatchSamples((LoaderBatch.of(batch, self._loader, delivery, id_key=self._id_key, earlier=earlier),))
 
     def _delivery(self, batch: Any) -> tuple[Delivery | str, list[Delivery]]:
         """The most likely one, and any others that the batch may come of."""

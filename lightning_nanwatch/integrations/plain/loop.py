@@ -18,9 +18,9 @@ from lightning_nanwatch.integrations import ddp
 from lightning_nanwatch.integrations.plain.precision import PlainPrecision
 from lightning_nanwatch.integrations.plain.recipe import Recipe
 from lightning_nanwatch.replay.loop import Clipping, Loop, Take, Traits
-from lightning_nanwatch.replay.widening import Setting
+from lightning_nanwatch.replay.upcast import Setting
 from lightning_nanwatch.reporting.run_directory import write_whole
-from lightning_nanwatch.state.record import Record
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 
 class PlainLoop(Loop):
@@ -87,7 +87,9 @@ class PlainLoop(Loop):
     def transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
         return batch if self.recipe.fabric is None else self.recipe.fabric.to_device(batch)
 
-    def prepare(self, patches: Patches, record: Record, take: Take, setting: Setting | None, *, syncs: bool) -> None:
+    def prepare(
+        self, patches: Patches, record: RecordedBatch, take: Take, setting: Setting | None, *, syncs: bool
+    ) -> None:
         patches.enter_context(self._precision.replaying(setting))
         if self.wrapper is not None:  # the loss function calls it, and its reducer must not hear of a replay
             patches.set(self.wrapper, "forward", self._past_the_wrapper)
@@ -95,7 +97,7 @@ class PlainLoop(Loop):
             self._ranks.meet()
             ddp.broadcast_buffers(self.wrapper)
 
-    def play(self, record: Record, batch: Any, take: Take, *, last: bool) -> None:
+    def play(self, record: RecordedBatch, batch: Any, take: Take, *, last: bool) -> None:
         take.backward_begins(loss := self.share_of(self.loss_of(batch, *record.rest)))
         if self._may_be_reducing:
             return

@@ -13,10 +13,10 @@ from torch.amp import GradScaler
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.integrations.plain.recipe import Recipe
-from lightning_nanwatch.numerics.spans import HALVES
-from lightning_nanwatch.replay import widening
+from lightning_nanwatch.numerics.value_range import HALVES
+from lightning_nanwatch.replay import upcast
 from lightning_nanwatch.replay.loop import Precision
-from lightning_nanwatch.replay.widening import Setting
+from lightning_nanwatch.replay.upcast import Setting
 
 _BY_PREFIX = {"16": torch.float16, "bf16": torch.bfloat16}
 
@@ -31,7 +31,7 @@ class PlainPrecision(Precision):
             name = str(fabric.strategy.precision.precision)
             self._autocast = _BY_PREFIX[name.partition("-")[0]] if name.endswith("mixed") else None
             self._scaler = getattr(fabric.strategy.precision, "scaler", None)
-        self.has_native_bfloat16 = all(ranks.gather(widening.has_native_bfloat16(self._device)))
+        self.has_native_bfloat16 = all(ranks.gather(upcast.has_native_bfloat16(self._device)))
 
     @property
     def name(self) -> str:
@@ -68,7 +68,7 @@ class PlainPrecision(Precision):
         self._autocast, self._layers = None if setting.dtype == torch.float32 else setting.dtype, setting.layers
         if setting.layers:
             torch.compiler.reset()  # compiled code would not notice a module's new forward
-        widening.widen_layers(self._layer_patches, self._module, setting.layers, self._device)
+        upcast.widen_layers(self._layer_patches, self._module, setting.layers, self._device)
 
     def close(self) -> None:
         self._layer_patches.close()
@@ -94,9 +94,9 @@ class PlainPrecision(Precision):
                 patches.callback(self._plug_in, self._fabric.strategy.precision)
                 self._plug_in(self._plugin_for(setting))
             if setting is not None:
-                widening.widen_layers(patches, self._module, setting.layers, self._device)
+                upcast.widen_layers(patches, self._module, setting.layers, self._device)
                 if self.has_half_weights:
-                    patches.enter_context(widening.wide_buffers(self._module))
+                    patches.enter_context(upcast.wide_buffers(self._module))
                 patches.set(self, "_autocast", None if setting.dtype == torch.float32 else setting.dtype)
             yield
 

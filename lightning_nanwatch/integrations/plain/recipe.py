@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lightning_nanwatch.base import arguments
 from lightning_nanwatch.base.optimizers import family, parameters_in
 from lightning_nanwatch.integrations import internals
-from lightning_nanwatch.numerics.spans import HALVES
+from lightning_nanwatch.numerics.value_range import HALVES
 
 _SHARDING = ("FSDPModule", "FullyShardedDataParallel")
 _FABRIC_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy")

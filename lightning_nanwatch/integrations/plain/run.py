@@ -16,8 +16,8 @@ from lightning_nanwatch.integrations.plain.saved_rates import lower_in_state_dic
 from lightning_nanwatch.integrations.plain.stepper import LossFunction, Stepper
 from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.state import saved_rates
-from lightning_nanwatch.state.record import Place, Portion
+from lightning_nanwatch.state import saved_lr
+from lightning_nanwatch.state.recorded_batch import BatchPosition, MicroBatch
 
 
 class PlainSink(Loggers):
@@ -70,10 +70,10 @@ class PlainRun(Setup):
         epoch, batch_idx = divmod(self.batches_seen, length) if length else (0, self.batches_seen)
         self.batches_seen, self._in_this_step = self.batches_seen + 1, self._in_this_step + 1
         last = update_now or self._in_this_step == loop.accumulation
-        place = Place("train", loop.steps, epoch, batch_idx, 0, batch_idx + 1, batch_idx + 1 == length)
+        place = BatchPosition("train", loop.steps, epoch, batch_idx, 0, batch_idx + 1, batch_idx + 1 == length)
         contents = self.reporter.attempt("telling a batch's records", self._batches.contents, batch)
         self._in_this_step, so_far = 0, self._in_this_step  # an exception abandons the whole step
-        loss, outcome = stepper.run(place, Portion(batch, contents), loss_fn, last=last)
+        loss, outcome = stepper.run(place, MicroBatch(batch, contents), loss_fn, last=last)
         self._in_this_step = 0 if last else so_far
         if last:
             self._after_update(guard, self._obey(outcome))
@@ -100,7 +100,7 @@ class PlainRun(Setup):
             if edits:
                 loop = self.loop
                 self.reporter.attempt(
-                    "lowering the learning rate", saved_rates.apply, loop.optimizers, loop.schedulers, edits
+                    "lowering the learning rate", saved_lr.apply, loop.optimizers, loop.schedulers, edits
                 )
             self.reporter.finish(lambda: guard.account.verdict(error))
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.replay.loop import Loop
-from lightning_nanwatch.state import saved_rates
-from lightning_nanwatch.state.saved_rates import Edit
-from lightning_nanwatch.state.schedules import state_of
+from lightning_nanwatch.state import saved_lr
+from lightning_nanwatch.state.saved_lr import Edit
+from lightning_nanwatch.state.training_state import state_of
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class _LoweredStateDict:
     edits: Callable[[], Sequence[Edit]]
 
     def __call__(self) -> Any:
-        return saved_rates.edited(self.original(), self.edits(), at=self.at)
+        return saved_lr.edited(self.original(), self.edits(), at=self.at)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A scheduler that is pickled or copied whole has its own method back."""

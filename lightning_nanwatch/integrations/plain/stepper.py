@@ -15,7 +15,7 @@ from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.verdicts import GoOn, Retry, Stop
 from lightning_nanwatch.integrations import ddp
 from lightning_nanwatch.integrations.plain.loop import PlainLoop
-from lightning_nanwatch.state.record import Place, Portion
+from lightning_nanwatch.state.recorded_batch import BatchPosition, MicroBatch
 
 LossFunction = Callable[[Any], Tensor]
 
@@ -27,7 +27,9 @@ class Stepper:
         self._optimizer = loop.optimizers[0]
         self._takes_a_stand_in = loop.wrapper is None or ddp.takes_a_stand_in(loop.wrapper)
 
-    def run(self, place: Place, portion: Portion, loss_fn: LossFunction, *, last: bool) -> tuple[Tensor, GoOn | Stop]:
+    def run(
+        self, place: BatchPosition, portion: MicroBatch, loss_fn: LossFunction, *, last: bool
+    ) -> tuple[Tensor, GoOn | Stop]:
         """``last``: whether the update follows this batch."""
         self.is_running = True
         try:
@@ -45,7 +47,7 @@ class Stepper:
         return loss.detach(), outcome
 
     def _batch(
-        self, place: Place, given: Portion, loss_fn: LossFunction, last: bool
+        self, place: BatchPosition, given: MicroBatch, loss_fn: LossFunction, last: bool
     ) -> tuple[Tensor, GoOn | Retry | Stop]:
         loop, guard = self._loop, self._guard
         if not guard.has_batches:

@@ -1,0 +1,128 @@
+"""Tell samples by what they hold: an index is only a label, and a loop may sort, skip or convert its batches."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.nesting import leaves_in, tensors_in, unexpanded
+from lightning_nanwatch.data.fetching import Draw
+from lightning_nanwatch.numerics.value_range import worst_of
+
+EXTREME = 1000
+"""A sample's own values are at fault if they are this many times larger than the other samples'."""
+
+Sample = list[Tensor]
+"""One row of each tensor of a batch."""
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A batch as it left its loader."""
+
+    batch: Any
+    draw: Draw | None
+    tensors: Sequence[Tensor] = ()
+    """If ``default_collate`` has made it, so that their rows are the samples."""
+    versions: Sequence[int] = ()
+
+    def samples(self) -> list[Sample]:
+        """If something has written to its tensors since, they are fetched again."""
+        if self.draw is None or torch_internals.versions(self.tensors) == self.versions:
+            return samples_in(self.tensors)
+        return samples_in(stacked_tensors(self.draw.collate()))
+
+
+def stacked_tensors(batch: Any) -> list[Tensor]:
+    return list(filter(torch.is_tensor, torch_internals.leaves(batch)))
+
+
+def samples_in(tensors: Sequence[Tensor]) -> list[Sample]:
+    with_rows = [tensor.detach() for tensor in tensors if _has_rows(tensor)]
+    count = len(with_rows[0]) if with_rows else 0
+    return [[tensor[row] for tensor in with_rows if len(tensor) == count] for row in range(count)]
+
+
+def has_a_flaw(sample: Sample) -> bool:
+    return any(map(worst_of, sample))
+
+
+def matches(sample: Sample, candidates: Sequence[Sample]) -> list[int]:
+    """The candidates that are this sample, after a move, a cast or a reshape. None, if it could be a different one.
+
+    The tensor that decides is one that is not finite, or else the largest. A sample that has been scaled is still known
+    by where it is not finite.
+
+    >>> x, y = torch.tensor([[1.0, 2.0], [3.0, torch.nan], [1.0, 2.0]]), torch.tensor([7, 8, 9])
+    >>> [matches(sample, samples_in([x, y])) for sample in samples_in([x.flip(0), y.flip(0)])]
+    [[2], [1], [0]]
+    >>> [matches(sample, samples_in([x, y])) for sample in samples_in([x * 2, y])]
+    [[], [1], []]
+    """
+    decisive, *others = sorted((values.cpu() for values in sample), key=lambda it: (not worst_of(it), -it.numel()))
+    found = _holding(decisive, candidates)
+    if not found and worst_of(decisive):
+        found = _holding(~decisive.isfinite(), [[~values.isfinite() for values in other] for other in candidates])
+    for values in others if len(found) > 1 else ():
+        found = found & _holding(values, candidates) or found
+    are_alike = len(found) < 2 or worst_of(decisive) or len({fingerprint(candidates[at]) for at in found}) == 1
+    return sorted(found) if are_alike else []
+
+
+def fingerprint(sample: Any) -> int:
+    """64 bits for what a sample holds."""
+    digest = hashlib.blake2b(digest_size=8)
+    for _, leaf in leaves_in(sample, most=None):
+        if isinstance(leaf, Tensor):
+            for values in leaf.unbind() if leaf.is_nested else [leaf.to_dense()]:
+                stored = unexpanded(values.detach()).cpu().flatten().clone(memory_format=torch.contiguous_format)
+                digest.update(stored.view(torch.uint8).numpy().data)
+        elif isinstance(leaf, np.ndarray):
+            digest.update(leaf.tobytes())
+        elif isinstance(leaf, str | bytes | int | float | np.generic):
+            digest.update(repr(leaf).encode(errors="backslashreplace"))
+    return int.from_bytes(digest.digest(), "big", signed=True)
+
+
+def row_peaks(batch: Any, path: str = "batch") -> dict[str, Tensor]:
+    """For each floating-point tensor, the largest magnitude in each row. It waits for no device."""
+    peaks = {}
+    for name, tensor in tensors_in(batch, path):
+        if _has_rows(tensor) and tensor.is_floating_point() and tensor.dtype.itemsize > 1:
+            stored = unexpanded(tensor.detach()).unsqueeze(-1)
+            within = tuple(range(1, stored.dim()))
+            peaks[name] = torch.maximum(stored.amax(within), -stored.amin(within)).expand(len(tensor))
+    return peaks
+
+
+def extreme_rows(peaks: Sequence[float], usual: float = 0.0) -> list[int]:
+    """Those far above all the others, which are the majority, and far above ``usual``, as in other batches.
+
+    >>> extreme_rows([1, 2, 99999, 3]), extreme_rows([1, 200, 99999, 3]), extreme_rows([0, 0, 5, 0])
+    ([2], [], [])
+    >>> extreme_rows([99999]), extreme_rows([99999], usual=3)
+    ([], [0])
+    """
+    ordered = sorted(filter(np.isfinite, peaks))
+    start = 0 if usual else max((len(ordered) + 1) // 2, 2)
+    for at in range(start, len(ordered)):
+        if ordered[at] > EXTREME * max(ordered[at - 1] if at else 0, usual) > 0:
+            return [row for row, peak in enumerate(peaks) if ordered[at] <= peak < np.inf]
+    return []
+
+
+def _has_rows(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and tensor.dim() > 0 and tensor.numel() > 0
+
+
+def _holding(values: Tensor, candidates: Sequence[Sample]) -> set[int]:
+    def is_equal(other: Tensor) -> bool:
+        same_size = other.numel() == values.numel()
+        return same_size and torch.allclose(other.to(values).flatten(), values.flatten(), 0, 0, equal_nan=True)
+
+    return {at for at, candidate in enumerate(candidates) if any(map(is_equal, candidate))}

@@ -1,0 +1,158 @@
+"""A set of records that stays small.
+
+The name of one record.
+"""
+
+import bisect
+import functools
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import ConcatDataset, Subset
+
+LoaderName = str | int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Underneath:
+    """Where a record lies below any ``Subset`` and ``ConcatDataset``."""
+
+    dataset: str
+    """Its class, and its place in each ``ConcatDataset`` on the way: ``"TensorDataset (part 1)"``."""
+    index: int
+
+    def __str__(self) -> str:
+        return f"index {self.index} of {self.dataset}"
+
+
+@functools.total_ordering
+@dataclass(frozen=True, slots=True)
+class SampleId:
+    """Ids sort by loader and then by value, with numbers before strings.
+
+    >>> SampleId("labelled", 7, Underneath("MNIST", 4031)).describe()
+    "record 7 of loader 'labelled' (index 4031 of MNIST)"
+    """
+
+    loader: LoaderName
+    """The key or position among several loaders. ``None`` if there is only one."""
+    value: int | str
+    """The index into the loader's dataset, or what the field ``id_key`` holds."""
+    underneath: Underneath | None = field(default=None, compare=False)
+
+    def describe(self) -> str:
+        loader = "" if self.loader is None else f" of loader {self.loader!r}"
+        underneath = "" if self.underneath is None else f" ({self.underneath})"
+        return f"record {self.value!r}{loader}{underneath}"
+
+    def __lt__(self, other: "SampleId") -> bool:
+        return (rank_of(self.loader), rank_of(self.value)) < (rank_of(other.loader), rank_of(other.value))
+
+
+def rank_of(name: LoaderName) -> tuple[int, Any]:
+    """A sort key under which ``None``, numbers and strings can be compared."""
+    if name is None:
+        return 0, 0
+    return (2 if isinstance(name, str) else 1), name
+
+
+def look_underneath(dataset: Any, index: int) -> Underneath | None:
+    """``None`` if the dataset wraps no other."""
+    inner, parts = dataset, []
+    while True:
+        # A subclass with a __getitem__ of its own may map indices in any way.
+        getter = getattr(type(inner), "__getitem__", None)
+        if getter is Subset.__getitem__:
+            inner, index = inner.dataset, int(inner.indices[index])
+        elif getter is ConcatDataset.__getitem__:
+            index %= len(inner)
+            part = bisect.bisect_right(inner.cumulative_sizes, index)
+            inner, index = inner.datasets[part], index - (inner.cumulative_sizes[part - 1] if part else 0)
+            parts.append(str(part))
+        else:
+            break
+    if inner is dataset:
+        return None
+    return Underneath(type(inner).__name__ + (f" (part {'.'.join(parts)})" if parts else ""), index)
+
+
+MOST_RECORDS = 1_000_000
+MOST_STRINGS = 100_000
+"""Of the records, so many may have a string, or a number beyond 64 bits, as their id."""
+
+
+class SampleSet:
+    """An integer id takes 8 bytes, and a string about 100 more than its length. ``underneath`` is not kept.
+
+    >>> records = SampleSet([SampleId(None, 9), RecordId(None, 2), RecordId(None, 9)])
+    >>> [record.value for record in records], SampleId(None, 2) in records
+    ([2, 9], True)
+    """
+
+    def __init__(self, records: Iterable[SampleId] = ()) -> None:
+        self._numbers: dict[LoaderName, array[int]] = {}
+        self._strings: dict[LoaderName, set[int | str]] = {}
+        for record in records:
+            self.add(record)
+
+    def add(self, record: SampleId) -> bool:
+        """Whether it was added: it is new, and there is room for it."""
+        if record in self or len(self) >= MOST_RECORDS:
+            return False
+        if _fits_an_array(record.value):
+            bisect.insort(self._numbers.setdefault(record.loader, array("q")), int(record.value))
+        elif sum(map(len, self._strings.values())) < MOST_STRINGS:
+            self._strings.setdefault(record.loader, set()).add(record.value)
+        else:
+            return False
+        return True
+
+    def discard(self, record: SampleId) -> None:
+        if record not in self:
+            return
+        if _fits_an_array(record.value):
+            numbers = self._numbers[record.loader]
+            del numbers[bisect.bisect_left(numbers, record.value)]
+        else:
+            self._strings[record.loader].remove(record.value)
+
+    def __contains__(self, record: object) -> bool:
+        if not isinstance(record, SampleId):
+            return False
+        if not _fits_an_array(record.value):
+            return record.value in self._strings.get(record.loader, ())
+        numbers = self._numbers.get(record.loader, ())
+        at = bisect.bisect_left(numbers, record.value)
+        return at < len(numbers) and numbers[at] == record.value
+
+    def __len__(self) -> int:
+        return sum(map(len, self._numbers.values())) + sum(map(len, self._strings.values()))
+
+    def __iter__(self) -> Iterator[SampleId]:
+        """In sorted order."""
+        for loader, values in self._by_loader():
+            yield from (SampleId(loader, value) for value in values)
+
+    def state_dict(self, without: Callable[[object], bool] = lambda value: False) -> dict[str, Any]:
+        """``without`` chooses string ids to leave out."""
+        left_out = {value for values in self._strings.values() for value in values if without(value)}
+        kept = ((loader, [value for value in values if value not in left_out]) for loader, values in self._by_loader())
+        return {"loaders": [{"name": loader, "ids": values} for loader, values in kept]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """In place of what it held."""
+        self._numbers, self._strings = {}, {}
+        for loader in state["loaders"]:
+            for value in loader["ids"]:
+                self.add(SampleId(loader["name"], value))
+
+    def _by_loader(self) -> Iterator[tuple[LoaderName, list[int | str]]]:
+        for loader in sorted(self._numbers.keys() | self._strings.keys(), key=rank_of):
+            values: list[int | str] = list(self._numbers.get(loader, ()))
+            yield loader, sorted([*values, *self._strings[loader]], key=rank_of) if loader in self._strings else values
+
+
+def _fits_an_array(value: int | str) -> bool:
+    return isinstance(value, int) and -(2**63) <= value < 2**63

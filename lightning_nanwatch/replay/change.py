@@ -1,0 +1,36 @@
+"""What is different about a step that is run again. The same object is tried in a replay, and then used for real."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
+from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.state.recorded_batch import MicroBatch
+
+
+@dataclass(frozen=True)
+class Change:
+    setting: Setting | None = None
+    """A wider precision."""
+    weights: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    """Other values for parameters and buffers."""
+    portions: Mapping[int, MicroBatch | None] | None = None
+    """Other batches, by position in the step. ``None`` leaves one out. If any rank has some, all have a mapping."""
+    is_uneven: bool = False
+    """Whether they differ in size between the ranks."""
+    repairs: tuple[Repair, ...] = ()
+    """Stable forms in place of some calls, beside those that are in force."""
+
+    def __str__(self) -> str:
+        parts = [
+            str(self.setting or ""),
+            "other weights" if self.weights else "",
+            "fewer records" if self.portions else "",
+            *(f"a stable form of {each.spots[0]}" for each in self.repairs),
+        ]
+        return " and ".join(filter(None, parts))
+
+
+NO_CHANGE = Change()

@@ -1,0 +1,239 @@
+"""Keep what an update starts from, so that a custom optimizer or clipping rule can be run again under the tracer.
+
+Find the line at which a hook spoiled a batch on its way from the loader to the step.
+
+Trace code that runs outside a step, on one rank: a transfer hook, a metric's ``compute``, an update.
+"""
+
+import copy
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.nesting import tensors_in
+from lightning_nanwatch.base.optimizers import family, parameters_in
+from lightning_nanwatch.base.patches import Patches, shared
+from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.base.rng import Randomness, TorchRandomness
+from lightning_nanwatch.data.batch_samples import BatchSamples
+from lightning_nanwatch.diagnosis import advice
+from lightning_nanwatch.diagnosis.advice import UNTRIED
+from lightning_nanwatch.diagnosis.culprit import Finding
+from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.source_location import outermost
+from lightning_nanwatch.diagnosis.tracer import Tracer
+from lightning_nanwatch.incident import Incident
+from lightning_nanwatch.numerics.value_range import non_finite, real_values, worst_of
+from lightning_nanwatch.replay import confinement
+from lightning_nanwatch.replay.confinement import Confinement, Refused
+from lightning_nanwatch.replay.lockstep import Lockstep, PeerLeft
+from lightning_nanwatch.replay.replayer import Replay
+from lightning_nanwatch.replay.sandbox import quiet_and_eager
+from lightning_nanwatch.state.recorded_batch import BatchCopy, RecordedBatch
+from lightning_nanwatch.state.undo_point import UndoPoint
+from lightning_nanwatch.state.write_journal import Journal
+
+
+@dataclasses.dataclass(frozen=True)
+class Aside:
+    run: Callable[[], Any]
+    symptom: Callable[[Any], Tensor | None]
+    """Picks from what ``run`` returns the tensor that is to be explained. ``None`` if it did not go as it first had."""
+    name: str
+    """That tensor's."""
+    batch: Any = None
+    state: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    """Other tensors that it reads, by name."""
+
+
+def birth_in(aside: Aside, module: nn.Module, ranks: Ranks, blank: Incident) -> Incident | None:
+    """``blank`` with the operator, line and cause. ``None`` unless the value is born there again, on a line of its own.
+
+    What the code writes to older tensors is taken back. It is not run past a collective or a way out.
+    """
+    if confinement.obstacle():
+        return None
+    tracer, journal, returned = Tracer(module), Journal(), []
+    tracer.begin_batch(aside.batch, dict(aside.state))
+    with Patches() as patches:
+        patches.callback(Randomness(ranks.device).restore)
+        patches.callback(journal.take_back)
+        patches.enter_context(shared("replay", quiet_and_eager()))
+        try:
+            lockstep = Lockstep(ranks.alone(), None, checks_sizes=False)
+            with Confinement(module.modules()).entered(), journal, tracer.watching(), lockstep:
+                outermost(lambda: returned.append(aside.run()))
+        except (Exception, PeerLeft, Refused):
+            return None
+        if (tensor := aside.symptom(returned[0])) is None or not (worst := worst_of(tensor)):
+            return None
+        tracer.found(tensor)
+    origin = tracer.culprit()
+    if tracer.failure or origin is None or not origin.value.kernel or not origin.value.site:
+        return None
+    finding = Finding(tracer, origin, Symptom("output", aside.name, worst), frozenset())
+    found = finding.explained(finding.located(blank, (0,), module))
+    found = dataclasses.replace(found, batch_idx=blank.batch_idx, advice=advice.suggestion(found.advice))
+    return found if found.file else None
+
+
+@dataclass(frozen=True)
+class Collated:
+    """A batch before the hooks had it."""
+
+    copy: BatchCopy
+    randomness: TorchRandomness
+    transfer: Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class HookedContents(BatchSamples):
+    collated: Collated | None = None
+
+
+def with_its_birth(incident: Incident, replay: Replay) -> Incident | None:
+    """``incident`` blames a tensor of this rank's batch. It stays a fault of the input, and gets the hook's line."""
+    record = next((each for each in replay.records if each.place.batch_idx == incident.batch_idx), None)
+    collated = record.contents.collated if record and isinstance(record.contents, HookedContents) else None
+    if record is None or collated is None or not collated.copy.is_intact():
+        return None
+    batch, name = collated.copy.fresh(whole=True), incident.tensor or ""
+
+    def run() -> Any:
+        collated.randomness.restore()
+        return collated.transfer(batch)
+
+    with replay.sandbox().entered(record.state, {}):
+        aside = Aside(run, lambda again: _if_spoiled_alike(record, again, name), name, batch)
+        born = birth_in(aside, replay.module, replay.ranks, incident)
+    if born is None:
+        return None
+    note = f"the loader's batch was sound there: a transfer hook spoiled {name} on its way to the step"
+    kept: dict[str, Any] = {field: getattr(incident, field) for field in ("phase", "tensor", "samples")}
+    return dataclasses.replace(born, **kept, path=(*born.path[:-1], *incident.path), notes=(*born.notes, note))
+
+
+def _if_spoiled_alike(record: RecordedBatch, again: Any, name: str) -> Tensor | None:
+    found = [dict(tensors_in(batch, "batch")).get(name) for batch in (record.copy.batch, again)]
+    first, second = (None if each is None else real_values(each) for each in found)
+    if first is None or second is None or first.shape != second.shape:
+        return None
+    return second if torch.equal(non_finite(first).cpu(), non_finite(second).cpu()) else None
+
+
+ALWAYS_BYTES = 4 * 2**20
+"""Of weights, gradients and state together. So little is copied before every update."""
+MOST_BYTES = 256 * 2**20
+"""So much before the first few, and before all that follow a bad one."""
+
+
+def is_custom(optimizer: Optimizer) -> bool:
+    """Torch's own optimizers are explained from their settings and state, without a copy."""
+    return any(not type(each).step.__module__.startswith("torch.") for each in family(optimizer))
+
+
+def size_of(optimizer: Optimizer) -> float:
+    """In bytes. It is infinite if some tensor cannot be copied as plain numbers."""
+    tensors = list(_tensors(optimizer))
+    is_plain = all(type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided for each in tensors)
+    return sum(each.nbytes for each in tensors) if is_plain else float("inf")
+
+
+class UpdateCopy:
+    """Make it before clipping. It takes one operator for each dtype."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, members = optimizer, list(family(optimizer))
+        self._gradients = {each: id(each.grad) for each in parameters_in(optimizer) if each.grad is not None}
+        self._states = [(each.state, {key: _shallow(state) for key, state in each.state.items()}) for each in members]
+        tables = [*map(vars, members), *(group for each in members for group in each.param_groups)]
+        self._tables = [(table, dict(table)) for table in tables]
+        groups: defaultdict[object, list[Tensor]] = defaultdict(list)
+        for tensor in _tensors(optimizer):
+            groups[tensor.dtype, tensor.device].append(tensor)
+        with torch.no_grad():
+            self._flat = [([(id(each), each.shape) for each in group], _joined(group)) for group in groups.values()]
+
+    def with_its_birth(self, incident: Incident, parameter: Tensor, replay: Replay) -> Incident | None:
+        """``incident`` is of this update, which spoiled ``parameter`` or its state. ``replay`` lends its sandbox."""
+        optimizer, loop, copies, clipped = self._optimizer, replay.loop, self._copies(), []
+        weights = {each: copies[id(each)] for each in parameters_in(optimizer) if id(each) in copies}
+
+        closure: Any = lambda: torch.zeros(())  # noqa: E731  (the gradients are there already)
+
+        def run() -> None:
+            loop.clip(optimizer)
+            clipped.append(parameter.grad is not None and bool(worst_of(parameter.grad)))
+            type(optimizer).step(optimizer, closure)
+
+        def spoiled(_: None) -> Tensor | None:
+            states = [state for member in family(optimizer) if isinstance(state := member.state.get(parameter), dict)]
+            tensors = [parameter, *(each for state in states for each in state.values() if isinstance(each, Tensor))]
+            return next(filter(worst_of, tensors), None)
+
+        with replay.sandbox().entered(UndoPoint([], None), weights) as patches:
+            self._go_back(patches, copies)
+            born = birth_in(Aside(run, spoiled, incident.tensor or ""), loop.module, loop.ranks, incident)
+        if born is None:
+            return None
+        where = "configure_gradient_clipping" if clipped[0] else f"{type(optimizer).__name__}.step"
+        return dataclasses.replace(
+            born,
+            phase="optimizer",
+            module=incident.module,
+            tensor=incident.tensor,
+            cause=f"{(incident.cause or '').partition(': ')[0]}: in {where}, {born.cause}",
+            advice=born.advice and born.advice.replace(f"{UNTRIED}: ", f"{UNTRIED}: in {where}, "),
+        )
+
+    def _copies(self) -> dict[int, Tensor]:
+        """By the id that each tensor had. Each has a storage of its own, by which the tracer tells them apart."""
+        return {
+            key: part.view(shape).clone()
+            for shapes, flat in self._flat
+            for (key, shape), part in zip(shapes, flat.split([shape.numel() for _, shape in shapes]), strict=True)
+        }
+
+    def _go_back(self, patches: Patches, copies: dict[int, Tensor]) -> None:
+        def earlier(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: earlier(each) for key, each in value.items()}
+            return copies.get(id(value), value) if isinstance(value, Tensor) else copy.copy(value)
+
+        for parameter, key in self._gradients.items():
+            parameter.grad = copies[key]
+        tables: list[Any] = [*self._tables, *((table, earlier(then)) for table, then in self._states)]
+        for table, then in tables:
+            patches.callback(_refill, table, dict(table))
+            _refill(table, then)
+
+
+def _tensors(optimizer: Optimizer) -> Iterator[Tensor]:
+    for parameter in parameters_in(optimizer):
+        if parameter.grad is not None:
+            yield from (parameter, parameter.grad)
+    for member in family(optimizer):
+        for state in member.state.values():
+            yield from (
+                each for each in (state.values() if isinstance(state, dict) else [state]) if torch.is_tensor(each)
+            )
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch_internals.concatenated(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
+
+
+def _shallow(state: Any) -> Any:
+    return dict(state) if isinstance(state, dict) else state
+
+
+def _refill(table: dict[Any, Any], content: dict[Any, Any]) -> None:
+    table.clear()
+    table.update(content)

@@ -1,0 +1,194 @@
+"""One pass through a recorded step, up to its first symptom."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanwatch.base.nesting import copy_nested
+from lightning_nanwatch.base.optimizers import named_gradients, parameters_in
+from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.diagnosis.overflow_to_zero import Sink, Suspicion, Vanishing
+from lightning_nanwatch.diagnosis.protocols import (
+    Observer,
+    Symptom,
+    SymptomKind,
+    spoiled_buffers,
+    spoiled_name,
+    symptoms,
+)
+from lightning_nanwatch.numerics.norms import exact_norm, sum_of_squares, total_of
+from lightning_nanwatch.numerics.value_range import real_values
+from lightning_nanwatch.replay import upcast
+from lightning_nanwatch.replay.change import NO_CHANGE, Change
+from lightning_nanwatch.replay.device_asserts import AssertedArguments
+from lightning_nanwatch.replay.lockstep import Lockstep
+from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.replay.upcast import Setting, widened
+from lightning_nanwatch.state.mutable_state import MutableStateTracker
+from lightning_nanwatch.state.recorded_batch import MicroBatch, RecordedBatch
+from lightning_nanwatch.state.write_journal import Journal
+
+OnUpdate = Callable[[Optimizer, Iterable[tuple[str, Tensor]]], None]
+"""Is given each optimizer that would step, and its gradients by name."""
+
+
+class Found(BaseException):
+    """Ends a replay early, through any ``except Exception`` of the step's."""
+
+
+class ReplayPass:
+    def __init__(
+        self,
+        loop: Loop,
+        survey: MutableStateTracker,
+        ranks: Ranks,
+        journal: Journal,
+        looking_for: SymptomKind | None,
+        observer: Observer | None,
+        change: Change,
+        setting: Setting | None,
+        on_update: OnUpdate | None = None,
+    ) -> None:
+        self._on_update = on_update
+        self.losses: list[float] = []
+        self.norm = 0.0
+        self.symptom: Symptom | None = None
+        self.spoiled: frozenset[str] = frozenset()
+        self.lockstep = Lockstep(ranks, observer, checks_sizes=change.is_uneven)
+        self.norms: dict[str, float] | None = None
+        self.modes: list[Callable[[], contextlib.AbstractContextManager[Any]]] = []
+        """Each batch runs in a new one of each. They lie under the observer, which sees calls as written."""
+        self.before_each_batch: Callable[[Patches], None] = lambda patches: None
+        self._loop, self._survey, self._ranks, self._journal = loop, survey, ranks, journal
+        self._looking_for, self._observer, self._change, self._setting = looking_for, observer, change, setting
+        self._widens = setting is not None and loop.precision.has_half_weights
+        self._stand_ins: Mapping[Tensor, Tensor] = {}
+        self._position, self._is_evaluation = 0, False
+
+    def suspect(self, suspicion: Suspicion) -> None:
+        def on_call(sink: Sink, argument: Tensor, is_infinite: Tensor) -> None:
+            if suspicion.fails and is_infinite:
+                self.look("vanished", lambda: [(f"going into {sink[0]}", argument)])
+
+        self.norms = None if suspicion.fails else {}
+        self.modes.append(lambda: Vanishing(on_call, suspicion))
+
+    def play(
+        self, patches: Patches, records: Sequence[RecordedBatch], edit_batch: Callable[[int, Any], None] | None
+    ) -> None:
+        module, portions = self._loop.module, self._change.portions or {}
+        self._is_evaluation = records[0].place.stage != "train"
+        if self._widens:
+            self._stand_ins = patches.enter_context(upcast.stand_in_parameters(module, widened))
+        elif self._loop.traits.watches_gradients:
+            self._stand_ins = patches.enter_context(upcast.stand_in_parameters(module, lambda same: same))
+        before = records[0].state.tensors | records[0].state.copies()
+        played = [position for position in range(len(records)) if portions.get(position, True) is not None]
+        self._restore_first(records[0])
+        for self._position in played:
+            record = records[self._position]
+            if self._position:
+                self._restore_later(record)
+            syncs = self._position == played[0] and self._ranks.size > 1
+            with Patches() as local:
+                self._loop.prepare(local, record, self, self._setting, syncs=syncs)
+                batch = self._batch(record, portions.get(self._position), edit_batch)
+                if self._observer:
+                    self._observer.begin_batch(batch, record.state.tensors)
+                record.randomness.restore()
+                self.before_each_batch(local)
+                local.enter_context(self._journal)
+                for mode in self.modes:
+                    local.enter_context(mode())
+                if self._observer:
+                    local.enter_context(self._observer.watching())
+                if self._survey.devices and self._looking_for in ("argument", None):
+                    local.enter_context(AssertedArguments(lambda named: self.look("argument", named.copy)))
+                if self._ranks.has_peers:
+                    local.enter_context(self.lockstep)
+                self._loop.play(record, batch, self, last=self._position == played[-1])
+                if record.place.stage == "train":
+                    self.look("buffer", lambda: spoiled_buffers(self._survey.guarded_buffers(), before))
+
+    def backward_begins(self, loss: Tensor) -> None:
+        with self._paused():
+            self.losses.append(total_of(loss))
+        self.look("loss", lambda: [("loss", loss)])
+
+    def update_begins(self, optimizer: Optimizer) -> None:
+        self.look("gradient", lambda: self._gradients(optimizer))
+        if self._on_update is not None:
+            self._on_update(optimizer, self._gradients(optimizer))
+        if self._looking_for == "spike":
+            gradients = [each for _, each in self._gradients(optimizer)]
+            squares = sum_of_squares(gradients, self._ranks.device)
+            norm = math.sqrt(squares.item()) if squares.isfinite() else exact_norm(gradients, lambda own: own)
+            self.norm = max(self.norm, math.inf if math.isnan(norm) else norm)
+        if self.norms is not None:
+            named = ((name, real_values(each)) for name, each in self._gradients(optimizer))
+            self.norms |= {name: each.float().norm().item() for name, each in named if each is not None}
+
+    def look(self, kind: SymptomKind, tensors: Callable[[], Iterable[tuple[str, Tensor]]]) -> None:
+        if self._looking_for == "spike" and kind == "loss" and self._is_evaluation:
+            self.losses += [total_of(value) for _, value in tensors()]
+        if self._looking_for not in (kind, None) or self.symptom:
+            return
+        with self._paused():
+            found = list(symptoms(kind, tensors()))
+            if not found:
+                return
+            self.symptom, tensor = found[0]
+            self.spoiled = frozenset(spoiled_name(each, self._ranks.rank, self._position) for each, _ in found)
+            if self._observer:
+                self._observer.found(tensor)
+        if self._ranks.size == 1:  # else the other ranks need this one for their collectives
+            raise Found
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        with Patches() as patches:
+            if self._observer:
+                self._observer.begin_phase(name)
+                patches.callback(self._observer.begin_phase, "forward")
+            yield
+
+    def _restore_first(self, record: RecordedBatch) -> None:
+        """Buffers that the change brings its own values for keep them."""
+        given = [(each, each.clone()) for each in record.state.tensors.values() if each in self._change.weights]
+        record.state.restore()
+        for buffer, values in given:
+            buffer.data.copy_(values)
+
+    def _restore_later(self, record: RecordedBatch) -> None:
+        """It holds what hooks did between two batches. But under a change, the first run's poison does not belong."""
+        flowing = None if self._change is NO_CHANGE else self._survey.undo_point([], tensors=False)
+        record.state.restore()
+        if flowing is not None:
+            flowing.restore_poisoned()
+
+    def _batch(
+        self, record: RecordedBatch, portion: MicroBatch | None, edit_batch: Callable[[int, Any], None] | None
+    ) -> Any:
+        convert = widened if self._widens else None
+        if portion is None:
+            batch = record.copy.fresh(convert, whole=edit_batch is not None)
+        else:
+            batch = copy_nested(portion.batch, convert)
+        if edit_batch:
+            edit_batch(self._position, batch)
+        return batch
+
+    def _gradients(self, optimizer: Optimizer) -> Iterable[tuple[str, Tensor]]:
+        if not self._stand_ins:
+            return named_gradients(self._survey.parameters.items(), optimizer).items()
+        owned = {self._stand_ins.get(parameter, parameter) for parameter in parameters_in(optimizer)}
+        named, flattened = self._loop.module.named_parameters(), self._loop.traits.keeps_update
+        return [(name, each.grad) for name, each in named if each.grad is not None and (each in owned or flattened)]
+
+    def _paused(self) -> contextlib.AbstractContextManager[None]:
+        return self._observer.paused() if self._observer else contextlib.nullcontext()

@@ -1,0 +1,231 @@
+"""What is kept of a batch, so that it can be undone and run again.
+
+Copy each batch before its step can change it, within a limit, and without what all batches share.
+"""
+
+import dataclasses
+import socket
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.nesting import copy_nested, leaves_in, stored_bytes
+from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.base.rng import Randomness
+from lightning_nanwatch.incident import Incident
+from lightning_nanwatch.state.undo_point import UndoPoint
+
+MOST_BYTES = 256 * 2**20
+"""For the copies of one step's batches together."""
+ON_DEVICE = 2**20
+"""A step's first batch is kept on its accelerator, and so are later ones up to this much in all."""
+_WORTH_SHARING = 2**16
+_LONG = 1024
+_SAMPLED = 64
+
+
+@dataclass(frozen=True)
+class BatchCopy:
+    kept: Any
+    """The copy, of which a part may still be on its way to the host."""
+    copied_bytes: int = 0
+    borrowed: tuple[tuple[Any, object], ...] = ()
+    """The parts that are the batch's own, each with a mark of its content."""
+    is_over_limit: bool = False
+    """Whether some of those are borrowed for lack of room, so that keeping this would keep the batch alive."""
+    homes: Mapping[int, torch.device] | None = None
+    """By id, the devices of the tensors that have been moved to the host."""
+
+    @property
+    def batch(self) -> Any:
+        """To look at. Its tensors may be on the host."""
+        for device in set((self.homes or {}).values()):
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+        return self.kept
+
+    @property
+    def device_bytes(self) -> int:
+        return self.copied_bytes if self.homes is None else 0
+
+    def is_intact(self) -> bool:
+        return all(_mark(part) == mark for part, mark in self.borrowed)
+
+    def fresh(self, convert: Callable[[Tensor], Tensor] | None = None, *, whole: bool = False) -> Any:
+        """Another copy, for a step to change. Only a ``whole`` one may be edited beforehand."""
+        borrowed = {id(part) for part, _ in self.borrowed if not (isinstance(part, Tensor) and (whole or convert))}
+        shares, homes = (lambda value: id(value) in borrowed) if borrowed else None, self.homes or {}
+        return copy_nested(self.batch, convert, shares, lambda original, values: _at(homes.get(id(original)), values))
+
+    def on_the_host(self) -> "BatchCopy":
+        """It does not wait for a GPU, whose stream puts the transfer before any later write."""
+        if self.homes is not None:
+            return self
+        borrowed, moved = {id(part) for part, _ in self.borrowed}, {}
+
+        def stays(value: Any) -> bool:
+            if isinstance(value, Tensor) and (value.is_cpu or not _is_movable(value)):
+                return True
+            return id(value) in borrowed or isinstance(value, np.ndarray)
+
+        def move(original: Tensor, values: Tensor) -> Tensor:
+            on_host = values.to("cpu", non_blocking=values.is_cuda)
+            moved[on_host.untyped_storage().data_ptr()] = original.device
+            return on_host
+
+        kept = copy_nested(self.kept, None, stays, move)
+        there = [each for _, each in leaves_in(kept, most=None) if isinstance(each, Tensor) and _is_movable(each)]
+        homes = {id(each): home for each in there if (home := moved.get(each.untyped_storage().data_ptr()))}
+        return dataclasses.replace(self, kept=kept, homes=homes)
+
+
+def _is_movable(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta
+    return is_dense and not torch_internals.is_wrapper(tensor) and tensor.numel() > 0
+
+
+def _at(device: torch.device | None, values: Tensor) -> Tensor:
+    return values.clone() if device is None else values.to(device)
+
+
+class BatchCopier:
+    def __init__(self) -> None:
+        self._last: dict[int, tuple[Callable[[], Any], object]] = {}
+        """The large parts of the batch before, by id, with their marks."""
+
+    def copy(self, batch: Any, room: int) -> BatchCopy:
+        kind = type(batch)
+        tensors = [batch] if kind is Tensor else batch.values() if kind is dict else batch
+        if kind in (Tensor, dict, tuple, list) and (size := _bytes_if_simple(tensors)) is not None:
+            self._last, copies = {}, map(Tensor.clone, tensors)
+            made = next(copies) if kind is Tensor else kind(zip(batch, copies, strict=True) if kind is dict else copies)
+            return BatchCopy(made, size)
+        seen, borrowed, copied, over = {}, [], 0, False
+
+        def shares(value: Any) -> bool:
+            nonlocal copied, over
+            size = stored_bytes(value) if isinstance(value, Tensor | np.ndarray) else 0
+            if size < _WORTH_SHARING and not (isinstance(value, list | tuple | dict) and len(value) > _LONG):
+                copied += size
+                return False
+            find, mark = seen[id(value)] = (weakref.ref(value) if size else lambda: value), _mark(value)
+            earlier = self._last.get(id(value))
+            if earlier is None or earlier[0]() is not value or earlier[1] != mark:
+                if copied + size <= room:
+                    copied += size
+                    return False
+                over = True
+            borrowed.append((value, mark))
+            return True
+
+        made = copy_nested(batch, shares=shares)
+        self._last = seen
+        return BatchCopy(made, copied, tuple(borrowed), over)
+
+
+def _bytes_if_simple(batch: Collection[Any]) -> int | None:
+    """For the usual batch of a small model, whose step a search would slow: a few small, distinct, dense tensors."""
+    size = 0
+    for each in batch:
+        if type(each) is not Tensor or each.requires_grad or each.layout is not torch.strided or each.is_nested:
+            return None
+        if not each.is_contiguous() or each.nbytes >= _WORTH_SHARING:
+            return None
+        size += each.nbytes
+    return size if len(set(map(id, batch))) == len(batch) <= _LONG else None
+
+
+def _mark(part: Any) -> object:
+    """It differs once the part has been refilled, as a loader's reused buffer is."""
+    if isinstance(part, Tensor):
+        return torch_internals.version(part)
+    if isinstance(part, np.ndarray):
+        return part.flat[:: max(part.size // _SAMPLED, 1)].tobytes()
+    return len(part), id(next(iter(part.values() if isinstance(part, dict) else part), None))
+
+
+@dataclass(frozen=True)
+class BatchPosition:
+    """Where in the run a batch stands. It is all that outlives the batch's step."""
+
+    stage: str
+    """``"train"``, ``"validate"``, ``"test"``, ``"predict"`` or ``"sanity_check"``."""
+    step: int
+    epoch: int = 0
+    batch_idx: int = 0
+    dataloader_idx: int = 0
+    batches_ready: int = 0
+    """How many training batches of this epoch have begun."""
+    is_last_batch: bool = False
+    """Of the training epoch."""
+
+    def blank_incident(self, ranks: Ranks, symptom: object, step: int | None = None) -> Incident:
+        return Incident(
+            step=self.step if step is None else step,
+            stage=self.stage,
+            rank=ranks.rank,
+            ranks=ranks.world_size,
+            epoch=self.epoch,
+            batch_idx=self.batch_idx,
+            dataloader_idx=self.dataloader_idx,
+            host=socket.gethostname(),
+            device=str(ranks.device),
+            symptom=str(symptom),
+        )
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """A batch as it goes into a step."""
+
+    batch: Any
+    contents: Any = None
+    """Which of the dataset's records it holds."""
+    weightless: bool = False
+    """Whether it only stands in for one that had nothing left: its loss counts zero, and all else is undone."""
+
+
+@dataclass(frozen=True)
+class RecordedBatch:
+    place: BatchPosition
+    copy: BatchCopy
+    rest: tuple[Any, ...]
+    """The step's arguments after the batch."""
+    randomness: Randomness
+    state: UndoPoint
+    grad_enabled: bool = True
+    inference_mode: bool = False
+    contents: Any = None
+    weightless: bool = False
+    obstacle: str | None = None
+    """Why it cannot be run again."""
+    batch_id: int | None = None
+    """The ``id`` of the batch itself, to which ``state`` may refer."""
+    number: int = 0
+    """How many training steps this run had begun before the batch's own."""
+    outside: UndoPoint | None = None
+    """Of the objects outside the model that steps change. They go back for a replay or a retry, but not for a skip."""
+
+    def on_the_host(self) -> "RecordedBatch":
+        """The same, with its batch off the accelerator until it is run again."""
+        moved = dataclasses.replace(self, copy=self.copy.on_the_host())
+        moved.let_go_of_the_batch()
+        moved.state.let_go(id(self.copy.kept), moved.copy.kept)
+        return moved
+
+    def let_go_of_the_batch(self) -> None:
+        """Once it has run, its copy does as well."""
+        if self.batch_id is not None and self.copy.kept is not None:
+            self.state.let_go(self.batch_id, self.copy.kept)
+
+    def rewind(self) -> None:
+        self.state.restore()
+        if self.outside is not None:
+            self.outside.restore()
+        self.randomness.restore()

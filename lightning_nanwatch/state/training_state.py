@@ -1,0 +1,254 @@
+"""Copy and put back a scheduler or a scaler, without copying the optimizer or the model that it refers to.
+
+Where a run keeps what it has learnt: the model, the optimizers, and averages of the weights wherever they are.
+"""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import filterfalse
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.nesting import leaves_in
+from lightning_nanwatch.base.optimizers import family
+
+_NOT_STATE = ("state", "param_groups", "defaults", "_all_state_dicts")
+"""An optimizer's attributes that are no averages. The last is ZeRO's copy of all ranks' state."""
+MACHINERY = {"lightning", "pytorch_lightning", "lightning_nanwatch", "torch", "logging"}
+"""Through objects of these packages, a search would reach the whole process. An engine's adapter adds its own."""
+_HOLDER_DEPTH = 3
+_ATOMS = frozenset({bool, int, float, str, type(None)})
+
+T = TypeVar("T")
+
+
+def _once_while_still(method: Callable[["Inventory"], T]) -> Callable[["Inventory"], T]:
+    @functools.wraps(method)
+    def remembering(self: "Inventory") -> T:
+        if self._known is None:
+            return method(self)
+        if method not in self._known:
+            self._known[method] = method(self)
+        return self._known[method]
+
+    return remembering
+
+
+class Inventory:
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizers: Callable[[], Sequence[Optimizer]] = list,
+        keepers: Callable[[], Mapping[str, object]] = dict,
+        *,
+        sharded: bool = False,
+    ) -> None:
+        """``keepers`` gives the objects beside the model that may keep an average of it, by name."""
+        self.module, self._optimizers, self._keepers = module, optimizers, keepers
+        self._shards: dict[str, Tensor] | None = None
+        self._known: dict[object, Any] | None = None
+        if sharded:
+            self.reshard()
+            self._shards = dict(module.named_parameters())
+
+    @contextlib.contextmanager
+    def standing_still(self) -> Iterator[None]:
+        """While nothing changes, each walk is made once. In a model of many modules, one costs as much as a step."""
+        self._known = {}
+        try:
+            yield
+        finally:
+            self._known = None
+
+    @_once_while_still
+    def parameters(self) -> dict[str, Tensor]:
+        """After a pass without gradients, a sharded model shows gathered weights, whose memory it frees later."""
+        return dict(self.module.named_parameters() if self._shards is None else self._shards)
+
+    def reshard(self) -> None:
+        """Have FSDP2 drop its gathered weights, so that its next pass reads the shards."""
+        for module in self.module.modules():
+            if any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__):
+                module.reshard()  # type: ignore[operator]
+
+    @_once_while_still
+    def model_tensors(self) -> dict[str, Tensor]:
+        named = (*self.parameters().items(), *self.module.named_buffers())
+        return {name: each for name, each in named if not nn.parameter.is_lazy(each)}
+
+    def optimizers(self) -> list[Optimizer]:
+        """Those of the loop and those that they wrap. Of several that share their state, the outermost."""
+        members = [member for optimizer in self._optimizers() for member in family(optimizer)]
+        return list({id(member.state): member for member in reversed(members)}.values())[::-1]
+
+    @_once_while_still
+    def moments(self) -> list[tuple[str, str | None, Tensor]]:
+        """Each tensor of the optimizers' state, after its name and that of its parameter if it has one."""
+        names, found = {id(parameter): name for name, parameter in self.parameters().items()}, []
+        for optimizer in self.optimizers():
+            for key, state in optimizer.state.items():
+                owner = names.get(id(key))
+                label = owner or (repr(key) if isinstance(key, str | int) else "a parameter")
+                path = f"{type(optimizer).__name__}.state[{label}]"
+                if type(state) is dict and all(type(at) is str and type(each) is Tensor for at, each in state.items()):
+                    found += [(f'{path}["{key}"]', owner, each) for key, each in state.items()]
+                else:
+                    leaves = leaves_in(state, path, most=None)
+                    found += [(name, owner, leaf) for name, leaf in leaves if isinstance(leaf, Tensor)]
+        return found
+
+    @_once_while_still
+    def owners(self) -> dict[str, dict[str, Any]]:
+        """The attribute tables in which an average may be kept, by the prefix of its name."""
+        tables = {f"{path}.".lstrip("."): vars(module) for path, module in self.module.named_modules()}
+        tables |= {f"{name}.": vars(keeper) for name, keeper in self._keepers().items()}
+        return tables | {f"optimizer{index}.": vars(each) for index, each in enumerate(self.optimizers())}
+
+    def holders(self) -> dict[str, dict[str, Any]]:
+        """The tables of ``owners``, and those of the plain objects in them, to which an average is often left."""
+        found = dict(self.owners())
+        level = dict(found)
+        for _ in range(_HOLDER_DEPTH):
+            values = (
+                (f"{prefix}{key}.", value) for prefix, table in level.items() for key, value in _own_entries(table)
+            )
+            level = {prefix: vars(value) for prefix, value in values if _is_plain_object(value)}
+            found |= level
+        return found
+
+    @_once_while_still
+    def averages(self) -> dict[str, Tensor]:
+        """Copies of the weights outside the model's own tables, as models or as plain tensors."""
+        own = self.model_tensors()
+        shapes = Shapes(self.parameters().values(), own.values())
+        found: dict[str, Tensor] = {}
+        inside = set(map(id, self.module.modules()))
+        taken = {_address(each) for each in (*own.values(), *(tensor for *_, tensor in self.moments()))}
+        for prefix, table in self.owners().items():
+            for key, value in _own_entries(table):
+                if key not in _NOT_STATE:
+                    leaves = list(leaves_in(value, prefix + key, stop_at=_is_machinery))
+                    found |= _of_other_models(leaves, inside)
+                    found |= shapes.like_weights({name: each for name, each in leaves if isinstance(each, Tensor)})
+        return {name: each for name, each in found.items() if _address(each) not in taken}
+
+
+class Shapes:
+    """Tells a copy of the weights from other tensors, by what it looks like."""
+
+    def __init__(self, parameters: Iterable[Tensor], tensors: Iterable[Tensor]) -> None:
+        weights = [each for each in parameters if not nn.parameter.is_lazy(each)]
+        flat = {(sum(each.numel() for each in weights if each.requires_grad),), (sum(map(torch.numel, weights)),)}
+        # A vector may have a bias's length by chance, as one value for each class has.
+        matrices = {tuple(each.shape) for each in weights if each.dim() > 1}
+        self._telling = (matrices or {tuple(each.shape) for each in weights}) | flat
+        self._all = {tuple(each.shape) for each in tensors} | flat
+
+    def like_weights(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Of the tensors that one attribute or one entry of a checkpoint holds, those that copy the model's."""
+        plain = {name: each for name, each in tensors.items() if not nn.parameter.is_lazy(each) and not each.is_nested}
+        plain = {name: tensor for name, tensor in plain.items() if not torch_internals.is_overwritten(tensor)}
+        floats = [each for each in plain.values() if each.is_floating_point() and each.grad_fn is None]
+        if not any(each.numel() > 1 and tuple(each.shape) in self._telling for each in floats):
+            return {}
+        return {name: each for name, each in plain.items() if tuple(each.shape) in self._all}
+
+
+def _own_entries(table: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Those that may hold something, and are not what torch keeps in every module."""
+    keys = filterfalse(torch_internals.MODULE_BOOKKEEPING.__contains__, table)
+    return [(key, table[key]) for key in keys if type(table[key]) not in _ATOMS]
+
+
+def _of_other_models(leaves: list[tuple[str, Any]], inside: set[int]) -> dict[str, Tensor]:
+    models = [(path, each) for path, each in leaves if isinstance(each, nn.Module) and id(each) not in inside]
+    named = [pair for path, model in models for pair in (*model.named_parameters(path), *model.named_buffers(path))]
+    return {name: each for name, each in named if not nn.parameter.is_lazy(each)}
+
+
+def _is_machinery(value: object) -> bool:
+    return isinstance(value, Optimizer) or str(type(value).__module__).partition(".")[0] in MACHINERY
+
+
+def _is_plain_object(value: object) -> bool:
+    has_table = type(getattr(value, "__dict__", None)) is dict
+    return has_table and not isinstance(value, nn.Module | ModuleType | FunctionType) and not _is_machinery(value)
+
+
+def _address(tensor: Tensor) -> int:
+    """A ``state_dict()`` that is kept without a copy holds the live weights, under other objects."""
+    local = torch_internals.local(tensor)
+    plain = type(local) in (Tensor, nn.Parameter) and local.layout == torch.strided and local.numel()
+    return local.data_ptr() if plain else id(tensor)
+
+
+_DEPTH = 8
+
+
+class SavedSchedule:
+    """A ``state_dict`` leaves out only the scheduler's own optimizer. One that holds another scheduler holds both."""
+
+    def __init__(self, owner: Any, shared: dict[int, Any] | None = None) -> None:
+        self.owner = owner
+        self._shared = {} if shared is None else shared
+        """What is referred to and not copied, as a memo for ``deepcopy``."""
+        self._shared[id(owner)] = owner
+        self._groups = len(groups := _groups_of(owner))
+        self._shared |= {id(each): each for each in (groups, *groups)}
+        self._inner: list[SavedSchedule] = []
+        self._find_shared(state := state_of(owner), _DEPTH)
+        self._state = copy.deepcopy(state, dict(self._shared))
+
+    def restore(self) -> None:
+        load(self.owner, copy.deepcopy(self._state, dict(self._shared)), self._groups)
+        for inner in self._inner:
+            inner.restore()
+
+    def _find_shared(self, value: Any, depth: int) -> None:
+        if not depth or id(value) in self._shared or type(value) is Tensor:
+            return
+        if isinstance(value, dict | list | tuple):
+            for item in value.values() if isinstance(value, dict) else value:
+                self._find_shared(item, depth - 1)
+        elif isinstance(value, Optimizer | nn.Module | nn.Parameter | FunctionType | MethodType | ModuleType | type):
+            self._shared[id(value)] = value
+        elif hasattr(value, "optimizer") and hasattr(type(value), "load_state_dict"):
+            self._inner.append(SavedSchedule(value, self._shared))
+        elif type(value).__module__.partition(".")[0] in MACHINERY:
+            self._shared[id(value)] = value
+        elif hasattr(value, "__dict__"):
+            self._find_shared(vars(value), depth - 1)
+
+
+def state_of(owner: Any) -> dict[str, Any]:
+    """Past any ``state_dict`` that has been set on the instance, which would be part of its own result."""
+    method = getattr(type(owner), "state_dict", None)
+    state = method(owner) if method else owner.state_dict()
+    return {key: value for key, value in state.items() if key != "state_dict"}
+
+
+def load(owner: Any, state: dict[str, Any], groups: int) -> None:
+    """``state`` is from a time with so many parameter groups. Those that have been added keep their entries."""
+    now = len(_groups_of(owner))
+    owner.load_state_dict(_extended(state, state_of(owner), groups, now) if now > groups else state)
+
+
+def _groups_of(owner: Any) -> list[dict[str, Any]]:
+    return getattr(getattr(owner, "optimizer", None), "param_groups", [])
+
+
+def _extended(old: Any, live: Any, groups_then: int, groups_now: int) -> Any:
+    if type(old) is dict and type(live) is dict:
+        return {key: _extended(value, live.get(key), groups_then, groups_now) for key, value in old.items()}
+    if type(old) is not list or type(live) is not list:
+        return old
+    items = [_extended(*pair, groups_then, groups_now) for pair in zip(old, live, strict=False)]
+    is_per_group = len(old) == groups_then and groups_then < len(live) <= groups_now
+    return items + (live if is_per_group else old)[len(items) :]
