@@ -13,7 +13,7 @@ from lightning_nanwatch.base.nesting import copy_nested
 from lightning_nanwatch.callbacks.base import NanWatchCallback
 from lightning_nanwatch.guard.remedy import Plan, Remedy
 from lightning_nanwatch.replay.change import Change
-from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.replay.upcast import PrecisionSetting
 from lightning_nanwatch.state.recorded_batch import MicroBatch
 
 
@@ -32,7 +32,7 @@ class Retrying(NanWatchCallback, Remedy):
 
 
 def widening(dtype):
-    return Retrying(lambda failure: Change(Setting(dtype)))
+    return Retrying(lambda failure: Change(PrecisionSetting(dtype)))
 
 
 def without_nan(batch):
@@ -42,7 +42,7 @@ def without_nan(batch):
 def cleaning():
     def change_for(failure):
         return Change(
-            portions={at: MicroBatch(without_nan(each.copy.batch)) for at, each in enumerate(failure.records)}
+            micro_batches={at: MicroBatch(without_nan(each.copy.batch)) for at, each in enumerate(failure.records)}
         )
 
     return Retrying(change_for)
@@ -52,7 +52,7 @@ class WidensBefore(NanWatchCallback, Remedy):
     """The same change, made in good time."""
 
     def __init__(self, step, dtype):
-        self.step, self.change = step, Change(Setting(dtype))
+        self.step, self.change = step, Change(PrecisionSetting(dtype))
 
     def _join(self, guard, stage, *, asked_for):
         self.guard = guard

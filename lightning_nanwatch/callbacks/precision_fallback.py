@@ -14,7 +14,7 @@ from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.numerics.value_range import HALVES
 from lightning_nanwatch.remedies.precision import Fallen, WiderPrecision
 from lightning_nanwatch.remedies.skip import Skip, Skips
-from lightning_nanwatch.replay.upcast import Setting, wider_than
+from lightning_nanwatch.replay.upcast import PrecisionSetting, wider_than
 
 
 class PrecisionFallback(StatefulCallback):
@@ -92,8 +92,8 @@ class PrecisionFallback(StatefulCallback):
 
     def _load(self, state: Mapping[str, Any]) -> None:
         training, evaluation = state.get("precision"), state.get("evaluation")
-        self._fallen.training = Setting.named(training, state.get("layers", ())) if training else None
-        self._fallen.evaluation = Setting.named(evaluation) if evaluation else None
+        self._fallen.training = PrecisionSetting.named(training, state.get("layers", ())) if training else None
+        self._fallen.evaluation = PrecisionSetting.named(evaluation) if evaluation else None
 
     def _from_unversioned_pickle(self, attributes: dict[str, Any]) -> dict[str, Any]:
         if "_training" not in attributes:

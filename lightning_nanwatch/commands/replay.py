@@ -34,7 +34,7 @@ from lightning_nanwatch.integrations.lightning.flavours import Callback, package
 from lightning_nanwatch.integrations.lightning.loop import TrainerLoop
 from lightning_nanwatch.replay import saved_steps
 from lightning_nanwatch.replay.replayer import Replay, Replayer
-from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.replay.upcast import PrecisionSetting
 from lightning_nanwatch.reporting import incident_files
 from lightning_nanwatch.state.mutable_state import MutableStateTracker
 from lightning_nanwatch.state.training_state import Inventory
@@ -166,7 +166,7 @@ class _InPlaceOfABatch(Callback):
         loop, survey = TrainerLoop(trainer), MutableStateTracker(Inventory(pl_module))
         try:
             if self._layers:
-                loop.precision.switch(Setting(loop.precision.setting.dtype, self._layers))
+                loop.precision.switch(PrecisionSetting(loop.precision.setting.dtype, self._layers))
             raise _Done(self._replay(loop, survey))
         finally:
             loop.precision.close()

@@ -12,7 +12,7 @@ from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.replay.saved_steps import Capturer
 from lightning_nanwatch.reporting.incident_files import MOST_REPLAY_BYTES, MOST_REPLAYS
 from lightning_nanwatch.reporting.ledger import Ledger
-from lightning_nanwatch.reporting.records_csv import Entry
+from lightning_nanwatch.reporting.records_csv import BadSample
 from lightning_nanwatch.reporting.reporter import SAVING, Reporter
 from lightning_nanwatch.reporting.run_directory import RunDirectory
 from lightning_nanwatch.state.finite_state import FiniteStateCheck
@@ -35,7 +35,7 @@ class Announcer:
         self._on_incident, self._directory, self._soundness = policy.on_incident, directory, soundness
         self._capturer = Capturer(loop.module) if policy.save == "replay" else None
         self._unshared: list[tuple[Incident, Plan]] = []
-        self._unlisted: list[Entry] = []
+        self._unlisted: list[BadSample] = []
         self._told = {(each.key, each.outcome) for each in ledger.incidents}
 
     def training(self, failure: Failure, plan: Plan | None) -> Stop | None:
@@ -65,7 +65,7 @@ class Announcer:
         )
         return Stop(NonFiniteError(entry) if raises else None)
 
-    def screened(self, entries: Sequence[Entry]) -> None:
+    def screened(self, entries: Sequence[BadSample]) -> None:
         """Records that were left out for a NaN in a field that is a known culprit. No step has failed on them."""
         culprits = {
             each.tensor: each for each in self._ledger.incidents if (each.stage, each.kind) == ("train", "bad_data")
@@ -141,7 +141,7 @@ class Announcer:
         if not self._capturer or not files or self._ledger.find(incident) or incident.rank != self._ranks.rank:
             return
         size = sum(parameter.numel() * parameter.element_size() for parameter in self._loop.module.parameters())
-        obstacle = next(filter(None, (record.obstacle for record in replay.records)), None)
+        obstacle = next(filter(None, (record.obstacle for record in replay.batches)), None)
         if self._loop.traits.shards_the_model or obstacle:
             reporter.notice(f"no replay is saved: {obstacle or 'the model is sharded'}.")
         elif reporter.attempt(SAVING, files.room_for_replay, size) is False:

@@ -65,7 +65,7 @@ class FailureBuilder:
     ) -> Failure:
         """A failure of its own leaves the incident unknown."""
         failure = self._attempt("examining a step", self._ranks.together, self._examine, step, fault, undone, may_retry)
-        blank = step.records[-1].place.blank_incident(self._ranks, fault.symptom, fault.step)
+        blank = step.records[-1].position.blank_incident(self._ranks, fault.symptom, fault.step)
         if failure is None:
             return Failure(blank, undone, fault=fault, records=step.records)
         failure = dataclasses.replace(failure, is_a_retry=step.retries > 0, is_cleaned=is_cleaned)
@@ -94,18 +94,20 @@ class FailureBuilder:
         self, alone: Diagnoser, record: RecordedBatch, peaks: Mapping[str, Tensor], leeway: Leeway
     ) -> Failure | None:
         """For a validation batch whose values are finite."""
-        fields = self.extreme_inputs.suspects(record.place.dataloader_idx, peaks)
+        fields = self.extreme_inputs.suspects(record.position.dataloader_idx, peaks)
         replay = alone.replay_of([record]) if fields and leeway.retries < MOST_RETRIES else None
         found = replay and self.extreme_inputs.examine(replay, fields, self.search.guilty["validate"])
         if not found:
             return None
-        fault = Fault(extreme_inputs.SYMPTOM, record.place.step)
+        fault = Fault(extreme_inputs.SYMPTOM, record.position.step)
         return Failure(found[0], None, False, fault, [record], replay, True, leeway.retries > 0, leeway, True, found[1])
 
     def with_records(self, investigator: Diagnoser, failure: Failure) -> Failure:
         def search() -> Failure:
             replay = failure.replay or investigator.replayer.of(failure.records)
-            usual = self.extreme_inputs.usual(failure.records[0].place.dataloader_idx) if failure.is_evaluation else {}
+            usual = (
+                self.extreme_inputs.usual(failure.records[0].position.dataloader_idx) if failure.is_evaluation else {}
+            )
             traced = dataclasses.replace(failure, is_of_the_batch=investigator.is_of_the_batch(failure.incident))
             return self.search(traced, replay, usual)
 
@@ -113,14 +115,16 @@ class FailureBuilder:
 
     def retry(self, failure: Failure, change: Change | None) -> Retry:
         """Go back to where the step began."""
-        first, portions = failure.records[0], (change.portions if change else None) or {}
+        first, portions = failure.records[0], (change.micro_batches if change else None) or {}
         first.rewind()
         if failure.fault is not None and failure.fault.scaler_state is not None:
             self._loop.restore_scale(failure.fault.scaler_state)
         batches = []
         for at, record in enumerate(failure.records):
             portion = (
-                portions[at] if at in portions else MicroBatch(record.copy.fresh(), record.contents, record.weightless)
+                portions[at]
+                if at in portions
+                else MicroBatch(record.copy.fresh(), record.samples, record.is_placeholder)
             )
             batches.append((record, portion))
         return Retry(batches)
@@ -128,7 +132,7 @@ class FailureBuilder:
     def retry_with_master_weights(self, failure: Failure) -> Retry:
         """The step was undone before the model was widened. To rewind it now would bring 16-bit tensors back."""
         failure.records[0].randomness.restore()
-        portions = [MicroBatch(each.copy.fresh(widened), each.contents, each.weightless) for each in failure.records]
+        portions = [MicroBatch(each.copy.fresh(widened), each.samples, each.is_placeholder) for each in failure.records]
         return Retry(list(zip(failure.records, portions, strict=True)))
 
     def _examine(self, step: OpenStep, fault: Fault, undone: Undone | None, may_retry: bool) -> Failure:

@@ -95,7 +95,7 @@ class Check:
             scaled_by = 1.0 if is_unscaled else scale or 1.0
             optimizers = self._loop.optimizers
             index = optimizers.index(optimizer) if optimizer in optimizers else 0
-            place, finite = step.records[-1].place, math.isfinite(norm + (loss or 0.0))
+            place, finite = step.records[-1].position, math.isfinite(norm + (loss or 0.0))
             update = Update(optimizer, index, place, loss, norm / scaled_by, scale, scaled_by, finite=finite)
         return Reading(loss, norm, update, fault, "last update" in suspects)
 
@@ -136,7 +136,7 @@ class Check:
             if dead_device.is_assert(error):
                 raise
             symptom = Symptom("unchecked", type(error).__name__)
-            blank = step.records[-1].place.blank_incident(self._ranks, symptom, self._loop.step)
+            blank = step.records[-1].position.blank_incident(self._ranks, symptom, self._loop.step)
             cause = f"looking for non-finite values raised {errors.described(error)}"
             return Fault(symptom, self._loop.step, incident=dataclasses.replace(blank, cause=cause))
 
@@ -168,7 +168,7 @@ class Check:
         is_counted = optimizer is None and not self._loop.traits.is_manual
         return Fault(
             symptom,
-            step.records[-1].place.step if is_counted else self._loop.step,
+            step.records[-1].position.step if is_counted else self._loop.step,
             None if symptom.kind == "gradient" else rank,  # by now every rank has the bad gradients
             spoiled,
             bad_gradients,
@@ -181,7 +181,7 @@ class Check:
 
     def _symptoms(self, step: OpenStep, gradients: Mapping[str, Tensor]) -> list[tuple[Symptom, str]]:
         """Of the losses only the first, at which a replay ends."""
-        before = step.records[0].state.copies() | step.weights.copies()
+        before = step.records[0].undo_point.copies() | step.weights.copies()
         losses = [(each, position) for position, loss in step.losses for each, _ in symptoms("loss", [("loss", loss)])]
         others = (
             *symptoms("argument", self.asserts.take()),

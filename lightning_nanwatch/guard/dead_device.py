@@ -31,7 +31,7 @@ def add_note(error: BaseException, records: Sequence[RecordedBatch], points: Seq
     notes = vars(error).setdefault("__notes__", [])
     if any(note.startswith(_OPENING) for note in notes):
         return None
-    place, recent = records[-1].place, list(points)[-_SHOWN_STEPS:]
+    place, recent = records[-1].position, list(points)[-_SHOWN_STEPS:]
     lines = [
         f"{_OPENING} came to light at step {place.step} ({place.stage}, epoch {place.epoch}, batch {place.batch_idx}). "
         "The device cannot be used again in this process, so the step was not replayed."

@@ -9,7 +9,7 @@ from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.numerics.value_range import dtype_name
 from lightning_nanwatch.replay.loop import Precision
-from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.replay.upcast import PrecisionSetting
 from lightning_nanwatch.reporting.reporter import Reporter
 
 # A divergence in float16 fails in 16 bits only at first. A wider dtype would just let it go further.
@@ -56,7 +56,7 @@ class Decider:
             self._switch(setting)
         return plan.adding(plan.adopt() if plan.adopt else None)
 
-    def _switch(self, setting: Setting) -> None:
+    def _switch(self, setting: PrecisionSetting) -> None:
         self._precision.switch(setting)
         if (dtype := self._precision.dtype_in_force()) != setting.dtype:
             raise NoEffect(f"going to {setting} failed: a step would still run in {dtype_name(dtype)}")

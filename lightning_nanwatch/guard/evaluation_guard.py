@@ -95,7 +95,7 @@ class EvaluationGuard:
             return retry
         incident, is_sure = self._exceptions.explain([record], error)
         if incident is not None and is_sure:
-            fault = Fault(Symptom("exception", type(error).__name__), record.place.step, incident=incident)
+            fault = Fault(Symptom("exception", type(error).__name__), record.position.step, incident=incident)
             failure = self._examiner.examine_evaluation(self._alone, record, fault, leeway)
             plan = self._decide(failure)
             if plan is not None and plan.retries:
@@ -118,9 +118,9 @@ class EvaluationGuard:
         self._crew.tell("evaluation_ended", stage)
 
     def _checked(self, record: RecordedBatch, values: Values) -> tuple[Fault | None, dict[str, Tensor]]:
-        may_filter = bool(values.tensors) and self._crew.filters_validation and record.contents is not None
+        may_filter = bool(values.tensors) and self._crew.filters_validation and record.samples is not None
         peaks = fingerprints.row_peaks(record.copy.batch) if may_filter else {}
-        return self._check(record.place, values, self.asserts.take(), peaks)
+        return self._check(record.position, values, self.asserts.take(), peaks)
 
     def _decide(self, failure: Failure) -> Plan | None:
         replay = self._alone.replayer.of(failure.records)

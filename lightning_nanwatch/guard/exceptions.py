@@ -49,9 +49,9 @@ class Exceptions:
         plan = self._crew.mend(record, error) if may_run_again else None
         if plan is None:
             return None
-        self._reporter.action(self._decider.apply(plan, to_evaluation=record.place.stage != "train").action)
+        self._reporter.action(self._decider.apply(plan, to_evaluation=record.position.stage != "train").action)
         record.rewind()
-        return Retry([(record, MicroBatch(record.copy.fresh(), record.contents))])
+        return Retry([(record, MicroBatch(record.copy.fresh(), record.samples))])
 
     def explain(self, records: Sequence[RecordedBatch], error: Exception) -> tuple[Incident | None, bool]:
         return self._attempt("explaining an exception", self._alone.explain, records, error) or (None, False)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from lightning_nanwatch.data import fingerprints
-from lightning_nanwatch.data.guilty import KnownBadSamples
+from lightning_nanwatch.data.bad_samples import KnownBadSamples
 from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.guard import outlier
 from lightning_nanwatch.guard.roster import StepSamples
@@ -58,9 +58,9 @@ class ExtremeInputs:
 
     def examine(self, replay: Replay, fields: list[str], guilty: KnownBadSamples) -> tuple[Incident, BadSamples] | None:
         """``None`` unless a replay without the extreme samples shows that they matter."""
-        (record,), subsets = replay.records, Subsets(replay)
-        index, blank = record.place.dataloader_idx, record.place.blank_incident(replay.ranks, SYMPTOM)
-        extreme = record.contents.extreme(record.copy.batch, self.usual(index)) if subsets.spots else {}
+        (record,), subsets = replay.batches, Subsets(replay)
+        index, blank = record.position.dataloader_idx, record.position.blank_incident(replay.ranks, SYMPTOM)
+        extreme = record.samples.extreme(record.copy.batch, self.usual(index)) if subsets.spots else {}
         self._fruitless.update((index, name) for name in fields)
         if not extreme:
             return None

@@ -101,7 +101,7 @@ class TrainingHistory:
         if not math.isfinite(loss + norm):
             return None
         rates = updates[0][1] if len(updates) == 1 else {key: each for _, own in updates for key, each in own.items()}
-        point = Point(records[0].place.step, loss, norm, rates)
+        point = Point(records[0].position.step, loss, norm, rates)
         if self.spikes or not self.points or norm > JUMP * self.points[-1].norm:
             self._keep_if_a_spike(point, records)
         else:
@@ -154,5 +154,5 @@ class TrainingHistory:
 def _bytes_of(spike: Spike) -> float:
     if any(record.copy.is_over_limit for record in spike.records):
         return math.inf
-    copies = [each.nbytes for record in spike.records for each in record.state.copies().values()]
+    copies = [each.nbytes for record in spike.records for each in record.undo_point.copies().values()]
     return sum(copies) + sum(record.copy.copied_bytes for record in spike.records)

@@ -190,7 +190,7 @@ class Guard:
         crew, reading = self.crew, self._check(step, optimizer, scaler, self._updates.last_total, gradients)
         if crew.detects:
             try:
-                self._updates.checked(optimizer, step.records[-1].place, reading.doubts_last_update)
+                self._updates.checked(optimizer, step.records[-1].position, reading.doubts_last_update)
             except Exception as error:
                 self.reporter.failed("checking the weights", error)
         if reading.fault is not None:
@@ -279,7 +279,7 @@ class Guard:
                 signals.release()
 
     def _end_batch(self, step: OpenStep, more_follow: bool, loss: Tensor | None) -> GoOn | Retry | Stop:
-        go_on = self._undo_stand_in(step) if step.raised or step.records[-1].weightless else _GO_ON
+        go_on = self._undo_stand_in(step) if step.raised or step.records[-1].is_placeholder else _GO_ON
         if more_follow:
             return go_on
         if loss is not None and not step.had_backward and not step.is_checked:
@@ -292,7 +292,7 @@ class Guard:
         self._step = None
         if step.is_surveyed:
             self._recorder.learn_weights(step)
-        if step.is_surveyed or step.records[0].state.large_versions:
+        if step.is_surveyed or step.records[0].undo_point.large_versions:
             self._recorder.learn_state(step.records[0], by_content=step.is_surveyed)
         passed = step.verdict is PASSED or step.verdict.passed
         if not self.crew.detects:
@@ -318,7 +318,7 @@ class Guard:
         has_a_loss = not step.tolerated or all(known.bad_gradients for known in step.tolerated)
         point = self.flight.step_ended(step.records, passed=has_a_loss)
         for known in () if step.retries else step.tolerated:
-            repeat = dataclasses.replace(known.incident, step=step.records[0].place.step)
+            repeat = dataclasses.replace(known.incident, step=step.records[0].position.step)
             self.announcer.report(repeat, Plan("reported", known.action))
         if step.is_surveyed:
             self._attempt("checking a step", self.together.learn_harmless, step.records[0])
@@ -370,9 +370,9 @@ class Guard:
 
     def _undo_stand_in(self, step: OpenStep) -> GoOn:
         record = step.records[-1]
-        if record.weightless:
+        if record.is_placeholder:
             self._attempt("undoing a step", record.rewind)
-        elif step.raised is None or step.raised.batch_idx != record.place.batch_idx:
+        elif step.raised is None or step.raised.batch_idx != record.position.batch_idx:
             return _GO_ON
         return GoOn(after_hooks=self.leave_out())
 

@@ -29,7 +29,7 @@ class Hints:
         replay = roster.replay
         own: dict[int, set[SamplePosition]] = {hint: set() for hint in self._trusted}
         mine = [spot for spot in roster.spots if spot.rank == replay.rank]
-        if _BY_LOSS in own and len(replay.records) * replay.ranks.size > 1:
+        if _BY_LOSS in own and len(replay.batches) * replay.ranks.size > 1:
             own[_BY_LOSS] = {spot for spot in mine if spot.batch in bad_losses}
         if own.keys() & sample_subsets.AXES and not replay.loop.traits.shards_the_model:
             for at in sorted({spot.batch for spot in mine if spot.position}):

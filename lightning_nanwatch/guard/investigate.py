@@ -86,7 +86,7 @@ class Diagnoser:
         """The same on all ranks. A failure of its own gives the phase "unknown"."""
         if fault.incident is not None:
             return fault.incident
-        here = records[-1].place.blank_incident(self.ranks, fault.symptom, fault.step)
+        here = records[-1].position.blank_incident(self.ranks, fault.symptom, fault.step)
         blank = self.ranks.gather(here)[fault.rank or 0]
         if fault.rank is None and self.ranks.size > 1:
             blank = dataclasses.replace(blank, rank=None, host=None, device=None)
@@ -103,7 +103,7 @@ class Diagnoser:
         is_fatal = isinstance(error, torch.OutOfMemoryError | MemoryError)
         if is_fatal or any(text in str(error) for text in _DEVICE_FAILURES):
             return None, False
-        fault = Fault(Symptom("exception", type(error).__name__), records[-1].place.step)
+        fault = Fault(Symptom("exception", type(error).__name__), records[-1].position.step)
         why = self.replayer.obstacle_here(records)
         if why is None and self._loop.traits.shards_the_model:
             why = "the other ranks are not there for a replay"
@@ -114,9 +114,9 @@ class Diagnoser:
         # With harmless numbers a step may raise all the same, as when they do not add up to 1.
         admits = not self.ranks.has_peers and bool(_SPEAKS_OF_NAN.search(str(error)))
         known = self.replayer.unrepeatable
-        unrepeatable = known.why(records[0].place.stage) if known else None
+        unrepeatable = known.why(records[0].position.stage) if known else None
         if why := why or unrepeatable:
-            here = records[-1].place.blank_incident(self.ranks, fault.symptom)
+            here = records[-1].position.blank_incident(self.ranks, fault.symptom)
             suspects = self._suspects(records, frozenset())
             # A healed replay that differs has got past the exception, to where the step reaches outside.
             is_sure = bool(unrepeatable) and not self.ranks.has_peers
@@ -142,7 +142,7 @@ class Diagnoser:
         blank: Incident,
         here: Incident,
     ) -> Incident:
-        changed = undone.lost_state | undone.lost_weights | records[0].state.lost()
+        changed = undone.lost_state | undone.lost_weights | records[0].undo_point.lost()
         if replay is None:
             found = self._inspect(records, changed | fault.innocent, blank, here, self.replayer.obstacle(records) or "")
             alike = self._known(dataclasses.replace(found, kind="not_reproduced")) if found.phase == "unknown" else None
@@ -153,7 +153,7 @@ class Diagnoser:
             if usual := self._budget.usual_culprit(signature):
                 return self._repeat(usual, records, blank)
             return unknown(blank, f"the step was not replayed, after {MOST_IN_WINDOW} replays in {WINDOW} steps")
-        indices = tuple(record.place.batch_idx for record in records)
+        indices = tuple(record.position.batch_idx for record in records)
         is_exact = fault.scaler_state is None and not self._loop.traits.hooks_touch_gradients
         spreads = fault.symptom.kind != "gradient" or not is_exact
         original = Original(
@@ -195,7 +195,7 @@ class Diagnoser:
         """The known culprit at this step's position. Its rows are known only if it is in the batch."""
         inputs = [(record, named) for record in records for named in _batch_tensors(record)]
         rows = [(record, bad_rows(named.tensor)) for record, named in inputs if named.name == usual.tensor]
-        own = next(((self.ranks.rank, record.place.batch_idx, bad) for record, bad in rows if bad), None)
+        own = next(((self.ranks.rank, record.position.batch_idx, bad) for record, bad in rows if bad), None)
         rank, batch_idx, samples = self.ranks.first(own) or (blank.rank, blank.batch_idx, ())
         position = {"step": blank.step, "epoch": blank.epoch, "dataloader_idx": blank.dataloader_idx}
         notes = (*usual.notes, NOT_REPLAYED)
@@ -203,19 +203,21 @@ class Diagnoser:
 
     def _tensors(self, record: RecordedBatch) -> list[Named]:
         """The batch and the modules' state as the step found them, and the parameters as they are."""
-        return named_tensors(self._loop.module, record.copy.batch, record.state.tensors | record.state.copies())
+        return named_tensors(
+            self._loop.module, record.copy.batch, record.undo_point.tensors | record.undo_point.copies()
+        )
 
     def _suspects(self, records: Sequence[RecordedBatch], excused: frozenset[str]) -> list[tuple[int, Named]]:
-        found = [(records[0].place.batch_idx, named) for named in self._tensors(records[0])]
-        found += [(record.place.batch_idx, named) for record in records[1:] for named in _batch_tensors(record)]
+        found = [(records[0].position.batch_idx, named) for named in self._tensors(records[0])]
+        found += [(record.position.batch_idx, named) for record in records[1:] for named in _batch_tensors(record)]
         found.sort(key=lambda pair: pair[1].phase != "input")
-        excused |= self._harmless | records[0].state.lost()
+        excused |= self._harmless | records[0].undo_point.lost()
         return [(index, named) for index, named in found if suspects_among([named], excused)]
 
     def _signature(self, records: Sequence[RecordedBatch], fault: Fault) -> Hashable:
         inputs = [named for record in records for named in _batch_tensors(record)]
         bad_inputs = tuple(self.ranks.gather(frozenset(named.name for named in suspects_among(inputs))))
-        stage = records[0].place.stage
+        stage = records[0].position.stage
         return (
             stage,
             self._loop.precision.name,

@@ -40,7 +40,7 @@ class Listener:
     """Methods that are overridden, but that this instance need not have called."""
 
     def idle_for(self, number: int) -> float:
-        """For how many training batches from this one on it need hear nothing. ``number`` is that of the ``Any``.
+        """For how many training batches from this one on it need hear nothing. ``number`` is that of the ``Record``.
 
         It is asked again then. A failure or an evaluation ends the pause at once, also in the middle of a step.
         """

@@ -59,7 +59,7 @@ class LossWatch:
 
     def look(self, records: Sequence[RecordedBatch]) -> Failure | None:
         points, on_probation = list(self._flight.points), self.is_on_probation()
-        blank = records[-1].place.blank_incident(self._loop.ranks, "Rising loss")
+        blank = records[-1].position.blank_incident(self._loop.ranks, "Rising loss")
         if self._steps == self._trial_ends and on_probation and len(points) >= TRIAL:
             began = min(point.loss for point in points[-TRIAL:][:3])
             if self._flight.level > began - _LEAST_GAIN * abs(began):

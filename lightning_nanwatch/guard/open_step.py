@@ -47,4 +47,4 @@ class OpenStep:
     @property
     def was_interrupted(self) -> bool:
         """By a validation run."""
-        return self.restart is not self.records[0].state
+        return self.restart is not self.records[0].undo_point

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lightning_nanwatch.base.nesting import tensors_in
+from lightning_nanwatch.data.bad_samples import KnownBadSamples
 from lightning_nanwatch.data.batch_samples import MOST_COLUMNS
-from lightning_nanwatch.data.guilty import KnownBadSamples
 from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.guard.roster import StepSamples
 from lightning_nanwatch.guard.sifting import Trials, sift
@@ -64,7 +64,7 @@ def find_outliers(
         blank,
         cause=cause,
         rank=replay.gather(replay.ranks.rank)[first.rank],
-        batch_idx=replay.records[first.batch].place.batch_idx,
+        batch_idx=replay.batches[first.batch].position.batch_idx,
         records=tuple(entry.record.value for entry in named.values()),
         about_records=None if len(named) == len(sifted.guilty) else roster.why_unnamed,
     )
@@ -84,9 +84,9 @@ def _extreme(replay: Replay, spot: SamplePosition) -> Extreme | None:
     """The field whose largest magnitude falls furthest when the record goes."""
     if spot.rank != replay.rank:
         return None
-    record = replay.records[spot.batch]
+    record = replay.batches[spot.batch]
     portions = for_a_trial(replay, record, [spot.position])
-    others = [each.batch for each in portions] or [each.copy.batch for each in replay.records if each is not record]
+    others = [each.batch for each in portions] or [each.copy.batch for each in replay.batches if each is not record]
     usual = _magnitudes(others[:1])
     found = []
     for name, values in _magnitudes([record.copy.batch]).items():

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lightning_nanwatch.data.guilty import KnownBadSamples
+from lightning_nanwatch.data.bad_samples import KnownBadSamples
 from lightning_nanwatch.diagnosis.weight_dependence import AT_A_ZERO
 from lightning_nanwatch.guard.hints import Hints
 from lightning_nanwatch.guard.roster import StepSamples, described, stage_of

@@ -73,7 +73,7 @@ class Recorder:
             step.records[-1] = dataclasses.replace(step.records[-1], copy=BatchCopy(None), obstacle=_TOO_LARGE)
         if step.records and any(record.obstacle for record in step.records):
             room = 0
-        record = self.take(place, portion, rest, room, tensors=step.restart is None or portion.weightless)
+        record = self.take(place, portion, rest, room, tensors=step.restart is None or portion.is_placeholder)
         if (
             self.devices
             and step.records
@@ -83,7 +83,7 @@ class Recorder:
         if self.devices and step.records:
             step.records[-1].let_go_of_the_batch()
         step.records.append(record)
-        step.restart, step.had_backward = step.restart or record.state, False
+        step.restart, step.had_backward = step.restart or record.undo_point, False
         return record
 
     def take(
@@ -117,8 +117,8 @@ class Recorder:
             state or UndoPoint([], None),
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
-            portion.contents,
-            portion.weightless,
+            portion.samples,
+            portion.is_placeholder,
             obstacle,
             id(portion.batch),
             self.number,
@@ -130,4 +130,4 @@ class Recorder:
         self._attempt("recording a step", self.early_writes.learn_from, step.weights, step.updated)
 
     def learn_state(self, record: RecordedBatch, *, by_content: bool) -> None:
-        self._attempt("recording a step", self._survey.learn, record.state, by_content)
+        self._attempt("recording a step", self._survey.learn, record.undo_point, by_content)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
-from lightning_nanwatch.data.guilty import KnownBadSamples
+from lightning_nanwatch.data.bad_samples import KnownBadSamples
 from lightning_nanwatch.guard import outlier
 from lightning_nanwatch.guard.flight import JUMP, Point, Rates, TrainingHistory
 from lightning_nanwatch.guard.growth import GROWN, Growth
@@ -162,7 +162,7 @@ class DivergenceAnalyzer:
             usual = outlier.norm_of(failure.replay, weights) if failure.replay else None
             if norm is None or norm < spike.norm / _SHRUNK:
                 continue
-            blank = spike.records[0].place.blank_incident(self._loop.ranks, failure.incident.symptom)
+            blank = spike.records[0].position.blank_incident(self._loop.ranks, failure.incident.symptom)
             if found := outlier.find_outliers(replay, weights, norm, blank, self._guilty()):
                 incident, guilt = found[0], dataclasses.replace(found[1], change=None)
             elif usual is not None and norm > JUMP * usual:

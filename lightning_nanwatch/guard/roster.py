@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from lightning_nanwatch.data.bad_samples import KnownBadSamples
 from lightning_nanwatch.data.batch_samples import Flaw
-from lightning_nanwatch.data.guilty import KnownBadSamples
 from lightning_nanwatch.data.sample_id import SampleId
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.replay.sample_subsets import SamplePosition
-from lightning_nanwatch.reporting.records_csv import Entry
+from lightning_nanwatch.reporting.records_csv import BadSample
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 T = TypeVar("T")
@@ -35,16 +35,16 @@ class StepSamples:
         known: set[SamplePosition] = set()
         flaws: dict[SamplePosition, tuple[Flaw, ...]] = {}
         why = None
-        for at, record in enumerate(replay.records):
-            if record.weightless:
+        for at, record in enumerate(replay.batches):
+            if record.is_placeholder:
                 continue
-            if record.contents is None:
+            if record.samples is None:
                 why = "the loop was not given its dataloader"
                 continue
-            why = why or record.contents.why_unknown
-            still_bad = guilty.still_bad(record.contents, record.copy.batch)
+            why = why or record.samples.why_unknown
+            still_bad = guilty.still_bad(record.samples, record.copy.batch)
             known |= {SamplePosition(replay.rank, at, position) for position, is_bad in still_bad.items() if is_bad}
-            found = record.contents.non_finite(record.copy.batch) if incident.phase == "input" else {}
+            found = record.samples.non_finite(record.copy.batch) if incident.phase == "input" else {}
             flaws |= {SamplePosition(replay.rank, at, position): each for position, each in found.items()}
         for other_known, other_flaws, other_why in reversed(replay.gather((known, flaws, why))):
             known, flaws, why = known | other_known, flaws | other_flaws, other_why or why
@@ -72,18 +72,18 @@ class StepSamples:
 
     def extreme(self, usual: Mapping[str, float]) -> list[SamplePosition]:
         """Those whose own values are far larger than the others'. It holds a collective."""
-        return list(self._asked(self.spots, lambda record, _: record.contents.extreme(record.copy.batch, usual)))
+        return list(self._asked(self.spots, lambda record, _: record.samples.extreme(record.copy.batch, usual)))
 
-    def accuse(self, spots: Sequence[SamplePosition], guilty: KnownBadSamples) -> dict[SamplePosition, Entry]:
+    def accuse(self, spots: Sequence[SamplePosition], guilty: KnownBadSamples) -> dict[SamplePosition, BadSample]:
         """Those of these bad samples that can be named. It holds a collective.
 
         ``guilty`` learns of those that come the same when they are fetched again, and so did not fail by chance.
         """
 
         def look(record: RecordedBatch, positions: list[int]) -> dict[int, tuple[SampleId, bool, int | None]]:
-            contents, batch = record.contents, record.copy.batch
+            contents, batch = record.samples, record.copy.batch
             ids, fingerprints = contents.named(batch, positions), contents.fingerprints(batch, positions)
-            at = next(at for at, other in enumerate(self.replay.records) if other is record)
+            at = next(at for at, other in enumerate(self.replay.batches) if other is record)
             new = {
                 row: found for row, found in ids.items() if SamplePosition(self.replay.rank, at, row) not in self.known
             }
@@ -96,7 +96,7 @@ class StepSamples:
                 guilty.add(record, fingerprint)
             flaw = self.own_flaw(spot)
             where = (flaw.field, flaw.columns) if flaw else ()
-            entries[spot] = Entry(record, self.stage, incident.culprit, incident.step, *where)
+            entries[spot] = BadSample(record, self.stage, incident.culprit, incident.step, *where)
         return entries
 
     def _asked(
@@ -104,7 +104,7 @@ class StepSamples:
     ) -> dict[SamplePosition, T]:
         """Each rank is asked about its own, batch by batch, and all get all the answers."""
         own, rank = dict[SamplePosition, T](), self.replay.rank
-        for at, record in enumerate(self.replay.records):
+        for at, record in enumerate(self.replay.batches):
             if positions := [spot.position for spot in spots if spot[:2] == (rank, at)]:
                 own |= {
                     SamplePosition(rank, at, position): answer for position, answer in ask(record, positions).items()
@@ -118,7 +118,7 @@ def stage_of(incident: Incident) -> str:
     return "validate" if incident.stage == "sanity_check" else incident.stage
 
 
-def described(entry: Entry) -> str | None:
+def described(entry: BadSample) -> str | None:
     """What a record's bare id does not tell."""
     record = entry.record
     if entry.field is None:

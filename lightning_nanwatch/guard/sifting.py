@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lightning_nanwatch.data.guilty import KnownBadSamples
+from lightning_nanwatch.data.bad_samples import KnownBadSamples
 from lightning_nanwatch.diagnosis.protocols import Outcome, Symptom
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.replay import sample_subsets

@@ -10,7 +10,7 @@ from lightning_nanwatch.state.mutable_state import MutableStateTracker
 
 def undo(loop: Loop, step: OpenStep, generators: bool) -> Undone:
     """The global random state is not put back here: whether it should be depends on the diagnosis."""
-    first = step.records[0].state
+    first = step.records[0].undo_point
     lost_state = first.lost()
     loop.module.zero_grad(set_to_none=True)
     for optimizer in loop.optimizers:

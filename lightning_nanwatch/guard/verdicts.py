@@ -11,7 +11,7 @@ from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.incident import Incident, NonFiniteError, listed
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.replayer import Replay
-from lightning_nanwatch.reporting.records_csv import Entry
+from lightning_nanwatch.reporting.records_csv import BadSample
 from lightning_nanwatch.state.recorded_batch import MicroBatch, RecordedBatch
 
 MOST_RETRIES = 3
@@ -120,7 +120,7 @@ class Undone:
 class BadSamples:
     """The records that a failed step is owed to, on all ranks together."""
 
-    entries: tuple[Entry, ...]
+    entries: tuple[BadSample, ...]
     """Those that can be named."""
     left_out: int
     size: int

@@ -237,7 +237,7 @@ class LoggedSteps(Listener):
         return 0 if self.is_logged else self._reporter.until_logged(self._every_n_steps)
 
     def before_batch(self, record: RecordedBatch, patches: Patches) -> None:
-        if record.place.stage == "train":
+        if record.position.stage == "train":
             self.is_logged = self._reporter.is_logged(self._every_n_steps)
 
 

@@ -78,16 +78,16 @@ class LayerLogging(Listener):
         return 0 if self._is_logged or not self._is_scouted else self._reporter.until_logged(self._every_n_steps)
 
     def before_batch(self, record: RecordedBatch, patches: Patches) -> None:
-        training = record.place.stage == "train"
+        training = record.position.stage == "train"
         if training:
             self._is_logged = self._reporter.is_logged(self._every_n_steps)
             if not self._is_scouted:
                 self._attempt(self._scout, patches)
             if not self._is_logged:
                 return
-        elif record.place.batch_idx % (self._every_n_steps or _VALIDATION_INTERVAL):
+        elif record.position.batch_idx % (self._every_n_steps or _VALIDATION_INTERVAL):
             return
-        if not training and (record.place.stage != "validate" or not self._logs):
+        if not training and (record.position.stage != "validate" or not self._logs):
             return
         readings, replay = self._training if training else self._validation, None
         if self._compiled and self._replayer and (training or self._ranks.size == 1):

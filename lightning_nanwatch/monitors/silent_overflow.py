@@ -53,7 +53,7 @@ class SilentOverflow(Listener):
         self._record = None
 
     def before_batch(self, record: RecordedBatch, patches: Patches) -> None:
-        if not self._is_due or self._record is not None or record.place.stage != "train":
+        if not self._is_due or self._record is not None or record.position.stage != "train":
             return
         self._record, self._flags = record, []
         # A function mode would have compiled code compiled again, and take attention in eval mode off its fused path.
@@ -85,7 +85,7 @@ class SilentOverflow(Listener):
 
     def _failure(self, record: RecordedBatch, replay: Replay, sink: Sink) -> Failure:
         op, file, line = sink
-        fault = Fault(Symptom("vanished", f"going into {op}", "inf"), record.place.step)
+        fault = Fault(Symptom("vanished", f"going into {op}", "inf"), record.position.step)
         incident = self._investigator.investigate([record], fault, replay)
         note = (
             f"the loss and the gradients are finite, but wrong: {op} ({os.path.basename(file)}:{line}) leads from the "

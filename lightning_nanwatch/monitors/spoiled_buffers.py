@@ -37,16 +37,18 @@ class SpoiledBuffers(Listener):
 
     def before_step(self, record: RecordedBatch) -> None:
         if is_sampled(record.number):
-            self._together(f"the start of step {record.place.step}")
+            self._together(f"the start of step {record.position.step}")
 
     def before_batch(self, record: RecordedBatch, patches: Patches) -> None:
-        if record.place.stage != "train" and not self._is_evaluating:  # a rank may have no batch, and so not come here
+        if (
+            record.position.stage != "train" and not self._is_evaluating
+        ):  # a rank may have no batch, and so not come here
             self._is_evaluating = True
-            self._look(f"the start of {self._evaluation(record.place.stage)}")
+            self._look(f"the start of {self._evaluation(record.position.stage)}")
 
     def after_step(self, record: RecordedBatch, *, passed: bool) -> None:
         if not passed:
-            self._together(f"step {record.place.step}")
+            self._together(f"step {record.position.step}")
 
     def evaluation_ended(self, stage: str) -> None:
         self._is_evaluating = False

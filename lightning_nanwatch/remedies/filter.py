@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from lightning_nanwatch.data.guilty import KnownBadSamples
+from lightning_nanwatch.data.bad_samples import KnownBadSamples
 from lightning_nanwatch.guard.recurrence import Recurrence
 from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
 from lightning_nanwatch.guard.verdicts import BadSamples, Failure
@@ -156,19 +156,19 @@ class LeaveOut(Remedy):
             yield Plan("filtered", action, guilt.change, is_proven=True, retries=True)
         elif failure.leeway.may_go and (guilt is None or guilt.left_out == guilt.size):
             action = "this batch was left out of validation's values"
-            yield Plan("filtered", action, Change(portions={0: None}), is_proven=True, retries=True)
+            yield Plan("filtered", action, Change(micro_batches={0: None}), is_proven=True, retries=True)
 
     def _is_too_many(self, failure: Failure) -> bool:
         (record,), batches = failure.records, failure.leeway.batches
-        bad = self._by_dataloader[record.place.dataloader_idx] + _lost_in_validation(failure)
-        is_whole = batches < math.inf and record.place.stage == "validate"
-        batches = batches if batches < math.inf else record.place.batch_idx + 1
-        total = batches if _size_of(failure) is None else record.contents.size_of_all(batches)
+        bad = self._by_dataloader[record.position.dataloader_idx] + _lost_in_validation(failure)
+        is_whole = batches < math.inf and record.position.stage == "validate"
+        batches = batches if batches < math.inf else record.position.batch_idx + 1
+        total = batches if _size_of(failure) is None else record.samples.size_of_all(batches)
         return bad > self._recent.limit * total if is_whole else self._recent.is_too_high(bad, int(total))
 
 
 def _size_of(failure: Failure) -> int | None:
-    contents = failure.records[0].contents
+    contents = failure.records[0].samples
     return None if contents is None else contents.size
 
 
@@ -177,6 +177,6 @@ def _lost_in_validation(failure: Failure) -> int:
 
 
 def _without(failure: Failure, guilt: BadSamples) -> str:
-    is_full = any(record.contents is not None and record.contents.keeps_size for record in failure.records)
+    is_full = any(record.samples is not None and record.samples.keeps_size for record in failure.records)
     repeats = ", and others twice in their place, as drop_last=True promises full batches" if is_full else ""
     return f"without {guilt.left_out} of its {guilt.size} records{repeats}"

@@ -5,12 +5,12 @@ from torch import nn
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.replayer import Replay
-from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.replay.upcast import PrecisionSetting
 
 _MOST_ROUNDS = 5
 
 
-def with_guilty_layers(replay: Replay, current: Setting, guilty: str | None) -> Setting | None:
+def with_guilty_layers(replay: Replay, current: PrecisionSetting, guilty: str | None) -> PrecisionSetting | None:
     """``current`` with enough layers in float32: the guilty one, and then whichever fails next."""
     root, layers = replay.module, current.layers
     for _ in range(_MOST_ROUNDS):
@@ -19,7 +19,7 @@ def with_guilty_layers(replay: Replay, current: Setting, guilty: str | None) -> 
         if not guilty:
             break
         layers = (*layers, *(name for name in siblings(root, guilty) if name not in layers))
-        setting, tracer = Setting(current.dtype, layers), Tracer(root)
+        setting, tracer = PrecisionSetting(current.dtype, layers), Tracer(root)
         outcome = replay.run(change=Change(setting), observer=tracer)
         if outcome.finite:
             return setting

@@ -16,18 +16,18 @@ from lightning_nanwatch.numerics import eps as eps_rules
 from lightning_nanwatch.remedies.layer_search import with_guilty_layers
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.loop import HOOKS, Loop
-from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.replay.upcast import PrecisionSetting
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
-_FLOAT16, _BFLOAT16, _FLOAT32 = map(Setting, (torch.float16, torch.bfloat16, torch.float32))
+_FLOAT16, _BFLOAT16, _FLOAT32 = map(PrecisionSetting, (torch.float16, torch.bfloat16, torch.float32))
 
 
 @dataclass
 class Fallen:
     """Where a run has got to. It outlives the run."""
 
-    training: Setting | None = None
-    evaluation: Setting | None = None
+    training: PrecisionSetting | None = None
+    evaluation: PrecisionSetting | None = None
 
 
 class WiderPrecision(Remedy):
@@ -91,13 +91,13 @@ class WiderPrecision(Remedy):
 
     def mend(self, record: RecordedBatch, error: Exception) -> Plan | None:
         """A step can reach code that our bfloat16 breaks only later: another branch, or ``.numpy()`` in validation."""
-        evaluating = record.place.stage != "train"
+        evaluating = record.position.stage != "train"
         ours = self._precision.evaluation if evaluating and self._precision.evaluation else self._fallen.training
         if ours is None or ours.dtype != torch.bfloat16 or "bfloat16" not in str(error).lower():
             return None
         part, note = ("evaluation", self._note_evaluation) if evaluating else ("training", self._note_training)
         why = errors.described(error)
-        action = f"{HOOKS[record.place.stage]} does not run in bfloat16 ({why}), so {part} goes on in {_FLOAT32}."
+        action = f"{HOOKS[record.position.stage]} does not run in bfloat16 ({why}), so {part} goes on in {_FLOAT32}."
         return Plan("fallback", action, Change(_FLOAT32), adopt=note)
 
     def idle_for(self, number: int) -> float:
@@ -114,7 +114,7 @@ class WiderPrecision(Remedy):
             self._precision.evaluation = max(chosen, key=lambda each: each.dtype.itemsize, default=None)
             self._fallen.evaluation = self._precision.evaluation or self._fallen.evaluation
 
-    def _candidates(self, failure: Failure, refusals: list[str]) -> Iterator[tuple[Setting, bool]]:
+    def _candidates(self, failure: Failure, refusals: list[str]) -> Iterator[tuple[PrecisionSetting, bool]]:
         """The most wanted first, each with whether a replay has confirmed it."""
         current = self._precision.setting
         if not self._precision.master_weights_fit():
@@ -148,7 +148,7 @@ class WiderPrecision(Remedy):
             self._take_precaution(Plan("reported", action), None)
             return
         incident = dataclasses.replace(
-            record.place.blank_incident(self._loop.ranks, "Unsafe eps"),
+            record.position.blank_incident(self._loop.ranks, "Unsafe eps"),
             phase="setup",
             op=type(self._loop.optimizers[0]).__name__.lower(),
             kind="eps_underflow",

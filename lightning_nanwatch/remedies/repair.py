@@ -56,7 +56,7 @@ class StableForms(Remedy):
         if any(each.is_compiled for each in self._repairs):
             patches.enter_context(shared("uncompiled", _uncompiled()))
         mode = Repairing(self._repairs, on_error=functools.partial(self._reporter.failed, "a repair"))
-        if record.place.stage == "train":
+        if record.position.stage == "train":
             self._reach.enter(mode, patches)
         else:
             patches.enter_context(mode)

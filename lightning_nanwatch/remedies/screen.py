@@ -10,7 +10,7 @@ from lightning_nanwatch.guard.remedy import Remedy
 from lightning_nanwatch.remedies.filter import Filtered, RecentShare
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.sample_subsets import without
-from lightning_nanwatch.reporting.records_csv import Entry
+from lightning_nanwatch.reporting.records_csv import BadSample
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.recorded_batch import BatchCopy, BatchPosition, MicroBatch, RecordedBatch
 
@@ -27,20 +27,20 @@ class Screen(Remedy):
         reporter: Reporter,
         filtered: Filtered,
         recent: RecentShare,
-        announce: Callable[[Sequence[Entry]], None],
+        announce: Callable[[Sequence[BadSample]], None],
     ) -> None:
         self._reporter = reporter
         self._loop, self._filtered, self._recent, self._announce = loop, filtered, recent, announce
         self._spare: BatchCopy | None = None
         self._has_a_real_batch = False
         self._steps = self._unshared_count = 0
-        self._unshared: list[Entry] = []
+        self._unshared: list[BadSample] = []
         self._unshared_lasting: list[SampleId] = []
         self._unshared_mended: list[SampleId] = []
         self._refresh()
 
     def screened(self, place: BatchPosition, portion: MicroBatch) -> MicroBatch:
-        contents: BatchSamples | None = portion.contents
+        contents: BatchSamples | None = portion.samples
         if contents is None or not contents.size:
             return portion
         self._recent.saw(contents.size)
@@ -55,7 +55,7 @@ class Screen(Remedy):
             return portion
         gone = flawed.keys() | {at for at, is_bad in still_bad.items() if is_bad}
         other = self._without(place, portion, contents, gone) if gone else None
-        self._has_a_real_batch |= other is None or not other.weightless
+        self._has_a_real_batch |= other is None or not other.is_placeholder
         if other is None:
             return portion
         self._recent.lost(len(gone))
@@ -63,7 +63,7 @@ class Screen(Remedy):
         new = contents.named(batch, flawed.keys() - still_bad.keys())
         for at, record in new.items():
             self._unshared.append(
-                Entry(record, "train", flawed[at].field, place.step, flawed[at].field, flawed[at].columns)
+                BadSample(record, "train", flawed[at].field, place.step, flawed[at].field, flawed[at].columns)
             )
         self._unshared_lasting += [new[at] for at in contents.coming_again(batch, new)]
         return other
@@ -75,7 +75,7 @@ class Screen(Remedy):
         self._steps, self._has_a_real_batch = self._steps + 1, False
         if not self._filtered.is_active:
             return
-        if passed and not record.weightless and not record.obstacle and not record.copy.borrowed:
+        if passed and not record.is_placeholder and not record.obstacle and not record.copy.borrowed:
             self._spare = record.copy
         if self._loop.ranks.size == 1 or self._steps % SHARING_INTERVAL == 0:
             self.caught_up()
@@ -139,4 +139,4 @@ class Screen(Remedy):
         is_dispensable = self._has_a_real_batch or self._loop.is_accumulating
         if left or self._spare is None or not is_dispensable or self._loop.traits.is_manual:
             return None
-        return MicroBatch(self._spare.fresh(), weightless=True)
+        return MicroBatch(self._spare.fresh(), is_placeholder=True)

@@ -116,7 +116,7 @@ class Skip(Remedy):
             self._skips.steps += 1
         if failure.is_dropped and not _is_finite(failure):
             self._catch_up(number := failure.records[0].number)
-            self._streak_of(failure).failed(failure.records[0].place)
+            self._streak_of(failure).failed(failure.records[0].position)
             if _is_harmless(failure) and len(self._harmless_strikes) < CAPACITY:
                 self._harmless_strikes[failure.incident.key] += 1
             if plan is not None and plan.may_go_on:
@@ -179,7 +179,7 @@ class Skip(Remedy):
 
     def _limit(self, failure: Failure, streak: _Streak) -> int:
         """How many steps may fail in a row. Once all of an epoch's have, more of the same data would not help."""
-        place, began = failure.records[-1].place, streak.began
+        place, began = failure.records[-1].position, streak.began
         has_lasted_an_epoch = began is not None and (began.epoch < place.epoch or began.batch_idx == 0)
         if place.is_last_batch and streak.consecutive and has_lasted_an_epoch:
             return CONSECUTIVE

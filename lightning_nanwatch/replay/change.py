@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
-from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.replay.upcast import PrecisionSetting
 from lightning_nanwatch.state.recorded_batch import MicroBatch
 
 
 @dataclass(frozen=True)
 class Change:
-    setting: Setting | None = None
+    setting: PrecisionSetting | None = None
     """A wider precision."""
     weights: Mapping[Tensor, Tensor] = field(default_factory=dict)
     """Other values for parameters and buffers."""
-    portions: Mapping[int, MicroBatch | None] | None = None
+    micro_batches: Mapping[int, MicroBatch | None] | None = None
     """Other batches, by position in the step. ``None`` leaves one out. If any rank has some, all have a mapping."""
     is_uneven: bool = False
     """Whether they differ in size between the ranks."""
@@ -27,7 +27,7 @@ class Change:
         parts = [
             str(self.setting or ""),
             "other weights" if self.weights else "",
-            "fewer records" if self.portions else "",
+            "fewer records" if self.micro_batches else "",
             *(f"a stable form of {each.spots[0]}" for each in self.repairs),
         ]
         return " and ".join(filter(None, parts))

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.diagnosis.protocols import SymptomKind
-from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.replay.upcast import PrecisionSetting
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 HOOKS = {
@@ -66,7 +66,7 @@ class Clipping:
 class Precision(Protocol):
     """The defaults are those of float32, for good."""
 
-    evaluation: Setting | None = None
+    evaluation: PrecisionSetting | None = None
     """What evaluation runs in, if that is wider than training."""
     has_native_bfloat16: bool = False
 
@@ -75,8 +75,8 @@ class Precision(Protocol):
         return "32-true"
 
     @property
-    def setting(self) -> Setting:
-        return Setting(torch.float32)
+    def setting(self) -> PrecisionSetting:
+        return PrecisionSetting(torch.float32)
 
     @property
     def has_half_weights(self) -> bool:
@@ -99,12 +99,12 @@ class Precision(Protocol):
     def master_weights_fit(self) -> bool:
         return True
 
-    def switch(self, setting: Setting) -> None:
+    def switch(self, setting: PrecisionSetting) -> None:
         """For good, between two steps."""
         raise ValueError(f"this loop cannot leave {self.name}")
 
 
-class Take(Protocol):
+class ReplayCallbacks(Protocol):
     """One replay, as the adapter that plays it sees it."""
 
     def backward_begins(self, loss: Tensor) -> None:
@@ -137,11 +137,17 @@ class Loop(Protocol):
     def step(self) -> int:
         """How many optimizer steps have been taken."""
 
-    def play(self, record: RecordedBatch, batch: Any, take: Take, *, last: bool) -> None:
+    def play(self, record: RecordedBatch, batch: Any, take: ReplayCallbacks, *, last: bool) -> None:
         """Run the step on ``batch``, and show ``take`` what it gives. No weight moves, and no loss is scaled."""
 
     def prepare(
-        self, patches: Patches, record: RecordedBatch, take: Take, setting: Setting | None, *, syncs: bool
+        self,
+        patches: Patches,
+        record: RecordedBatch,
+        take: ReplayCallbacks,
+        setting: PrecisionSetting | None,
+        *,
+        syncs: bool,
     ) -> None:
         """Before each ``play``, unobserved: put the loop where ``record`` stood, until ``patches`` close.
 

@@ -100,8 +100,8 @@ class HookedContents(BatchSamples):
 
 def with_its_birth(incident: Incident, replay: Replay) -> Incident | None:
     """``incident`` blames a tensor of this rank's batch. It stays a fault of the input, and gets the hook's line."""
-    record = next((each for each in replay.records if each.place.batch_idx == incident.batch_idx), None)
-    collated = record.contents.collated if record and isinstance(record.contents, HookedContents) else None
+    record = next((each for each in replay.batches if each.position.batch_idx == incident.batch_idx), None)
+    collated = record.samples.collated if record and isinstance(record.samples, HookedContents) else None
     if record is None or collated is None or not collated.copy.is_intact():
         return None
     batch, name = collated.copy.fresh(whole=True), incident.tensor or ""
@@ -110,7 +110,7 @@ def with_its_birth(incident: Incident, replay: Replay) -> Incident | None:
         collated.randomness.restore()
         return collated.transfer(batch)
 
-    with replay.sandbox().entered(record.state, {}):
+    with replay.sandbox().entered(record.undo_point, {}):
         aside = Aside(run, lambda again: _if_spoiled_alike(record, again, name), name, batch)
         born = birth_in(aside, replay.module, replay.ranks, incident)
     if born is None:

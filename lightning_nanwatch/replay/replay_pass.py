@@ -28,7 +28,7 @@ from lightning_nanwatch.replay.change import NO_CHANGE, Change
 from lightning_nanwatch.replay.device_asserts import AssertedArguments
 from lightning_nanwatch.replay.lockstep import Lockstep
 from lightning_nanwatch.replay.loop import Loop
-from lightning_nanwatch.replay.upcast import Setting, widened
+from lightning_nanwatch.replay.upcast import PrecisionSetting, widened
 from lightning_nanwatch.state.mutable_state import MutableStateTracker
 from lightning_nanwatch.state.recorded_batch import MicroBatch, RecordedBatch
 from lightning_nanwatch.state.write_journal import Journal
@@ -51,7 +51,7 @@ class ReplayPass:
         looking_for: SymptomKind | None,
         observer: Observer | None,
         change: Change,
-        setting: Setting | None,
+        setting: PrecisionSetting | None,
         on_update: OnUpdate | None = None,
     ) -> None:
         self._on_update = on_update
@@ -81,13 +81,13 @@ class ReplayPass:
     def play(
         self, patches: Patches, records: Sequence[RecordedBatch], edit_batch: Callable[[int, Any], None] | None
     ) -> None:
-        module, portions = self._loop.module, self._change.portions or {}
-        self._is_evaluation = records[0].place.stage != "train"
+        module, portions = self._loop.module, self._change.micro_batches or {}
+        self._is_evaluation = records[0].position.stage != "train"
         if self._widens:
             self._stand_ins = patches.enter_context(upcast.stand_in_parameters(module, widened))
         elif self._loop.traits.watches_gradients:
             self._stand_ins = patches.enter_context(upcast.stand_in_parameters(module, lambda same: same))
-        before = records[0].state.tensors | records[0].state.copies()
+        before = records[0].undo_point.tensors | records[0].undo_point.copies()
         played = [position for position in range(len(records)) if portions.get(position, True) is not None]
         self._restore_first(records[0])
         for self._position in played:
@@ -99,7 +99,7 @@ class ReplayPass:
                 self._loop.prepare(local, record, self, self._setting, syncs=syncs)
                 batch = self._batch(record, portions.get(self._position), edit_batch)
                 if self._observer:
-                    self._observer.begin_batch(batch, record.state.tensors)
+                    self._observer.begin_batch(batch, record.undo_point.tensors)
                 record.randomness.restore()
                 self.before_each_batch(local)
                 local.enter_context(self._journal)
@@ -112,7 +112,7 @@ class ReplayPass:
                 if self._ranks.has_peers:
                     local.enter_context(self.lockstep)
                 self._loop.play(record, batch, self, last=self._position == played[-1])
-                if record.place.stage == "train":
+                if record.position.stage == "train":
                     self.look("buffer", lambda: spoiled_buffers(self._survey.guarded_buffers(), before))
 
     def backward_begins(self, loss: Tensor) -> None:
@@ -159,15 +159,15 @@ class ReplayPass:
 
     def _restore_first(self, record: RecordedBatch) -> None:
         """Buffers that the change brings its own values for keep them."""
-        given = [(each, each.clone()) for each in record.state.tensors.values() if each in self._change.weights]
-        record.state.restore()
+        given = [(each, each.clone()) for each in record.undo_point.tensors.values() if each in self._change.weights]
+        record.undo_point.restore()
         for buffer, values in given:
             buffer.data.copy_(values)
 
     def _restore_later(self, record: RecordedBatch) -> None:
         """It holds what hooks did between two batches. But under a change, the first run's poison does not belong."""
         flowing = None if self._change is NO_CHANGE else self._survey.undo_point([], tensors=False)
-        record.state.restore()
+        record.undo_point.restore()
         if flowing is not None:
             flowing.restore_poisoned()
 

@@ -28,7 +28,7 @@ from lightning_nanwatch.replay.lockstep import PeerLeft
 from lightning_nanwatch.replay.loop import HOOKS, Loop
 from lightning_nanwatch.replay.replay_pass import Found, OnUpdate, ReplayPass
 from lightning_nanwatch.replay.sandbox import Sandbox
-from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.replay.upcast import PrecisionSetting
 from lightning_nanwatch.state.mutable_state import MutableStateTracker
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
@@ -72,9 +72,9 @@ class Replayer:
         traits = self._loop.traits
         if not self.is_allowed:
             return "replay=False forbids running the step again"
-        if self.unrepeatable and (why := self.unrepeatable.why(records[0].place.stage) or confinement.obstacle()):
+        if self.unrepeatable and (why := self.unrepeatable.why(records[0].position.stage) or confinement.obstacle()):
             return why
-        if traits.shards_the_model and (traits.keeps_update or records[0].place.stage != "train"):
+        if traits.shards_the_model and (traits.keeps_update or records[0].position.stage != "train"):
             return "a sharded model is replayed only in training, and not under ZeRO stage 3"
         if not all(record.copy.is_intact() for record in records):
             return "the step has changed a part of its batch that was too large to copy"
@@ -96,9 +96,9 @@ class Replay:
     """It runs the user's step and backward hooks. No callback runs, no optimizer steps, no loss is scaled."""
 
     loop: Loop
-    survey: MutableStateTracker
+    tracker: MutableStateTracker
     ranks: Ranks
-    records: Sequence[RecordedBatch]
+    batches: Sequence[RecordedBatch]
     weights: Mapping[Tensor, Tensor]
     repairs: tuple[Repair, ...] = ()
     """Those that were in force when the step ran."""
@@ -127,18 +127,18 @@ class Replay:
         return upcast.wider_than((self._own_setting or precision.setting).dtype) if precision.can_widen else ()
 
     @property
-    def _own_setting(self) -> Setting | None:
-        return None if self.records[0].place.stage == "train" else self.loop.precision.evaluation
+    def _own_setting(self) -> PrecisionSetting | None:
+        return None if self.batches[0].position.stage == "train" else self.loop.precision.evaluation
 
     def sandbox(self) -> Sandbox:
         if self.unrepeatable is not None:
             signals.hold()
-        return Sandbox(self.loop, self.survey)
+        return Sandbox(self.loop, self.tracker)
 
     def went_another_way(self, how: str) -> None:
         """On all of its ranks. Compiled code and repairs are not run in a replay as they are in the step."""
         if self.unrepeatable is not None and not (self.unrecorded or self.repairs or self.loop.traits.is_compiled):
-            self.unrepeatable.add(self.records[0].place.stage, f"did not repeat itself in a replay ({how})")
+            self.unrepeatable.add(self.batches[0].position.stage, f"did not repeat itself in a replay ({how})")
 
     def run(
         self,
@@ -153,46 +153,46 @@ class Replay:
         on_update: OnUpdate | None = None,
     ) -> Outcome:
         if dtype or repairs:
-            change = Change(Setting(dtype) if dtype else None, repairs=repairs)
-        sandbox, first, error = self.sandbox(), self.records[0], None
-        if self.unrepeatable and (why := self.ranks.first(self.unrepeatable.why(first.place.stage))):
+            change = Change(PrecisionSetting(dtype) if dtype else None, repairs=repairs)
+        sandbox, first, error = self.sandbox(), self.batches[0], None
+        if self.unrepeatable and (why := self.ranks.first(self.unrepeatable.why(first.position.stage))):
             return Outcome(error=why, is_void=True)
-        confined = Confinement(self.survey.modules.values(), stops=self.loop.traits.can_leave_a_pass)
+        confined = Confinement(self.tracker.modules.values(), stops=self.loop.traits.can_leave_a_pass)
         arrays: list[str] = []
         setting = change.setting or self._own_setting
         take = ReplayPass(
-            self.loop, self.survey, self.ranks, sandbox.journal, looking_for, observer, change, setting, on_update
+            self.loop, self.tracker, self.ranks, sandbox.journal, looking_for, observer, change, setting, on_update
         )
         if self.suspicion is not None:
             take.suspect(self.suspicion)
         if in_force := superseded(self.repairs, change.repairs):
             take.modes.append(functools.partial(Repairing, in_force, trial))
         with torch.inference_mode(first.inference_mode), torch.set_grad_enabled(first.grad_enabled):
-            with sandbox.entered(first.state, {**self.weights, **change.weights}) as patches:
+            with sandbox.entered(first.undo_point, {**self.weights, **change.weights}) as patches:
                 is_whole = False
                 try:
                     with self._confined(confined, take, patches):
-                        outermost(take.play, patches, self.records, edit_batch)
+                        outermost(take.play, patches, self.batches, edit_batch)
                     is_whole = True
                 except (Found, PeerLeft, Refused):
                     pass
                 except (Exception, SystemExit) as raised:
-                    error, arrays = _described(raised), _arrays_behind(raised, first.state.uncopied_arrays)
+                    error, arrays = _described(raised), _arrays_behind(raised, first.undo_point.uncopied_arrays)
                 finally:
                     can_go_on = is_whole or not self.loop.traits.shards_the_model or self.loop.recover()
                 if not can_go_on and (error or self.ranks.size > 1):
                     raise OutOfStep(f"a replay left the sharded model in mid-pass: {error or take.lockstep.trouble}")
                 take.lockstep.leave()
         own = Outcome(take.symptom, error, (), sandbox.written, frozenset(sandbox.journal.dtypes), take.spoiled)
-        self.survey.learn_arrays(arrays)
-        unrecorded = self.survey.learn_outside(filterfalse(first.state.covers, confined.changed)).union(arrays)
+        self.tracker.learn_arrays(arrays)
+        unrecorded = self.tracker.learn_outside(filterfalse(first.undo_point.covers, confined.changed)).union(arrays)
         told = self.ranks.gather((own, take.lockstep.trouble, take.norm, confined.reason, unrecorded))
         everyone, troubles, norms, reasons, unrecorded_anywhere = zip(*told, strict=True)
         self.written.update(*(each.written for each in everyone))
         self.unrecorded.update(*unrecorded_anywhere)
         if self.unrepeatable and (reason := next(filter(None, reasons), None)):
-            self.unrepeatable.add(first.place.stage, reason)
-            return Outcome(error=self.unrepeatable.why(first.place.stage), is_void=True)
+            self.unrepeatable.add(first.position.stage, reason)
+            return Outcome(error=self.unrepeatable.why(first.position.stage), is_void=True)
         return Outcome(
             next(filter(None, (each.symptom for each in everyone)), None),
             next(filter(None, (*(each.error for each in everyone), *troubles)), None),
@@ -211,10 +211,10 @@ class Replay:
     ) -> contextlib.AbstractContextManager[None]:
         if self.unrepeatable is None:
             return contextlib.nullcontext()
-        if outside := self.records[0].outside:
+        if outside := self.batches[0].outside:
             patches.callback(outside.of_the_same_things().restore)
             outside.restore()
-        patches.enter_context(self.records[0].state.uncopied_arrays_read_only())
+        patches.enter_context(self.batches[0].undo_point.uncopied_arrays_read_only())
         take.before_each_batch = confined.close_iterators
         return confined.entered()
 

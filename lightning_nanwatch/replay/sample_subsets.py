@@ -55,11 +55,11 @@ def for_a_trial(replay: Replay, record: RecordedBatch, gone: Collection[int]) ->
     def transfer(batch: Any) -> Any:
         moved = []
         with Confinement().entered():
-            outermost(lambda: moved.append(replay.loop.transfer(batch, record.place.dataloader_idx)))
+            outermost(lambda: moved.append(replay.loop.transfer(batch, record.position.dataloader_idx)))
         return moved[0]
 
     try:
-        return without(transfer, record.copy.fresh(), record.contents, gone)
+        return without(transfer, record.copy.fresh(), record.samples, gone)
     except Refused:
         return []
 
@@ -72,7 +72,7 @@ class Subsets:
         """Which to take, where a batch can be cut in several ways."""
         self.has_choices = False
         self._replay = replay
-        own = [0 if each.weightless else each.contents and each.contents.size for each in replay.records]
+        own = [0 if each.is_placeholder else each.samples and each.samples.size for each in replay.batches]
         self._sizes = replay.gather(own)
         self.spots: list[SamplePosition] = []
         """Empty unless every rank knows how many records each of its batches has."""
@@ -98,13 +98,13 @@ class Subsets:
             return None
         portions = made | self._stand_ins(kept, made)
         sizes = {(at, len(positions)) for (_, at), positions in kept.items()}
-        return Change(portions=portions, is_uneven=len(sizes) > len({at for at, _ in sizes}))
+        return Change(micro_batches=portions, is_uneven=len(sizes) > len({at for at, _ in sizes}))
 
     def _portion(self, at: int, positions: Sequence[int]) -> MicroBatch | None:
-        record = self._replay.records[at]
-        gone = set(range(record.contents.size)).difference(positions)
+        record = self._replay.batches[at]
+        gone = set(range(record.samples.size)).difference(positions)
         if not gone:
-            return MicroBatch(record.copy.fresh(), record.contents)
+            return MicroBatch(record.copy.fresh(), record.samples)
         choices = for_a_trial(self._replay, record, gone)
         self.has_choices |= len(choices) > 1
         return choices[min(self.axis_choice, len(choices) - 1)] if choices else None
@@ -118,7 +118,7 @@ class Subsets:
             own = rank, alike[0][1]
             return own if own in kept else alike[0]
 
-        everywhere = itertools.product(range(len(self._sizes)), range(len(replay.records)))
+        everywhere = itertools.product(range(len(self._sizes)), range(len(replay.batches)))
         donors = {empty: donor(*empty) for empty in everywhere if empty not in kept}
         batches = {(replay.rank, at): portion.batch for at, portion in made.items()}
         if lent := {giver for (rank, _), giver in donors.items() if giver[0] != rank}:
@@ -126,7 +126,7 @@ class Subsets:
             for each, batch in itertools.chain(*map(dict.items, replay.gather(offered))):
                 batches.setdefault(each, copy_nested(batch, lambda it: it.to(replay.ranks.device)))
         return {
-            at: MicroBatch(copy_nested(batches[giver]), weightless=True)
+            at: MicroBatch(copy_nested(batches[giver]), is_placeholder=True)
             for (rank, at), giver in donors.items()
             if rank == replay.rank
         }
@@ -137,9 +137,9 @@ AXES = (0, 1)
 
 def spot(replay: Replay, culprit: Incident, at: int) -> dict[int, list[int]]:
     """The positions in this rank's batch ``at``, for each axis along which the records may lie. No collective runs."""
-    spotter = _Spotter(culprit, replay.records[at].contents.size)
-    others = dict.fromkeys(set(range(len(replay.records))) - {at})
-    dataclasses.replace(replay, ranks=replay.ranks.alone()).run(observer=spotter, change=Change(portions=others))
+    spotter = _Spotter(culprit, replay.batches[at].samples.size)
+    others = dict.fromkeys(set(range(len(replay.batches))) - {at})
+    dataclasses.replace(replay, ranks=replay.ranks.alone()).run(observer=spotter, change=Change(micro_batches=others))
     return spotter.positions
 
 

@@ -134,15 +134,15 @@ class Capturer:
         self._at_start = {name: (value, _version(value)) for name, value in _attributes(module)}
 
     def capture(self, replay: Replay) -> dict[str, Any]:
-        loop, module, first = replay.loop, replay.module, replay.records[0]
-        wider = loop.precision.evaluation if first.place.stage != "train" else None
-        with replay.sandbox().entered(first.state, replay.weights):
-            first.state.restore()
+        loop, module, first = replay.loop, replay.module, replay.batches[0]
+        wider = loop.precision.evaluation if first.position.stage != "train" else None
+        with replay.sandbox().entered(first.undo_point, replay.weights):
+            first.undo_point.restore()
             tensors = dict((*module.named_parameters(), *module.named_buffers()))
             changed = {name: value for name, value in _attributes(module) if self._has_changed(name, value)}
             generators = {name: value for name, value in changed.items() if isinstance(value, torch.Generator)}
             return {
-                "hook": HOOKS[first.place.stage],
+                "hook": HOOKS[first.position.stage],
                 "precision": wider.precision if wider else loop.precision.name,
                 "layers": list(loop.precision.setting.layers),
                 "device": loop.ranks.device.type,
@@ -152,7 +152,7 @@ class Capturer:
                 "generators": {name: generator.get_state() for name, generator in generators.items()},
                 "training": {name: each.training for name, each in module.named_modules()},
                 "repairs": [each.to_primitives() for each in replay.repairs],
-                "batches": [_stored(record) for record in replay.records],
+                "batches": [_stored(record) for record in replay.batches],
             }
 
     def _has_changed(self, name: str, value: Any) -> bool:
@@ -226,9 +226,9 @@ def records_from(
 
 
 def _stored(record: RecordedBatch) -> dict[str, Any]:
-    place = record.place
+    place = record.position
     return {
-        "arguments": encode((record.copy.batch, *record.rest)),
+        "arguments": encode((record.copy.batch, *record.args)),
         "batch_idx": place.batch_idx,
         "dataloader_idx": place.dataloader_idx,
         "counters": {

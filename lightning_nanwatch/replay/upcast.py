@@ -83,7 +83,7 @@ _PRECISIONS = {torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed", torch.fl
 
 
 @dataclass(frozen=True)
-class Setting:
+class PrecisionSetting:
     """Float32 weights, and autocast to ``dtype`` everywhere but in ``layers``."""
 
     dtype: torch.dtype
@@ -95,7 +95,7 @@ class Setting:
         return _PRECISIONS[self.dtype]
 
     @classmethod
-    def named(cls, precision: str, layers: Iterable[str] = ()) -> "Setting":
+    def named(cls, precision: str, layers: Iterable[str] = ()) -> "PrecisionSetting":
         return cls(next(dtype for dtype, name in _PRECISIONS.items() if name == precision), tuple(layers))
 
     def __str__(self) -> str:

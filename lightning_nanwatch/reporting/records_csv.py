@@ -33,7 +33,7 @@ _NEED_AN_APOSTROPHE = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 @dataclass(frozen=True)
-class Entry:
+class BadSample:
     record: SampleId
     stage: str
     culprit: str
@@ -54,7 +54,7 @@ class RecordList:
         self._unwritten = bytearray()
         self._size = 0
 
-    def append(self, entries: Iterable[Entry], *, unless_named: bool = False) -> int:
+    def append(self, entries: Iterable[BadSample], *, unless_named: bool = False) -> int:
         """Returns how many rows were added. ``unless_named`` leaves out an id that is listed for any loader."""
         rows = list(map(_cells, entries))
         if unless_named:
@@ -108,7 +108,7 @@ def _line(row: Iterable[str]) -> bytes:
     return text.getvalue().encode()
 
 
-def _cells(entry: Entry) -> list[str]:
+def _cells(entry: BadSample) -> list[str]:
     record, underneath = entry.record, entry.record.underneath
     where = (underneath.index, underneath.dataset) if underneath else (None, None)
     columns = " ".join(map(str, entry.columns))

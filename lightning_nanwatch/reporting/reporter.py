@@ -17,7 +17,7 @@ from lightning_nanwatch.reporting.incident_files import IncidentFiles, folder_na
 from lightning_nanwatch.reporting.ledger import CAPACITY
 from lightning_nanwatch.reporting.loggers import Outlet, Rows, Sink, Tracker
 from lightning_nanwatch.reporting.publishing import published
-from lightning_nanwatch.reporting.records_csv import Entry
+from lightning_nanwatch.reporting.records_csv import BadSample
 
 T = TypeVar("T")
 SAVING = "saving an incident"
@@ -80,7 +80,7 @@ class Reporter:
         if len(self._incidents) < CAPACITY or entry.key in self._incidents:
             self._incidents[entry.key] = entry
 
-    def list_records(self, entries: Sequence[Entry]) -> None:
+    def list_records(self, entries: Sequence[BadSample]) -> None:
         if entries and (files := self.files) is not None and self.sink.is_main:
             self._has_listed |= bool(self.attempt(SAVING, lambda: files.records.append(entries)))
 

@@ -7,7 +7,7 @@ from lightning_nanwatch.data.sample_id import SampleId
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.reporting.incident_files import IncidentFiles, incidents_in
 from lightning_nanwatch.reporting.publishing import published, restored
-from lightning_nanwatch.reporting.records_csv import Entry
+from lightning_nanwatch.reporting.records_csv import BadSample
 
 
 def whole_incidents(entries: Sequence[Incident], directories: Iterable[str]) -> list[Incident]:
@@ -34,7 +34,7 @@ def _first_strike(incident: Incident) -> tuple[object, ...]:
     return incident.step, dataclasses.replace(incident, host=None).key
 
 
-def _entries(incidents: Sequence[Incident], known: Iterable[SampleId]) -> list[Entry]:
+def _entries(incidents: Sequence[Incident], known: Iterable[SampleId]) -> list[BadSample]:
     struck = {
         ("validate" if incident.stage == "sanity_check" else incident.stage, value): incident
         for incident in incidents
@@ -44,8 +44,8 @@ def _entries(incidents: Sequence[Incident], known: Iterable[SampleId]) -> list[E
     with_a_loader = {(stage, record.value) for stage, record in samples}
     samples += [(stage, SampleId(None, value)) for stage, value in struck if (stage, value) not in with_a_loader]
     return [
-        Entry(record, stage, incident.culprit, incident.step)
+        BadSample(record, stage, incident.culprit, incident.step)
         if (incident := struck.get((stage, record.value)))
-        else Entry(record, stage, "", None)
+        else BadSample(record, stage, "", None)
         for stage, record in samples
     ]

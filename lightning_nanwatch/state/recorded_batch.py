@@ -185,24 +185,24 @@ class MicroBatch:
     """A batch as it goes into a step."""
 
     batch: Any
-    contents: Any = None
+    samples: Any = None
     """Which of the dataset's records it holds."""
-    weightless: bool = False
+    is_placeholder: bool = False
     """Whether it only stands in for one that had nothing left: its loss counts zero, and all else is undone."""
 
 
 @dataclass(frozen=True)
 class RecordedBatch:
-    place: BatchPosition
+    position: BatchPosition
     copy: BatchCopy
-    rest: tuple[Any, ...]
+    args: tuple[Any, ...]
     """The step's arguments after the batch."""
     randomness: Randomness
-    state: UndoPoint
+    undo_point: UndoPoint
     grad_enabled: bool = True
     inference_mode: bool = False
-    contents: Any = None
-    weightless: bool = False
+    samples: Any = None
+    is_placeholder: bool = False
     obstacle: str | None = None
     """Why it cannot be run again."""
     batch_id: int | None = None
@@ -216,16 +216,16 @@ class RecordedBatch:
         """The same, with its batch off the accelerator until it is run again."""
         moved = dataclasses.replace(self, copy=self.copy.on_the_host())
         moved.let_go_of_the_batch()
-        moved.state.let_go(id(self.copy.kept), moved.copy.kept)
+        moved.undo_point.let_go(id(self.copy.kept), moved.copy.kept)
         return moved
 
     def let_go_of_the_batch(self) -> None:
         """Once it has run, its copy does as well."""
         if self.batch_id is not None and self.copy.kept is not None:
-            self.state.let_go(self.batch_id, self.copy.kept)
+            self.undo_point.let_go(self.batch_id, self.copy.kept)
 
     def rewind(self) -> None:
-        self.state.restore()
+        self.undo_point.restore()
         if self.outside is not None:
             self.outside.restore()
         self.randomness.restore()

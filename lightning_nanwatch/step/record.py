@@ -18,5 +18,5 @@ class Record:
 
     @classmethod
     def of(cls, record: recorded_batch.RecordedBatch) -> "Record":
-        place, arguments = record.place, (record.copy.batch, *record.rest)
+        place, arguments = record.position, (record.copy.batch, *record.args)
         return cls(HOOKS[place.stage], place.stage, arguments, place.epoch, place.batch_idx, place.dataloader_idx)

@@ -96,6 +96,6 @@ def test_a_step_that_fails_however_often_it_is_retried_is_skipped_in_the_end():
 
 
 def test_a_change_whose_replay_raises_is_no_cure():
-    misfit = Retrying(lambda failure: Change(portions={0: MicroBatch((torch.ones(6, 7), torch.ones(6, 3)))}))
+    misfit = Retrying(lambda failure: Change(micro_batches={0: MicroBatch((torch.ones(6, 7), torch.ones(6, 3)))}))
     fit(Counted(), batches(put(NAN)), misfit, detector := NanDetector(), StepSkipper())
     assert [each.outcome for each in detector.incidents] == ["skipped"]

@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 
 from lightning_nanwatch.data.sample_id import SampleId, Underneath
-from lightning_nanwatch.reporting.records_csv import HEADER, Entry, RecordList, count_records
+from lightning_nanwatch.reporting.records_csv import HEADER, BadSample, RecordList, count_records
 
 
 def entry(value, loader=None, stage="train"):
-    return Entry(SampleId(loader, value), stage, "body.0 (linear)", 3)
+    return BadSample(SampleId(loader, value), stage, "body.0 (linear)", 3)
 
 
 def rows():
@@ -18,14 +18,14 @@ def rows():
 
 def test_a_row_says_where_the_record_is_and_what_it_did():
     record = SampleId("a", 7, Underneath("Digits", 40))
-    RecordList("out").append([Entry(record, "train", "input", 12, 'batch["x"]', (1, 5))])
+    RecordList("out").append([BadSample(record, "train", "input", 12, 'batch["x"]', (1, 5))])
     assert rows() == [list(HEADER), ["7", "a", "40", "Digits", "train", "input", 'batch["x"]', "1 5", "12"]]
 
 
 @pytest.mark.parametrize("start", "=+-@\t\r")
 def test_a_formula_stays_text(start):
     text = f"{start}SUM(1,2)"
-    RecordList("out").append([Entry(SampleId(text, text), "train", text, 0, text)])
+    RecordList("out").append([BadSample(SampleId(text, text), "train", text, 0, text)])
     assert rows()[1].count(f"'{text}") == 4
 
 

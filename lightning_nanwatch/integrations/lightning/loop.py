@@ -17,8 +17,8 @@ from lightning_nanwatch.integrations.lightning.checkpoints import Checkpoints
 from lightning_nanwatch.integrations.lightning.flavours import Callback
 from lightning_nanwatch.integrations.lightning.player import Player
 from lightning_nanwatch.integrations.lightning.precision import LivePrecision
-from lightning_nanwatch.replay.loop import Clipping, Loop, Take, Traits
-from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.replay.loop import Clipping, Loop, ReplayCallbacks, Traits
+from lightning_nanwatch.replay.upcast import PrecisionSetting
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 
@@ -108,14 +108,20 @@ class TrainerLoop(Loop):
         }
 
     def prepare(
-        self, patches: Patches, record: RecordedBatch, take: Take, setting: Setting | None, *, syncs: bool
+        self,
+        patches: Patches,
+        record: RecordedBatch,
+        take: ReplayCallbacks,
+        setting: PrecisionSetting | None,
+        *,
+        syncs: bool,
     ) -> None:
         self._player.prepare(patches, record, take, setting)
         if syncs:
             self._ranks.meet()
             strategies.broadcast_buffers(self.trainer)
 
-    def play(self, record: RecordedBatch, batch: Any, take: Take, *, last: bool) -> None:
+    def play(self, record: RecordedBatch, batch: Any, take: ReplayCallbacks, *, last: bool) -> None:
         self._player.play(record, batch, take, last=last)
 
     def recover(self) -> bool:

@@ -14,8 +14,8 @@ from lightning_nanwatch.integrations.lightning import internals, strategies
 from lightning_nanwatch.integrations.lightning.patch_table import replace
 from lightning_nanwatch.integrations.lightning.precision import STEP_CONTEXTS, LivePrecision
 from lightning_nanwatch.integrations.lightning.watched import WatchedValues
-from lightning_nanwatch.replay.loop import HOOKS, Take
-from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.replay.loop import HOOKS, ReplayCallbacks
+from lightning_nanwatch.replay.upcast import PrecisionSetting
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 
@@ -24,8 +24,10 @@ class Player:
         self._trainer, self._precision = trainer, precision
         self._had_backward = False
 
-    def prepare(self, patches: Patches, record: RecordedBatch, take: Take, setting: Setting | None) -> None:
-        trainer, hook = self._trainer, HOOKS[record.place.stage]
+    def prepare(
+        self, patches: Patches, record: RecordedBatch, take: ReplayCallbacks, setting: PrecisionSetting | None
+    ) -> None:
+        trainer, hook = self._trainer, HOOKS[record.position.stage]
         replace(patches, trainer, "trainer.should_stop", trainer.should_stop)
         internals.untoggle(trainer.lightning_module)
         replace(patches, trainer, "trainer.strategy.backward", functools.partial(self._backward, take))
@@ -33,13 +35,13 @@ class Player:
         for optimizer in trainer.optimizers:
             for member in family(optimizer):
                 replace(patches, member, "optimizer.step", functools.partial(self._update, take, optimizer))
-        internals.impose_place(patches, trainer, record.place)
+        internals.impose_place(patches, trainer, record.position)
         internals.set_hook_name(patches, trainer.lightning_module, hook)
         if setting is not None:
             self._precision.impose(patches, setting, hook)
 
-    def play(self, record: RecordedBatch, batch: Any, take: Take, *, last: bool) -> None:
-        trainer, hook, self._had_backward = self._trainer, HOOKS[record.place.stage], False
+    def play(self, record: RecordedBatch, batch: Any, take: ReplayCallbacks, *, last: bool) -> None:
+        trainer, hook, self._had_backward = self._trainer, HOOKS[record.position.stage], False
         if hook != "training_step":
             watched = WatchedValues(trainer, hook)
             with Patches() as patches:
@@ -62,24 +64,28 @@ class Player:
     def _step(self, hook: str, batch: Any, record: RecordedBatch) -> Any:
         trainer = self._trainer
         if strategies.needs_its_wrapper(trainer):
-            return getattr(type(trainer.strategy), hook)(trainer.strategy, batch, *record.rest)
+            return getattr(type(trainer.strategy), hook)(trainer.strategy, batch, *record.args)
         with getattr(trainer.precision_plugin, STEP_CONTEXTS[hook])():
-            return getattr(trainer.lightning_module, hook)(batch, *record.rest)
+            return getattr(trainer.lightning_module, hook)(batch, *record.args)
 
-    def _backward(self, take: Take, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+    def _backward(
+        self, take: ReplayCallbacks, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
+    ) -> Tensor:
         self._had_backward = True
         take.backward_begins(loss)
         self._trainer.lightning_module.backward(loss, *args, **kwargs)
         self._hook(take, "backward", "on_after_backward")
         return loss.detach()
 
-    def _update(self, take: Take, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+    def _update(
+        self, take: ReplayCallbacks, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
+    ) -> Any:
         result = closure() if closure else None
         self._hook(take, "optimizer", "on_before_optimizer_step", optimizer)
         take.update_begins(optimizer)
         return result
 
-    def _hook(self, take: Take, phase: str, name: str, *args: Any) -> None:
+    def _hook(self, take: ReplayCallbacks, phase: str, name: str, *args: Any) -> None:
         """The module's hooks around the backward pass can spoil gradients, and can repair them."""
         with Patches() as patches, take.phase(phase):
             internals.set_hook_name(patches, self._trainer.lightning_module, name)

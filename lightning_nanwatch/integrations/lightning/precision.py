@@ -19,7 +19,7 @@ from lightning_nanwatch.integrations.lightning.flavours import is_a, package_of
 from lightning_nanwatch.integrations.lightning.patch_table import replace
 from lightning_nanwatch.numerics.value_range import HALVES
 from lightning_nanwatch.replay import upcast
-from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.replay.upcast import PrecisionSetting
 
 STEP_CONTEXTS = {
     "training_step": "train_step_context",
@@ -34,7 +34,7 @@ _MASTER_BYTES = 14  # more for each weight: 2 for itself, 4 for its gradient, 8 
 class LivePrecision:
     def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
         self.layers: tuple[str, ...] = ()
-        self.evaluation: Setting | None = None
+        self.evaluation: PrecisionSetting | None = None
         """What validation, test and prediction run in, if that is wider than training."""
         self.has_native_bfloat16 = False
         self._trainer, self._ranks = trainer, ranks
@@ -46,9 +46,9 @@ class LivePrecision:
         return str(self._trainer.precision)
 
     @property
-    def setting(self) -> Setting:
+    def setting(self) -> PrecisionSetting:
         """Anything wider than 16 bits counts as float32."""
-        return Setting(_DTYPES.get(self.name.partition("-")[0], torch.float32), self.layers)
+        return PrecisionSetting(_DTYPES.get(self.name.partition("-")[0], torch.float32), self.layers)
 
     @property
     def has_half_weights(self) -> bool:
@@ -68,7 +68,7 @@ class LivePrecision:
             return None
         return f"it cannot replace {type(plugin).__name__} in mid-run. Choose a wider precision at the start"
 
-    def impose(self, patches: Patches, setting: Setting, hook: str) -> None:
+    def impose(self, patches: Patches, setting: PrecisionSetting, hook: str) -> None:
         """Until ``patches`` close, ``hook`` runs in this setting. 16-bit parameters and batches are the caller's."""
         module, device = self._trainer.lightning_module, self._ranks.device
         context = functools.partial(setting.autocast, device)
@@ -106,7 +106,7 @@ class LivePrecision:
         sharing = self._trainer.num_devices if device.type == "cpu" else 1
         return all(self._ranks.gather(needed * sharing <= memory.free_bytes(device)))
 
-    def switch(self, setting: Setting) -> None:
+    def switch(self, setting: PrecisionSetting) -> None:
         """Between two steps, or before the model is set up."""
         trainer = self._trainer
         self.close()
@@ -122,7 +122,7 @@ class LivePrecision:
         if self.evaluation and self.evaluation.dtype not in upcast.wider_than(setting.dtype):
             self.evaluation = None
 
-    def _plugin_for(self, setting: Setting) -> Precision:
+    def _plugin_for(self, setting: PrecisionSetting) -> Precision:
         trainer, old = self._trainer, self._trainer.precision_plugin
         plugins = package_of(trainer).plugins
         if setting.dtype == torch.float32:

@@ -66,21 +66,21 @@ def take_again(
     Between two batches the module's own hooks run again, since what they did has been undone. Callbacks hear only of
     the backward passes and the update.
     """
-    internals.uncount_step(trainer, retry.batches[0][0].place)
+    internals.uncount_step(trainer, retry.batches[0][0].position)
     if rates is not None:
         _restore_rates(trainer, rates)
     for position, (record, portion) in enumerate(retry.batches):
         assert portion is not None
         with Patches() as patches:
-            internals.impose_batch_position(patches, trainer, record.place)
+            internals.impose_batch_position(patches, trainer, record.position)
             internals.begin_logged_batch(trainer, portion.batch, is_new=position > 0)
             if position:
-                _hook(trainer, "on_train_batch_start", portion.batch, record.place.batch_idx)
-            ran = run(record.place, portion, record.rest)
+                _hook(trainer, "on_train_batch_start", portion.batch, record.position.batch_idx)
+            ran = run(record.position, portion, record.args)
             if position == len(retry.batches) - 1 or not isinstance(ran.outcome, GoOn) or ran.outcome.was_dropped:
                 break
             if ran.outcome.after_hooks is None:
-                _hook(trainer, "on_train_batch_end", ran.output, ran.batch, record.place.batch_idx)
+                _hook(trainer, "on_train_batch_end", ran.output, ran.batch, record.position.batch_idx)
                 internals.end_logged_batch(trainer)
     return ran
 

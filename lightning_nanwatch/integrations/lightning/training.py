@@ -113,7 +113,7 @@ class Training:
                     internals.begin_logged_batch(self._trainer, portion.batch, is_new=False)
                 arguments = OrderedDict(zip(args[-1], (portion.batch, *rest), strict=True))
                 self._updates.gradients_changed()
-                self._updates.is_watching, self._is_weightless = True, portion.weightless
+                self._updates.is_watching, self._is_weightless = True, portion.is_placeholder
                 output = run(arguments) if is_manual else run(args[0], place.batch_idx, arguments)
         except BaseException as error:
             self._updates.is_watching = False

@@ -17,8 +17,8 @@ from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.integrations import ddp
 from lightning_nanwatch.integrations.plain.precision import PlainPrecision
 from lightning_nanwatch.integrations.plain.recipe import Recipe
-from lightning_nanwatch.replay.loop import Clipping, Loop, Take, Traits
-from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.replay.loop import Clipping, Loop, ReplayCallbacks, Traits
+from lightning_nanwatch.replay.upcast import PrecisionSetting
 from lightning_nanwatch.reporting.run_directory import write_whole
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
@@ -88,7 +88,13 @@ class PlainLoop(Loop):
         return batch if self.recipe.fabric is None else self.recipe.fabric.to_device(batch)
 
     def prepare(
-        self, patches: Patches, record: RecordedBatch, take: Take, setting: Setting | None, *, syncs: bool
+        self,
+        patches: Patches,
+        record: RecordedBatch,
+        take: ReplayCallbacks,
+        setting: PrecisionSetting | None,
+        *,
+        syncs: bool,
     ) -> None:
         patches.enter_context(self._precision.replaying(setting))
         if self.wrapper is not None:  # the loss function calls it, and its reducer must not hear of a replay
@@ -97,8 +103,8 @@ class PlainLoop(Loop):
             self._ranks.meet()
             ddp.broadcast_buffers(self.wrapper)
 
-    def play(self, record: RecordedBatch, batch: Any, take: Take, *, last: bool) -> None:
-        take.backward_begins(loss := self.share_of(self.loss_of(batch, *record.rest)))
+    def play(self, record: RecordedBatch, batch: Any, take: ReplayCallbacks, *, last: bool) -> None:
+        take.backward_begins(loss := self.share_of(self.loss_of(batch, *record.args)))
         if self._may_be_reducing:
             return
         self._precision.backward(loss)

@@ -16,7 +16,7 @@ from lightning_nanwatch.integrations.plain.recipe import Recipe
 from lightning_nanwatch.numerics.value_range import HALVES
 from lightning_nanwatch.replay import upcast
 from lightning_nanwatch.replay.loop import Precision
-from lightning_nanwatch.replay.upcast import Setting
+from lightning_nanwatch.replay.upcast import PrecisionSetting
 
 _BY_PREFIX = {"16": torch.float16, "bf16": torch.bfloat16}
 
@@ -38,8 +38,10 @@ class PlainPrecision(Precision):
         return self.setting.precision.replace("mixed", "true") if self.has_half_weights else self.setting.precision
 
     @property
-    def setting(self) -> Setting:
-        return Setting(self._weights if self.has_half_weights else self._autocast or torch.float32, self._layers)
+    def setting(self) -> PrecisionSetting:
+        return PrecisionSetting(
+            self._weights if self.has_half_weights else self._autocast or torch.float32, self._layers
+        )
 
     @property
     def has_half_weights(self) -> bool:
@@ -59,7 +61,7 @@ class PlainPrecision(Precision):
     def scaler(self) -> GradScaler | None:
         return self._scaler if self._scaler is not None and self._scaler.is_enabled() else None
 
-    def switch(self, setting: Setting) -> None:
+    def switch(self, setting: PrecisionSetting) -> None:
         self.close()
         if setting.dtype != self._autocast:
             self._scaler = None
@@ -86,7 +88,7 @@ class PlainPrecision(Precision):
             (loss if self.scaler is None else self.scaler.scale(loss)).backward()
 
     @contextlib.contextmanager
-    def replaying(self, setting: Setting | None) -> Iterator[None]:
+    def replaying(self, setting: PrecisionSetting | None) -> Iterator[None]:
         """In this setting or the present one, and without a scaler."""
         with Patches() as patches:
             patches.set(self, "_scaler", None)
@@ -105,7 +107,7 @@ class PlainPrecision(Precision):
         if "_precision" in vars(self._outermost):  # before Lightning 2.3, Fabric's module keeps its own
             vars(self._outermost)["_precision"] = plugin
 
-    def _plugin_for(self, setting: Setting | None) -> Any:
+    def _plugin_for(self, setting: PrecisionSetting | None) -> Any:
         if setting is not None and setting.dtype == torch.float32:
             return plugins.Precision()
         if setting is None:

@@ -38,7 +38,7 @@ class Stepper:
                 self._loop.steps, batches = place.step, outcome.batches
                 for at, (record, again) in enumerate(batches):
                     assert again is not None
-                    loss, outcome = self._batch(record.place, again, record.rest[0], at == len(batches) - 1)
+                    loss, outcome = self._batch(record.position, again, record.args[0], at == len(batches) - 1)
         except BaseException:
             self._guard.abandon()
             raise
@@ -58,7 +58,7 @@ class Stepper:
             with loop.wrapper.no_sync() if loop.wrapper and not last else contextlib.nullcontext():
                 loss = self._forward(portion.batch, loss_fn, patches)
                 share = loop.share_of(loss)
-                is_whole = self._backward(share * 0 if portion.weightless else share, patches)
+                is_whole = self._backward(share * 0 if portion.is_placeholder else share, patches)
             if last:
                 self._update(is_whole)
                 loop.steps += 1
