@@ -8,12 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.guard.driver import Adapter, StepDriver
 from lightning_nanwatch.guard.guard import Guard
-from lightning_nanwatch.guard.policy import Policy
-from lightning_nanwatch.guard.verdicts import Stop
-from lightning_nanwatch.remedies.skip import Skip, Skips
+from lightning_nanwatch.guard.report import DetectorSettings
+from lightning_nanwatch.remedies.skip.policy import SkipState, SkipStep
 from lightning_nanwatch.replay.loop import Loop, Precision
 from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.loggers import Sink
@@ -21,17 +20,13 @@ from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.recorded_batch import BatchPosition, MicroBatch
 
 
-class Float32(Precision):
-    pass
-
-
 class NoLogger(Sink):
     step = 0
 
 
-class PlainLoop(Loop):
+class PlainLoop(Loop, Adapter):
     module, optimizers, step = None, (), 0
-    ranks, precision = Ranks(torch.device("cpu")), Float32()
+    ranks, precision = Ranks(torch.device("cpu")), Precision()
 
     def __init__(self):
         torch.manual_seed(0)
@@ -41,10 +36,10 @@ class PlainLoop(Loop):
     def loss(self, x, y):
         return F.mse_loss(self.module(x), y.log())  # here
 
-    def play(self, record, batch, take, *, last):
-        take.backward_begins(loss := self.loss(*batch))
+    def play(self, recorded, batch, replay, *, last):
+        replay.backward_begins(loss := self.loss(*batch))
         loss.backward()
-        take.update_begins(self.optimizers[0])
+        replay.update_begins(self.optimizers[0])
 
     def train_bare(self, data):
         for batch in data:
@@ -54,28 +49,26 @@ class PlainLoop(Loop):
         return self
 
     def train(self, data, guard):
-        (optimizer,) = self.optimizers
+        self.guard, self.driver = guard, StepDriver(guard, self)
         for index, batch in enumerate(data):
-            with Patches() as patches:
-                portion = guard.begin_batch(
-                    BatchPosition("train", self.step, batch_idx=index), MicroBatch(batch), (), patches
-                )
-                optimizer.zero_grad()
-                guard.saw_loss(loss := self.loss(*portion.batch))
-                loss.backward()
-                if not guard.before_update(optimizer, None)[0].drop:
-                    optimizer.step()
-                    guard.after_update(optimizer)
-            self.step += 1
-            if isinstance(outcome := guard.end_batch(more_follow=False), Stop):
-                raise outcome.error
+            self.driver.run(BatchPosition("train", self.step, batch_idx=index), MicroBatch(batch), ())
         return self
+
+    def run_micro_batch(self, position, batch, args, is_changed):
+        (optimizer,) = self.optimizers
+        optimizer.zero_grad()
+        self.driver.backward(torch.Tensor.backward, loss := self.loss(*batch))
+        if not self.guard.before_update(optimizer)[0].drop:
+            optimizer.step()
+            self.guard.after_update(optimizer)
+        self.step += 1
+        return loss, False
 
 
 def guard_for(loop, *, skips=True):
-    guard = Guard(loop, Reporter(NoLogger()), Ledger(), Policy(), "incidents")
+    guard = Guard(loop, Reporter(NoLogger()), Ledger(), DetectorSettings(), "incidents")
     if skips:
-        guard.crew.add(Skip(Skips()))
+        guard.add(SkipStep(SkipState()))
     return guard
 
 

@@ -11,22 +11,23 @@ from torchmetrics import MeanMetric
 
 from lightning_nanwatch.base.nesting import copy_nested
 from lightning_nanwatch.callbacks.base import NanWatchCallback
-from lightning_nanwatch.guard.remedy import Plan, Remedy
+from lightning_nanwatch.guard.plugins import Policy
+from lightning_nanwatch.guard.results import Plan, Priority
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.upcast import PrecisionSetting
 from lightning_nanwatch.state.recorded_batch import MicroBatch
 
 
-class Retrying(NanWatchCallback, Remedy):
-    rung = "precision"
+class Retrying(NanWatchCallback, Policy):
+    priority = Priority.PRECISION
 
     def __init__(self, change_for):
         self.change_for = change_for
 
-    def _join(self, guard, stage, *, asked_for):
-        guard.crew.add(self)
+    def _plugins(self, guard, stage, *, asked_for):
+        yield self
 
-    def propose(self, failure, otherwise, refusals):
+    def propose(self, failure, skip_plan, refusals):
         if failure.may_retry:
             yield Plan("fallback", "the step was taken again", self.change_for(failure), retries=True)
 
@@ -42,25 +43,27 @@ def without_nan(batch):
 def cleaning():
     def change_for(failure):
         return Change(
-            micro_batches={at: MicroBatch(without_nan(each.copy.batch)) for at, each in enumerate(failure.records)}
+            micro_batches={at: MicroBatch(without_nan(each.copy.batch)) for at, each in enumerate(failure.batches)}
         )
 
     return Retrying(change_for)
 
 
-class WidensBefore(NanWatchCallback, Remedy):
+class WidensBefore(NanWatchCallback, Policy):
     """The same change, made in good time."""
 
+    priority = Priority.PRECISION
+
     def __init__(self, step, dtype):
-        self.step, self.change = step, Change(PrecisionSetting(dtype))
+        self.step, self.setting = step, PrecisionSetting(dtype)
 
-    def _join(self, guard, stage, *, asked_for):
+    def _plugins(self, guard, stage, *, asked_for):
         self.guard = guard
-        guard.crew.add(self)
+        yield self
 
-    def before_step(self, record):
-        if record.place.step == self.step:
-            self.guard.take_precaution(Plan("fallback", "wider from here on", self.change), None)
+    def before_step(self, recorded):
+        if recorded.position.step == self.step:
+            self.guard.loop.precision.go_to(self.setting, evaluation_only=False)
 
 
 def bright(x, y):

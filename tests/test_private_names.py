@@ -11,7 +11,7 @@ from kit import Toy, batches, fit, fp16
 import lightning_nanwatch
 
 PACKAGE = Path(lightning_nanwatch.__file__).parent
-ADAPTERS = {"torch_internals.py", "internals.py", "tap.py", "loaders.py", "patch_table.py"}
+ADAPTERS = {"torch_internals.py", "internals.py", "loader_tap.py", "loaders.py", "patch_table.py"}
 
 
 @pytest.mark.parametrize(

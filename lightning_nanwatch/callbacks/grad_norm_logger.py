@@ -1,15 +1,16 @@
 """Log true gradient norms."""
 
-import functools
 import math
+from collections.abc import Iterator
 from typing import Literal
 
 from lightning_nanwatch.base import arguments
 from lightning_nanwatch.callbacks.base import NanWatchCallback
 from lightning_nanwatch.guard.guard import Guard
-from lightning_nanwatch.integrations.setup import Setup
+from lightning_nanwatch.guard.plugins import Plugin
 from lightning_nanwatch.monitors import layer_shortlist
 from lightning_nanwatch.monitors.gradient_norms import LoggedSteps, NormLogging
+from lightning_nanwatch.replay.loop import Loop
 
 
 class GradNormLogger(NanWatchCallback):
@@ -42,27 +43,25 @@ class GradNormLogger(NanWatchCallback):
         arguments.number("norm_type", math.inf if norm_type == "inf" else norm_type, least=1)
         arguments.integer("max_layers", max_layers, least=1, optional=True)
         self.every_n_steps, self.norm_type, self.max_layers = every_n_steps, float(norm_type), max_layers
-        self.include, self.exclude = (
-            layer_shortlist.patterns("include", include),
-            layer_shortlist.patterns("exclude", exclude),
-        )
+        self.include = layer_shortlist.patterns("include", include)
+        self.exclude = layer_shortlist.patterns("exclude", exclude)
 
-    def _why_not(self, session: Setup) -> str | None:
-        traits = session.loop.traits
+    def _why_not(self, loop: Loop) -> str | None:
+        traits = loop.traits
         if traits.keeps_update and self.norm_type != 2:
             return f"{traits.name} reports the 2-norm only. Set norm_type=2"
         return None
 
-    def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
+    def _plugins(self, guard: Guard, stage: str, *, asked_for: bool) -> Iterator[Plugin]:
         if stage != "fit":
             return
         if self.per_layer == "tensorboard":
-            guard.reporter.board_only += ("nanwatch.grad_norm/",)
+            guard.reporter.keep_to_tensorboard("nanwatch.grad_norm/")
         names = layer_shortlist.select(list(guard.inventory.parameters()), self.include, self.exclude, "GradNormLogger")
         # Only rank 0 writes, so it may be the only one with a logger. The others' gradients are needed all the same.
         logs, names = guard.loop.ranks.gather((bool(guard.reporter.sink.loggers()), names))[0]
         if logs:
-            guard.crew.add(steps := LoggedSteps(guard.reporter, self.every_n_steps))
-            settings = steps, self.norm_type, self.max_layers
-            make = functools.partial(NormLogging, guard.loop, guard.survey, guard.reporter, names, *settings)
-            guard.crew.add_monitor(make, guard.loop.ranks)
+            yield (steps := LoggedSteps(guard.reporter, self.every_n_steps))
+            parts = guard.loop, guard.tracker, guard.reporter, names, steps, self.norm_type, self.max_layers
+            if monitor := guard.attempt("setting up a logger", NormLogging, *parts):
+                yield monitor

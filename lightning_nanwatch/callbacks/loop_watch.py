@@ -11,11 +11,11 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base import arguments
-from lightning_nanwatch.callbacks.base import NanWatchCallback, StatefulCallback
+from lightning_nanwatch.callbacks.base import NanWatchCallback
 from lightning_nanwatch.callbacks.nan_watch import NanWatch
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.integrations.plain.loop import PlainLoop
-from lightning_nanwatch.integrations.plain.recipe import Recipe
+from lightning_nanwatch.integrations.plain.loop_arguments import LoopArguments
 from lightning_nanwatch.integrations.plain.run import PlainRun
 from lightning_nanwatch.state import saved_lr
 
@@ -44,7 +44,7 @@ class LoopWatch:
         accumulate: How many batches make one update. Each loss is divided by it.
         scheduler: It is stepped after each update.
         epoch_scheduler: One that your loop steps. A rollback takes it back too.
-        dataloader: The training ``DataLoader``, from which bad records get their indices.
+        dataloader: The training ``DataLoader``, from which bad samples get their indices.
         logger: A ``SummaryWriter``, a logger of Lightning's, or a list of them.
         log_every_n_steps: In updates.
     """
@@ -69,44 +69,30 @@ class LoopWatch:
     ) -> None:
         arguments.integer("log_every_n_steps", log_every_n_steps, least=1)
         given = [NanWatch()] if callbacks is None else callbacks
-        if not isinstance(given, list | tuple) or not all(isinstance(each, NanWatchCallback) for each in given):
+        if not isinstance(given, list | tuple) or not all(isinstance(one, NanWatchCallback) for one in given):
             raise ValueError(f"callbacks must be a list of callbacks of lightning_nanwatch, but is {callbacks!r}")
-        recipe = Recipe(
-            model=model,
-            optimizer=optimizer,
-            fabric=fabric,
-            autocast=autocast,
-            scaler=scaler,
-            clip_norm=clip_norm,
-            clip_value=clip_value,
-            accumulate=accumulate,
-            scheduler=scheduler,
-            epoch_scheduler=epoch_scheduler,
-        )
+        parts = fabric, autocast, scaler, clip_norm, clip_value, accumulate, scheduler, epoch_scheduler
+        checked = LoopArguments(model, optimizer, *parts)
         loggers = logger if isinstance(logger, list | tuple) else [logger]
-        loggers = [each for each in (*loggers, *getattr(fabric, "loggers", ())) if each is not None]
-        if strangers := [
-            each for each in loggers if not hasattr(each, "log_metrics") and not hasattr(each, "add_scalar")
-        ]:
-            raise ValueError(f"logger must be a SummaryWriter or a logger of Lightning's, but is {strangers[0]!r}")
+        loggers = [one for one in (*loggers, *getattr(fabric, "loggers", ())) if one is not None]
+        if wrong := [one for one in loggers if not hasattr(one, "log_metrics") and not hasattr(one, "add_scalar")]:
+            raise ValueError(f"logger must be a SummaryWriter or a logger of Lightning's, but is {wrong[0]!r}")
         own_state = weakref.WeakMethod(self.state_dict)  # the run must not keep the watch alive
-        self._run = run = PlainRun(PlainLoop(recipe, lambda: own_state()()), loggers, log_every_n_steps)  # type: ignore[misc]
+        self._run = run = PlainRun(PlainLoop(checked, lambda: own_state()()), loggers, log_every_n_steps)  # type: ignore[misc]
         for callback in given:
             callback.enter(run, "fit", given, is_new=True)
-        if run.policy is not None and run.policy.save == "replay":
+        if run.options.detector is not None and run.options.detector.save == "replay":
             raise ValueError(
                 "nanwatch replay needs a LightningModule. Under LoopWatch, set NanDetector(save='report')."
             )
         run.watch(dataloader)
-        self._parts = {
-            type(each).__name__: each for each in (*given, *run.hosted) if isinstance(each, StatefulCallback)
-        }
-        weakref.finalize(self, run.close)  # for the verdict, also at the interpreter's exit
+        self._parts = {type(part).__name__: part for part in (*given, *run.hosted)}
+        weakref.finalize(self, run.close)  # for the summary, also at the interpreter's exit
 
     @property
     def incidents(self) -> list[Incident]:
         """One for each culprit, oldest first, and at most 100."""
-        return self._run.ledger.incidents
+        return self._run.options.ledger.incidents
 
     @property
     def should_stop(self) -> bool:
@@ -128,25 +114,22 @@ class LoopWatch:
     def state_dict(self) -> dict[str, Any]:
         """Primitives only, for your checkpoint. It holds no collective, so one rank may call it alone."""
         states = {name: state for name, part in self._parts.items() if (state := part.state_dict())}
-        counts = {"steps": self._run.loop.steps, "batches": self._run.batches_seen}
-        lowered = {saved_lr.KEY: edits} if (edits := self._run.lowered_rates()) else {}
+        counts = {"steps": self._run.loop.step, "batches": self._run.batches_seen}
+        lowered = {saved_lr.KEY: edits} if (edits := self._run.saved_lr_edits()) else {}
         return {"version": STATE_VERSION, **counts, "callbacks": states, **lowered}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        run = self._run
-        if run.has_started:
-            raise RuntimeError("Load a LoopWatch's state before its first step.")
         if state_dict["version"] > STATE_VERSION:
             raise ValueError("This state is from a newer release of LoopWatch. Upgrade lightning_nanwatch.")
-        run.loop.steps, run.batches_seen = state_dict["steps"], state_dict["batches"]
+        self._run.resume(state_dict["steps"], state_dict["batches"])
         for name in self._parts.keys() & state_dict["callbacks"]:
             self._parts[name].load_state_dict(state_dict["callbacks"][name])
-            self._parts[name].resume(run)
-        if run.is_capped():
-            run.put_rates_back(state_dict.get(saved_lr.KEY, []))
+            self._parts[name].resume(self._run)
+        if self._run.options.lr_cap.rates:
+            self._run.resume_schedule(state_dict.get(saved_lr.KEY, []))
 
     def close(self) -> None:
-        """Check the last update, give the verdict, and let go of the optimizer and the dataloader. On all ranks."""
+        """Check the last update, give the summary, and let go of the optimizer and the dataloader. On all ranks."""
         self._run.catch_up()
         self._run.close()
 

@@ -2,22 +2,22 @@
 
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from lightning_nanwatch.base import arguments
-from lightning_nanwatch.callbacks.base import StatefulCallback
+from lightning_nanwatch.callbacks.base import NanWatchCallback
 from lightning_nanwatch.guard.guard import Guard
-from lightning_nanwatch.guard.policy import Policy
+from lightning_nanwatch.guard.plugins import Plugin
+from lightning_nanwatch.guard.report import DetectorSettings
 from lightning_nanwatch.incident import Incident, from_primitives, to_primitives
-from lightning_nanwatch.integrations.setup import Setup
-from lightning_nanwatch.monitors.stalled_training import LostUpdates, StallWatch
+from lightning_nanwatch.monitors.stalled_training import LostUpdates, StalledTraining, ZeroGradients
 from lightning_nanwatch.monitors.startup_checks import StartupChecks
 from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.publishing import published
 
 
-class NanDetector(StatefulCallback):
+class NanDetector(NanWatchCallback):
     """Check every step, and name the operator and line behind a NaN or Inf.
 
     Args:
@@ -49,29 +49,31 @@ class NanDetector(StatefulCallback):
             raise ValueError(f"dirpath must be a path, a URL or None, but is {dirpath!r}")
         self.on_incident, self.replay, self.save = on_incident, replay, save
         self.dirpath = None if dirpath is None else os.fspath(dirpath)
-        self._forget()
+        self._reset()
 
     @property
     def incidents(self) -> list[Incident]:
         """One for each culprit, oldest first, and at most 100."""
         return self.ledger.incidents
 
-    def _start_afresh(self) -> None:
-        self.ledger.replace([])  # a spawned process reports to this very ledger
-
-    def _begin_anew(self) -> None:
+    def _begin_training(self, *, is_reused: bool) -> None:
+        if is_reused:
+            self.ledger.replace([])  # a spawned process reports to this very ledger
         self.ledger.run_id = None
 
-    def _bring(self, session: Setup) -> None:
-        session.policy, session.ledger = Policy(self.on_incident, self.replay, self.save, self.dirpath), self.ledger
+    def _options(self) -> dict[str, Any]:
+        return {
+            "detector": DetectorSettings(self.on_incident, self.replay, self.save, self.dirpath),
+            "ledger": self.ledger,
+        }
 
-    def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
+    def _plugins(self, guard: Guard, stage: str, *, asked_for: bool) -> Iterator[Plugin]:
         if not guard.loop.traits.keeps_weights:  # it would cast and flatten them by design
-            guard.crew.add(StartupChecks(guard.loop, guard.survey))
-            guard.crew.add(LostUpdates(guard.reporter))
-        guard.crew.add(StallWatch(guard.loop, guard.survey, guard.reporter, guard.account.stalls))
+            yield from (StartupChecks(guard.loop, guard.tracker), LostUpdates(guard.reporter))
+        yield (stalls := StalledTraining(guard.loop, guard.reporter))
+        yield ZeroGradients(guard.loop, guard.tracker, stalls)
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self.ledger = Ledger()
 
     def _state(self) -> dict[str, Any]:

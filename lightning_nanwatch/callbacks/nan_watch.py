@@ -1,6 +1,6 @@
 """All of the callbacks in one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -17,7 +17,6 @@ from lightning_nanwatch.callbacks.rollback import Rollback
 from lightning_nanwatch.callbacks.sample_filter import SampleFilter
 from lightning_nanwatch.callbacks.step_skipper import StepSkipper
 from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.integrations.lightning.flavours import Callback
 from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.monitors.layer_shortlist import PerLayer
 
@@ -49,7 +48,7 @@ class NanWatch(NanWatchCallback):
     def __init__(self, *, without: Sequence[str] | str = (), per_layer: PerLayer = "all") -> None:
         parts, self.per_layer = _default_parts(per_layer), per_layer
         given = without if isinstance(without, list | tuple | set | frozenset) else [without]
-        self.without = tuple(each.__name__ if isinstance(each, type) else each for each in given)
+        self.without = tuple(part.__name__ if isinstance(part, type) else part for part in given)
         for name in self.without:
             arguments.one_of("each name in without", name, [type(part).__name__ for part in parts])
         self._parts = [part for part in parts if type(part).__name__ not in self.without]
@@ -61,15 +60,16 @@ class NanWatch(NanWatchCallback):
         """One for each culprit, oldest first, and at most 100."""
         return self._detector.incidents
 
-    def enter(self, session: Setup, stage: str, given: Sequence[object], *, is_new: bool) -> None:
-        given = [*given, *session.hosted]
-        self._hosted = [part for part in self._parts if not any(isinstance(each, type(part)) for each in given)]
-        session.hosted += self._hosted
+    def enter(self, run: Setup, stage: str, given: Sequence[object], *, is_new: bool) -> None:
+        given = [*given, *run.hosted]
+        self._hosted = [part for part in self._parts if not any(isinstance(other, type(part)) for other in given)]
+        run.host(self._hosted)
         for part in self._hosted:
-            part.enter(session, stage, given, is_new=is_new)
-        detectors = (each for each in (*given, *self._hosted) if isinstance(each, NanDetector))
-        self._detector = next(detectors, self._detector)
-        session.ledger = self._detector.ledger
+            part.enter(run, stage, given, is_new=is_new)
+        self._detector = next(
+            (part for part in (*given, *self._hosted) if isinstance(part, NanDetector)), self._detector
+        )
+        run.add(lambda: {"ledger": self._detector.ledger}, lambda guard: ())
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Each part's state goes under its own name, so that a run can be resumed with the parts or with the whole."""
@@ -84,18 +84,3 @@ class NanWatch(NanWatchCallback):
         had = {type(part) for part in self._parts}
         wanted = [part for part in _default_parts() if type(part).__name__ not in self.without]
         self._parts = [*self._parts, *(part for part in wanted if type(part) not in had)]
-
-
-def _passing_on(hook: str) -> Callable[..., None]:
-    def passed_on(self: NanWatch, *args: Any, **kwargs: Any) -> None:
-        for part in self._hosted:
-            getattr(part, hook)(*args, **kwargs)
-
-    return passed_on
-
-
-# Lightning does not know the parts, so whatever hook one of them has is passed on. The session loads their state.
-for _hook in dir(Callback):
-    _is_hook = _hook.startswith(("on_", "teardown")) and not _hook.endswith("_checkpoint")
-    if _is_hook and any(getattr(type(part), _hook) is not getattr(Callback, _hook) for part in _default_parts()):
-        setattr(NanWatch, _hook, _passing_on(_hook))

@@ -1,10 +1,12 @@
 """Log each layer's numerics, and warn before an overflow."""
 
-import functools
+from collections.abc import Iterator
+from functools import partial
 
 from lightning_nanwatch.base import arguments
 from lightning_nanwatch.callbacks.base import NanWatchCallback
 from lightning_nanwatch.guard.guard import Guard
+from lightning_nanwatch.guard.plugins import Plugin
 from lightning_nanwatch.monitors import layer_shortlist
 from lightning_nanwatch.monitors.layer_curves import PER_LAYER_TAGS
 from lightning_nanwatch.monitors.layer_logging import LayerLogging
@@ -44,17 +46,15 @@ class NumericsLogger(NanWatchCallback):
         arguments.integer("max_layers", max_layers, least=1, optional=True)
         arguments.boolean("side_pass", side_pass)
         self.every_n_steps, self.max_layers, self.side_pass = every_n_steps, max_layers, side_pass
-        self.include, self.exclude = (
-            layer_shortlist.patterns("include", include),
-            layer_shortlist.patterns("exclude", exclude),
-        )
+        self.include = layer_shortlist.patterns("include", include)
+        self.exclude = layer_shortlist.patterns("exclude", exclude)
 
-    def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
+    def _plugins(self, guard: Guard, stage: str, *, asked_for: bool) -> Iterator[Plugin]:
         if stage not in ("fit", "validate"):
             return
         if self.per_layer == "tensorboard":
-            guard.reporter.board_only += PER_LAYER_TAGS
-        if self.side_pass and not guard.policy.replay:
+            guard.reporter.keep_to_tensorboard(*PER_LAYER_TAGS)
+        if self.side_pass and not guard.settings.replay:
             raise ValueError(
                 "NumericsLogger(side_pass=True) runs steps twice, which NanDetector(replay=False) forbids."
             )
@@ -64,7 +64,7 @@ class NumericsLogger(NanWatchCallback):
         modules, parameters = ([name for name in names if name in chosen] for names in (modules, parameters))
         # Only rank 0 writes, so it may be the only one with a logger. The others' readings are needed all the same.
         logs, modules, parameters = loop.ranks.gather((bool(reporter.sink.loggers()), modules, parameters))[0]
-        replayer = guard.together.replayer if self.side_pass else None
-        settings = modules, parameters, self.every_n_steps, self.max_layers
-        make = functools.partial(LayerLogging, loop, guard.survey, reporter, replayer, *settings, logs=logs)
-        guard.crew.add_monitor(make, loop.ranks)
+        replayer = guard.diagnoser.replayer if self.side_pass else None
+        parts = loop, guard.tracker, reporter, replayer, modules, parameters, self.every_n_steps, self.max_layers
+        if monitor := guard.attempt("setting up a logger", partial(LayerLogging, logs=logs), *parts):
+            yield monitor

@@ -1,21 +1,17 @@
 """Keep a run going through a formula that keeps failing, with a stable form of that one line."""
 
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightning_nanwatch.base.module_calls import intercepting
-from lightning_nanwatch.base.text import quoted
-from lightning_nanwatch.callbacks.base import StatefulCallback
+from lightning_nanwatch.callbacks.base import NanWatchCallback
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
-from lightning_nanwatch.diagnosis.stable_ops.table import FORMS
 from lightning_nanwatch.guard.guard import Guard
-from lightning_nanwatch.remedies.repair import StableForms
-from lightning_nanwatch.remedies.repair_reach import Reach
-from lightning_nanwatch.remedies.skip import Skip, Skips
+from lightning_nanwatch.guard.plugins import Plugin
+from lightning_nanwatch.remedies.repair.policy import RepairOperator
+from lightning_nanwatch.remedies.skip.policy import ImplicitSkip
 
 
-class OperatorRepair(StatefulCallback):
+class OperatorRepair(NanWatchCallback):
     """Put a stable form in place of one call at one line, when that call fails for the third time in 100 steps.
 
     It acts only where the mathematics gives one value, as for ``sqrt`` at 0 or the ``log`` of a ``softmax``, and only
@@ -27,39 +23,24 @@ class OperatorRepair(StatefulCallback):
     _VERSION = 2
 
     def __init__(self) -> None:
-        self._forget()
+        self._reset()
 
     @property
     def repairs(self) -> list[Repair]:
         """Those in force, at most 32. Each has a ``form``, ``op``, ``file``, ``line`` and ``patch``."""
         return list(self._repairs)
 
-    def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
-        self._continue(guard)
-        guard.together.replayer.repairs = guard.alone.replayer.repairs = self._repairs
-        guard.crew.add(StableForms(self._repairs, Reach(guard.loop, intercepting), guard.together, guard.reporter))
-        guard.reporter.counters.append(lambda: {"nanwatch/repairs": len(self._repairs)} if self._repairs else {})
-        guard.account.settings.append(lambda: "; ".join(f"{each.spots[0]} is repaired" for each in self._repairs))
+    def _options(self) -> dict[str, Any]:
+        return {"repairs": self._repairs}
+
+    def _plugins(self, guard: Guard, stage: str, *, asked_for: bool) -> Iterator[Plugin]:
+        policy = RepairOperator(self._repairs, guard.loop, guard.diagnoser, guard.reporter)
+        policy.resume(guard.ledger.incidents)
+        yield policy
         if asked_for:  # NanWatch(without=["StepSkipper"]) asks for no skips, and so gets a repair at the first failure
-            guard.crew.add(Skip(Skips(), stands_in=lambda: True))
+            yield ImplicitSkip()
 
-    def _continue(self, guard: Guard) -> None:
-        """Keep the repairs of an earlier run whose lines are still what they were, on every rank."""
-        stored, self._repairs[:] = guard.loop.ranks.gather(self.repairs)[0], []
-        for repair in stored:
-            found = guard.reporter.attempt("finding a repair's line", repair.found_again)
-            if guard.loop.ranks.any(found is None or found.form not in FORMS) or found is None:
-                guard.reporter.notice(
-                    f"the repair of {repair.spots[0]} is dropped, since that code has changed or is not imported."
-                )
-                continue
-            reports = (each for each in guard.ledger.incidents if (each.file, each.line) == (found.file, repair.line))
-            patch = found.patch or next((report.patch for report in reports if report.outcome == "repaired"), None)
-            self._repairs.append(dataclasses.replace(found, patch=patch))
-            edit = f"; the edit to make is: {quoted(patch)}" if patch else "."
-            guard.reporter.action(f"{found.spots[0]} was repaired earlier in this run, and stays so{edit}")
-
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._repairs: list[Repair] = []
 
     def _state(self) -> dict[str, Any]:

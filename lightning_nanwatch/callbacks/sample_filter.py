@@ -1,36 +1,35 @@
-"""Lose only the bad records, and not their steps."""
+"""Lose only the bad samples, and not their steps."""
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lightning_nanwatch.base import arguments
 from lightning_nanwatch.base.text import is_absolute_path
-from lightning_nanwatch.callbacks.base import StatefulCallback
+from lightning_nanwatch.callbacks.base import NanWatchCallback
 from lightning_nanwatch.data.sample_id import rank_of
-from lightning_nanwatch.guard.account import Account
 from lightning_nanwatch.guard.guard import Guard
-from lightning_nanwatch.integrations.setup import Setup
-from lightning_nanwatch.remedies.filter import Filtered, LeaveOut, RecentShare
-from lightning_nanwatch.remedies.screen import Screen
-from lightning_nanwatch.remedies.skip import Skip, Skips
+from lightning_nanwatch.guard.plugins import Plugin
+from lightning_nanwatch.remedies.bad_samples.policy import FilterSamples, FilterState, RecentShare
+from lightning_nanwatch.remedies.bad_samples.prefilter import Prefilter
+from lightning_nanwatch.remedies.skip.policy import ImplicitSkip
+from lightning_nanwatch.replay.loop import Loop
 
 
-class SampleFilter(StatefulCallback):
-    """When a culprit recurs and the step is finite without some records, take the step without them.
+class SampleFilter(NanWatchCallback):
+    """When a culprit recurs and the step is finite without some samples, take the step without them.
 
-    Known records are then left out before their step. In a fit's validation, bad records are left out at once.
+    Known bad samples are then left out before their step. In a fit's validation, bad samples are left out at once.
 
     Args:
-        max_share: Give up when more than this share of the recent records is guilty.
-        id_key: The field of the batch that identifies a record: a key, an attribute, or a position in a tuple. By
-            default a record is known by its index in the dataset, which an iterable dataset does not have.
+        max_share: Give up when more than this share of the recent samples is bad.
+        id_key: The field of the batch that identifies a sample: a key, an attribute, or a position in a tuple. By
+            default a sample is known by its index in the dataset, which an iterable dataset does not have.
 
     Attributes:
-        filtered_records: How often a record has been left out of a training step, resumed runs included.
+        filtered_records: How often a sample has been left out of a training step, resumed runs included.
     """
 
-    _KEPT_IN_STATE = ("_filtered",)
+    _KEPT_IN_STATE = ("_filter",)
 
     def __init__(self, max_share: float = 0.25, id_key: str | int | None = None) -> None:
         arguments.number("max_share", max_share, least=0)
@@ -39,72 +38,56 @@ class SampleFilter(StatefulCallback):
         if isinstance(id_key, bool) or not isinstance(id_key, str | int | None):
             raise ValueError(f"id_key must be the name or position of a field of the batch, or None, but is {id_key!r}")
         self.max_share, self.id_key = max_share, id_key
-        self._forget()
+        self._reset()
 
     @property
     def records(self) -> list[int | str]:
-        """The training records that were bad when they were last seen, sorted. Their fault is their own."""
-        return sorted({record.value for record in self._filtered.guilty.records}, key=rank_of)
+        """The training samples that were bad when they were last seen, sorted. Their fault is their own."""
+        return sorted({sample_id.value for sample_id in self._filter.known.ids}, key=rank_of)
 
     @property
     def filtered_records(self) -> int:
-        return self._filtered.count
+        return self._filter.count
 
-    def _why_not(self, session: Setup) -> str | None:
-        traits = session.loop.traits
-        if traits.keeps_update:
+    def _why_not(self, loop: Loop) -> str | None:
+        traits = loop.traits
+        if not traits.can_retry:
             return f"{traits.name} keeps its update to itself, so no step can be taken again. Skipping still works"
         return None
 
-    def _begin_anew(self) -> None:
-        self._forget()
+    def _begin_training(self, *, is_reused: bool) -> None:
+        self._reset()
 
-    def _bring(self, session: Setup) -> None:
-        session.rescues = True
-        self._filtered.is_screening = False
-        session.id_key = self.id_key
+    def _options(self) -> dict[str, Any]:
+        return {"rescues": True, "id_key": self.id_key, "known_bad_samples": self._filter.known}
 
-    def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
-        filtered, recent, reporter = self._filtered, RecentShare(self.max_share), guard.reporter
-        guard.search.guilty["train"] = filtered.guilty
-        guard.crew.add(LeaveOut(guard.loop, reporter, filtered, recent, fits=stage == "fit"))
-        guard.crew.add(Screen(guard.loop, reporter, filtered, recent, guard.announcer.screened))
+    def _plugins(self, guard: Guard, stage: str, *, asked_for: bool) -> Iterator[Plugin]:
+        parts = guard.loop, guard.reporter, self._filter, RecentShare(self.max_share)
+        yield from (FilterSamples(*parts, stage == "fit"), Prefilter(*parts, guard.incidents.filtered))
         if asked_for:  # whoever has taken StepSkipper out of NanWatch wants no skips
-            guard.crew.add(Skip(Skips(), stands_in=lambda: True))
-        reporter.counters.append(lambda: {"nanwatch/filtered_records": filtered.count})
-        if stage == "fit":
-            reporter.totals.append(
-                functools.partial(self._totals, guard.account, recent, filtered.count, guard.loop.ranks.size)
-            )
+            yield ImplicitSkip()
 
-    def _totals(self, account: Account, recent: RecentShare, at_the_start: int, ranks: int) -> str | None:
-        account.records, account.records_lost = recent.total * ranks, self.filtered_records - at_the_start
-        if not account.records_lost:
-            return None
-        known = len(self._filtered.guilty.records)
-        return f"records were left out of training {self.filtered_records} times; {known} are known to be bad"
-
-    def _forget(self) -> None:
-        self._filtered = Filtered()
+    def _reset(self) -> None:
+        self._filter = FilterState()
 
     def _has_acted(self) -> bool:
-        return self._filtered.is_active or bool(self._filtered.guilty.records)
+        return self._filter.is_active or bool(self._filter.known.ids)
 
     def _state(self) -> dict[str, Any]:
-        filtered = self._filtered
+        known = self._filter.known
         return {
-            "records": filtered.guilty.records.state_dict(without=is_absolute_path),
+            "records": known.ids.state_dict(without=is_absolute_path),
             "id_key": self.id_key,
-            "dataset_sizes": filtered.guilty.dataset_sizes,
-            "is_active": filtered.is_active,
-            "filtered_records": filtered.count,
-            "sizes_may_differ": filtered.guilty.sizes_may_differ,
+            "dataset_sizes": known.dataset_sizes,
+            "is_active": self._filter.is_active,
+            "filtered_records": self._filter.count,
+            "sizes_may_differ": known.sizes_may_differ,
         }
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        filtered = self._filtered
-        if state["id_key"] == self.id_key:  # else the same numbers would mean other records
-            filtered.guilty.records.load_state_dict(state["records"])
-            filtered.guilty.dataset_sizes = list(state["dataset_sizes"])
-        filtered.is_active, filtered.count = state["is_active"], state["filtered_records"]
-        filtered.guilty.sizes_may_differ = state["sizes_may_differ"]
+        known = self._filter.known
+        if state["id_key"] == self.id_key:  # else the same numbers would mean other samples
+            known.ids.load_state_dict(state["records"])
+            known.dataset_sizes = list(state["dataset_sizes"])
+        self._filter.is_active, self._filter.count = state["is_active"], state["filtered_records"]
+        known.sizes_may_differ = state["sizes_may_differ"]

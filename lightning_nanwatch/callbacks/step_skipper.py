@@ -1,17 +1,18 @@
 """Drop a bad step, and know when to give up."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lightning_nanwatch.base import arguments
-from lightning_nanwatch.callbacks.base import StatefulCallback
+from lightning_nanwatch.callbacks.base import NanWatchCallback
 from lightning_nanwatch.guard.guard import Guard
-from lightning_nanwatch.integrations.setup import Setup
-from lightning_nanwatch.remedies.skip import CONSECUTIVE, Skip, Skips
-from lightning_nanwatch.remedies.spikes import Spikes
+from lightning_nanwatch.guard.plugins import Plugin
+from lightning_nanwatch.remedies.skip.policy import CONSECUTIVE, SkipState, SkipStep
+from lightning_nanwatch.remedies.skip.spikes import SpikeDetector
+from lightning_nanwatch.replay.loop import Loop
 
 
-class StepSkipper(StatefulCallback):
+class StepSkipper(NanWatchCallback):
     """Skip a step whose loss, gradients or buffers are not finite, and undo what it touched.
 
     Args:
@@ -39,15 +40,15 @@ class StepSkipper(StatefulCallback):
         arguments.boolean("hold_schedulers", hold_schedulers)
         self.max_consecutive, self.hold_schedulers = max_consecutive and int(max_consecutive), hold_schedulers
         self.spike_sigma = spike_sigma
-        self._forget()
+        self._reset()
 
     @property
     def skipped_steps(self) -> int:
-        return self._skips.steps
+        return self._skips.skipped_steps
 
     @skipped_steps.setter
     def skipped_steps(self, count: int) -> None:
-        self._skips.steps = count
+        self._skips.skipped_steps = count
 
     @property
     def spikes(self) -> int:
@@ -57,8 +58,8 @@ class StepSkipper(StatefulCallback):
     def spikes(self, count: int) -> None:
         self._skips.spikes = count
 
-    def _why_not(self, session: Setup) -> str | None:
-        traits = session.loop.traits
+    def _why_not(self, loop: Loop) -> str | None:
+        traits = loop.traits
         if traits.keeps_update and (self.spike_sigma or self.hold_schedulers):
             return (
                 f"{traits.name} measures its gradients and steps its scheduler within its own update. "
@@ -66,17 +67,15 @@ class StepSkipper(StatefulCallback):
             )
         return None
 
-    def _bring(self, session: Setup) -> None:
-        session.rescues = True
+    def _options(self) -> dict[str, Any]:
+        return {"rescues": True}
 
-    def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
-        skips = self._skips
-        guard.crew.add(Skip(skips, self.max_consecutive, holds_schedulers=self.hold_schedulers))
-        guard.crew.add(Spikes(skips, self.spike_sigma, self.max_consecutive or CONSECUTIVE))
-        guard.reporter.counters.append(lambda: {"nanwatch/skipped_steps": skips.steps, "nanwatch/spikes": skips.spikes})
+    def _plugins(self, guard: Guard, stage: str, *, asked_for: bool) -> Iterator[Plugin]:
+        yield SkipStep(self._skips, self.max_consecutive, holds_schedulers=self.hold_schedulers)
+        yield SpikeDetector(guard.loop, self._skips, self.spike_sigma, self.max_consecutive or CONSECUTIVE)
 
-    def _forget(self) -> None:
-        self._skips = Skips()
+    def _reset(self) -> None:
+        self._skips = SkipState()
 
     def _has_acted(self) -> bool:
         return self.skipped_steps > 0
@@ -88,8 +87,3 @@ class StepSkipper(StatefulCallback):
     def _load(self, state: Mapping[str, Any]) -> None:
         self.skipped_steps, self.spikes = state.get("skipped_steps", 0), state.get("spikes", 0)
         self._skips.applies_bad_losses = state.get("applies_bad_losses", False)
-
-    def _from_unversioned_pickle(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        for name in ("_finders", "_consecutive", "_recent"):
-            attributes.pop(name, None)
-        return {name: attributes.pop(name) for name in ("skipped_steps", "spikes") if name in attributes}

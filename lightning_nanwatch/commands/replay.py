@@ -27,8 +27,9 @@ from lightning_nanwatch.diagnosis.diagnose import prove
 from lightning_nanwatch.diagnosis.protocols import Symptom
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
 from lightning_nanwatch.diagnosis.tracer import Tracer
-from lightning_nanwatch.guard.investigate import Diagnoser
-from lightning_nanwatch.guard.verdicts import Fault
+from lightning_nanwatch.guard.clock import Clock
+from lightning_nanwatch.guard.diagnose import Diagnoser
+from lightning_nanwatch.guard.results import Fault
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.integrations.lightning.flavours import Callback, package_of
 from lightning_nanwatch.integrations.lightning.loop import TrainerLoop
@@ -177,7 +178,9 @@ class _InPlaceOfABatch(Callback):
         stage, state = str(trainer.state.stage and trainer.state.stage.value), survey.undo_point(loop.logged_tables())
         convert = trainer.precision_plugin.convert_input
         records = saved_steps.records_from(self._stored, stage, loop.ranks.device, state, convert)
-        investigator = Diagnoser(loop, Replayer(loop, survey, loop.ranks, None), lambda incident: None)
+        investigator = Diagnoser(
+            loop, Replayer(loop, survey, None, (), True, loop.ranks), lambda incident: None, Clock()
+        )
         investigator.replayer.repairs = self._earlier_repairs()
         again = investigator.replayer.of(records)
         outcome = again.run()
@@ -185,14 +188,14 @@ class _InPlaceOfABatch(Callback):
             show("The step is finite: the fault is gone." + self._caveat(trainer))
             return 0
         symptom = outcome.symptom or Symptom("exception", str(outcome.error).split()[0].rstrip(":"))
-        found = investigator.investigate(records, Fault(symptom, self._incident.step), again)
+        found = investigator.diagnose(records, Fault(symptom, self._incident.step), again)
         if outcome.error and found.phase == "unknown":
             raise ValueError(f"the step raised {outcome.error}")
         same = all(getattr(found, field) == getattr(self._incident, field) for field in ("module", "op", "tensor"))
         show(f"{found}\nThe fault is still there, with {'the same' if same else 'another'} culprit.")
         if self._wishes.debug:
             _stop_at_culprit(again, symptom)
-        return _try_the_form(again, investigator.candidates(found), found) if self._wishes.repair else 1
+        return _try_the_form(again, investigator.stable_forms(found), found) if self._wishes.repair else 1
 
     def _earlier_repairs(self) -> list[Repair]:
         """Those that were in force when the step ran, but for lines that have been edited since."""

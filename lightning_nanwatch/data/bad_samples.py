@@ -59,23 +59,35 @@ class HarmfulFlaws:
 class KnownBadSamples:
     """Of one stage."""
 
-    records: SampleSet = field(default_factory=SampleSet)
+    ids: SampleSet = field(default_factory=SampleSet)
     """Those whose fault was their own when they were last seen. An id only says where to look."""
     fingerprints: SampleSet = field(default_factory=SampleSet)
     """Of what they held. These are not stored: after a resume the code may have been mended, and has to fail again."""
     flaws: HarmfulFlaws = field(default_factory=HarmfulFlaws)
     dataset_sizes: list[int] = field(default_factory=list)
-    """Of the datasets that the indices of ``records`` belong to."""
+    """Of the datasets that the indices of ``ids`` belong to."""
     sizes_may_differ: bool | None = None
     """Whether the step works when the ranks' batches differ in size. ``None`` until a replay has shown it."""
 
     def add(self, record: SampleId, fingerprint: int | None) -> None:
-        self.records.add(record)
+        self.ids.add(record)
         if fingerprint is not None:
             self.fingerprints.add(SampleId(None, fingerprint))
 
     def still_bad(self, contents: BatchSamples, batch: Any) -> dict[int, bool]:
         """For each position with a known id, whether it holds what has been seen to fail."""
-        known = [at for at, record in enumerate(contents.ids() or ()) if record in self.records] if self.records else []
+        known = [at for at, record in enumerate(contents.ids() or ()) if record in self.ids] if self.ids else []
         now = contents.fingerprints(batch, known) if self.fingerprints else {}
         return {at: at in now and SampleId(None, now[at]) in self.fingerprints for at in known}
+
+
+@dataclass(frozen=True)
+class BadSample:
+    """One row of ``records.csv``."""
+
+    id: SampleId
+    stage: str
+    culprit: str
+    first_step: int | None
+    field: str | None = None
+    columns: tuple[int, ...] = ()

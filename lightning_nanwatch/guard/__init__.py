@@ -1,1 +1,1 @@
-"""The way of a step: record, check, undo, diagnose, decide, report. ``guard.py`` shows it whole."""
+"""The pipeline of a step: record, check, undo, diagnose, decide, report. ``guard.py`` shows it whole."""

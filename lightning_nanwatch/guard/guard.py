@@ -1,10 +1,11 @@
-"""The way of a step: record, check, undo, diagnose, decide, report. A loop's adapter calls the public methods."""
+"""The pipeline of a training step: record, check, undo, diagnose, decide, report. The step driver calls it."""
 
 import contextlib
-import dataclasses
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,38 +16,35 @@ from lightning_nanwatch.base import signals
 from lightning_nanwatch.base.nesting import copy_nested
 from lightning_nanwatch.base.optimizers import has_a_line_search, without_momentum
 from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
 from lightning_nanwatch.guard import undo
-from lightning_nanwatch.guard.account import Account
-from lightning_nanwatch.guard.announce import Announcer
-from lightning_nanwatch.guard.assemble_failure import FailureBuilder
-from lightning_nanwatch.guard.check import Check, Reading
-from lightning_nanwatch.guard.crew import HookRegistry
+from lightning_nanwatch.guard.check import Check, CheckResult, PendingUpdate
+from lightning_nanwatch.guard.clock import Clock
 from lightning_nanwatch.guard.decide import Decider
-from lightning_nanwatch.guard.evaluation_guard import EvaluationGuard
-from lightning_nanwatch.guard.exceptions import Exceptions
-from lightning_nanwatch.guard.flight import TrainingHistory
-from lightning_nanwatch.guard.investigate import Diagnoser
-from lightning_nanwatch.guard.listener import Update
-from lightning_nanwatch.guard.loss_watch import LossWatch
-from lightning_nanwatch.guard.open_step import OpenStep
-from lightning_nanwatch.guard.policy import Policy
-from lightning_nanwatch.guard.recorder import Recorder
-from lightning_nanwatch.guard.remedy import Plan
-from lightning_nanwatch.guard.spoiled_weights import WeightAudit
-from lightning_nanwatch.guard.tolerance import Tolerance, with_its_gradients_judged
-from lightning_nanwatch.guard.update_watch import UpdateWatch
-from lightning_nanwatch.guard.verdicts import (
-    MOST_RETRIES,
+from lightning_nanwatch.guard.diagnose import Diagnoser
+from lightning_nanwatch.guard.evaluation import EvaluationGuard
+from lightning_nanwatch.guard.exceptions import ExceptionHandler
+from lightning_nanwatch.guard.failure import FailureBuilder
+from lightning_nanwatch.guard.grad_scaler import ScalerOverflows
+from lightning_nanwatch.guard.history import TrainingHistory
+from lightning_nanwatch.guard.plugins import HookRegistry, Plugin
+from lightning_nanwatch.guard.record import OpenStep, Recorder
+from lightning_nanwatch.guard.report import DetectorSettings, IncidentReporter
+from lightning_nanwatch.guard.results import (
+    CONTINUE,
     PASSED,
+    Continue,
     Failure,
     Fault,
-    GoOn,
+    Plan,
     Retry,
     Stop,
-    Undone,
+    UndoResult,
+    Update,
     Verdict,
 )
-from lightning_nanwatch.incident import Incident
+from lightning_nanwatch.guard.summary import RunTotals
+from lightning_nanwatch.guard.weight_check import WeightCheck
 from lightning_nanwatch.numerics import device_asserts
 from lightning_nanwatch.numerics.device_asserts import AssertFlags
 from lightning_nanwatch.replay.loop import Loop
@@ -54,422 +52,437 @@ from lightning_nanwatch.replay.replayer import Replayer, Unrepeatable
 from lightning_nanwatch.replay.upcast import widened
 from lightning_nanwatch.reporting.incident_files import IncidentFiles
 from lightning_nanwatch.reporting.ledger import Ledger
-from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.reporting.reporter import SAVING, Reporter
 from lightning_nanwatch.reporting.run_directory import RunDirectory
 from lightning_nanwatch.state.finite_state import FiniteStateCheck
 from lightning_nanwatch.state.mutable_state import MutableStateTracker
-from lightning_nanwatch.state.recorded_batch import BatchPosition, MicroBatch, RecordedBatch
+from lightning_nanwatch.state.recorded_batch import BatchPosition, MicroBatch, StepArgs
 from lightning_nanwatch.state.training_state import Inventory
 
+T = TypeVar("T")
 _LONGEST_MANUAL_STEP = 256
-_GO_ON = GoOn()
+_WEIGHTS = "checking the weights"
 _UNWATCHED = "{} at step {}. The curves leave such steps out. To find the cause and go on, add NanWatch()."
 
 
 class Guard:
-    def __init__(self, loop: Loop, reporter: Reporter, ledger: Ledger, policy: Policy | None, folder: str) -> None:
-        """Make it once the model and its optimizers are set up. ``policy`` is ``None`` without a detector."""
-        self.loop, self.reporter, self.ledger, self.folder = loop, reporter, ledger, folder
+    def __init__(
+        self,
+        loop: Loop,
+        reporter: Reporter,
+        ledger: Ledger,
+        settings: DetectorSettings | None,
+        folder: str,
+        repairs: Sequence[Repair] = (),
+    ) -> None:
+        """Make it once the model and its optimizers are set up. ``repairs`` are those in force, now and later."""
+        self.loop, self.reporter, self.ledger = loop, reporter, ledger
+        self.detects = settings is not None
+        """False if only monitors or the eps tuner are present. Failures are then neither stopped nor reported."""
+        self.settings = settings = settings or DetectorSettings()
         self.directory = RunDirectory(folder, ledger.run_id or "")
-        self.policy = policy or Policy()
-        self._attempt: Callable[..., Any] = reporter.attempt
-        self.crew = HookRegistry(reporter, policy)
-        sharded = loop.traits.shards_the_model
-        self.inventory = Inventory(loop.module, lambda: loop.optimizers, loop.keepers, sharded=sharded)
-        self.survey, self.soundness = MutableStateTracker(self.inventory), FiniteStateCheck(self.inventory, loop.ranks)
-        self.audit = WeightAudit(self.inventory, loop.ranks, loop.step)
-        of_the_batch: dict[Hashable, bool] = {}
-        unrepeatable = Unrepeatable(reporter.notice)
-        self.together, self.alone = (
-            Diagnoser(
-                loop,
-                Replayer(loop, self.survey, ranks, unrepeatable, allowed=self.policy.replay),
-                ledger.find,
-                of_the_batch,
-            )
-            for ranks in (loop.ranks, loop.ranks.alone())
+        if settings.save != "none":
+            reporter.save_to(IncidentFiles(self.directory, loop.ranks.rank))
+        self.clock = clock = Clock()
+        self.hooks = hooks = HookRegistry(reporter, clock)
+
+        self.inventory = Inventory(
+            loop.module, lambda: loop.optimizers, loop.keepers, sharded=loop.traits.shards_the_model
         )
-        self._recorder = Recorder(loop, self.survey, reporter)
-        early = self._recorder.early_writes
-        self._check = Check(loop, self.survey, early, reporter, lambda step: self.together.is_meant(step.records))
-        self._updates = UpdateWatch(loop, self.inventory, self.audit, self.alone.replayer)
-        self.flight = TrainingHistory(loop, self.survey)
-        self._examiner = FailureBuilder(loop, self.together, self._updates, early, self.flight, reporter)
-        self.search, self.root_cause = self._examiner.search, self._examiner.root_cause
-        self.loss_watch = LossWatch(loop, self.flight, self.root_cause, self.together)
-        self._tolerance = Tolerance(loop, self.survey, self.inventory)
-        self.account = Account(self.flight)
-        self._decider = Decider(self.crew.remedies, loop.precision, reporter)
-        self.announcer = Announcer(loop, reporter, ledger, self.policy, self.directory, self.soundness)
-        deciding = self.alone, self._examiner, self._decider
-        self._exceptions = Exceptions(loop, self.crew, *deciding, self.flight, self.announcer, reporter)
-        self.evaluation = EvaluationGuard(
-            self.crew, self._recorder, *deciding, self._exceptions, self.announcer, reporter
+        self.tracker = tracker = MutableStateTracker(self.inventory)
+        self.finite_check = FiniteStateCheck(self.inventory, loop.ranks)
+        self.history = TrainingHistory(loop, tracker)
+        self.recorder = Recorder(loop, tracker, clock, reporter)
+        early_writes = self.recorder.early_writes
+
+        replayer = partial(Replayer, loop, tracker, Unrepeatable(reporter.notice), repairs, settings.replay)
+        self.diagnoser = Diagnoser(loop, replayer(loop.ranks), ledger.find, clock)
+        self.local_diagnoser = local = Diagnoser(loop, replayer(loop.ranks.alone()), ledger.find, clock, self.diagnoser)
+        self._check = Check(loop, tracker, early_writes, self.diagnoser, AssertFlags([], training=True), reporter)
+        self.weight_check = WeightCheck(loop, self.inventory, local.replayer)
+        self._overflows = ScalerOverflows(self.diagnoser)
+        self._builder = FailureBuilder(
+            loop, self.diagnoser, self.weight_check, early_writes, self.history, self._overflows
         )
-        self._step: OpenStep | None = None
+
+        self._decider = Decider(hooks, loop.precision, reporter)
+        self.incidents = IncidentReporter(loop, reporter, ledger, settings, self.directory, self.finite_check)
+        self._totals = RunTotals(self.history, clock)
+        self._exceptions = ExceptionHandler(loop, hooks, local, self.history, self.incidents, reporter)
+        stages = self.recorder, AssertFlags([], training=False), local, self._decider, self._exceptions, self.incidents
+        self.evaluation = EvaluationGuard(hooks, clock, *stages, reporter, lambda: self.detects)
+
+        self.step: OpenStep | None = None
         self._update: Update | None = None
-        self._follows_a_drop = False
-        if self.policy.save != "none":
-            reporter.files = IncidentFiles(self.directory, loop.ranks.rank)
+        self._dropped_last = False
+
+    def add(self, *plugins: Plugin) -> None:
+        for plugin in plugins:
+            self.hooks.add(plugin)
+        self.detects |= self.rescues
+
+    @property
+    def rescues(self) -> bool:
+        """Whether some policy is there to keep the run alive."""
+        return bool(self.hooks.policies)
+
+    @property
+    def drops_updates(self) -> bool:
+        """Whether a step that fails is kept from the weights."""
+        return self.rescues or self.detects and self.settings.on_incident != "warn"
 
     def intercept_asserts(self, patches: Patches) -> None:
         """Until ``patches`` close, no step gives a non-finite value to a kernel that would assert on it."""
-        self._recorder.survey()
-        if self.crew.detects and (devices := self._recorder.devices):
+        self.recorder.scan_model()
+        if self.detects and (devices := self.recorder.devices):
             patches.enter_context(device_asserts.intercepted())
             self._check.asserts = AssertFlags(devices, training=True)
             self.evaluation.asserts = AssertFlags(devices, training=False)
 
-    def writes_early(self) -> bool:
-        """Whether a step moves trainable weights before its update."""
-        return self._recorder.early_writes.moves_weights
-
-    @property
-    def is_in_a_step(self) -> bool:
-        return self._step is not None
-
-    @property
-    def has_batches(self) -> bool:
-        """Whether some batch of the present step, or of its retry, has run."""
-        return self._step is not None and bool(self._step.records)
-
-    def may_drop_next(self, optimizer: Optimizer) -> bool:
-        """Whether the next check could drop this optimizer's update."""
-        return self._step is None or not self._step.checks or not has_a_line_search(optimizer)
+    def attempt(self, what: str, work: Callable[..., T], *args: Any) -> T | None:
+        """Do work on all ranks. If it raises on any, that costs one warning, and all get ``None``."""
+        return self.reporter.attempt(what, self.loop.ranks.together, work, *args)
 
     # Record
 
     def begin_batch(
-        self, place: BatchPosition, portion: MicroBatch, rest: tuple[Any, ...], patches: Patches
+        self, position: BatchPosition, micro_batch: MicroBatch, args: StepArgs, patches: Patches
     ) -> MicroBatch:
-        """Returns what is to run. ``rest`` are the step's other arguments, and ``patches`` close when it has run."""
-        step, crew = self._step or self._recorder.open(), self.crew
-        self._step, is_new = step, not step.records and not step.retries
-        crew.next_batch(self._recorder.number)
-        portion = portion if step.retries else crew.screened(place, portion)
-        record = self._recorder.add(step, place, portion, rest)
-        if is_new:
-            self.account.steps += 1
-            self.together.clock += 1
-            self.alone.clock += 1
-        if is_new and crew.hearers["before_step"]:
+        """Returns what is to run. ``patches`` close when it has."""
+        hooks, clock, is_new = self.hooks, self.clock, self.step is None
+        clock.step += is_new
+        clock.micro_batches += 1
+        self.step = step = self.step or self.recorder.open(0, self._dropped_last)
+        if clock.micro_batches >= hooks.next_review:
+            hooks.review()
+        if not step.retries:
+            micro_batch = hooks.pass_through("filter_batch", micro_batch, position)
+        recorded = self.recorder.add(step, position, micro_batch, args)
+        if is_new and hooks.due["before_step"]:
             precision = self.loop.precision.name
-            crew.tell("before_step", record)
+            hooks.call("before_step", recorded)
             if self.loop.precision.name != precision:  # the weights have become float32, after the batch was cast
-                portion = dataclasses.replace(portion, batch=copy_nested(portion.batch, widened))
-                self._step = step = self._recorder.reopen(step)
-                record = self._recorder.add(step, place, portion, rest)
-        if crew.hearers["before_batch"]:
-            crew.tell("before_batch", record, patches)
+                micro_batch = replace(micro_batch, batch=copy_nested(micro_batch.batch, widened))
+                self.step = step = self.recorder.reopen(step)
+                recorded = self.recorder.add(step, position, micro_batch, args)
+        if hooks.due["before_batch"]:
+            hooks.call("before_batch", recorded, patches)
         if self._check.asserts.has_devices:
             patches.callback(self._check.asserts.watch())
         if signals.HELD:
             signals.release()
-        return portion
+        return micro_batch
 
     def saw_loss(self, loss: Tensor) -> None:
         """Before each backward pass, with the unscaled loss."""
-        if step := self._step:
+        if step := self.step:
             # A copy, since the next run of a CUDA graph overwrites its outputs.
-            step.losses.append((len(step.records) - 1, loss.detach().clone()))
+            step.losses.append((len(step.batches) - 1, loss.detach().clone()))
             step.had_backward, step.is_checked = True, False
 
     # Check
 
     def before_update(
-        self, optimizer: Optimizer | None, scaler: GradScaler | None, gradients: Mapping[str, Tensor] | None = None
-    ) -> tuple[Verdict, Reading | None]:
+        self,
+        optimizer: Optimizer | None,
+        scaler: GradScaler | None = None,
+        gradients: Mapping[str, Tensor] | None = None,
+    ) -> tuple[Verdict, CheckResult | None]:
         """After the last backward pass and any unscaling, before clipping. The loop has to obey ``drop``."""
-        step = self._step
+        step, hooks = self.step, self.hooks
         assert step is not None
-        step.is_checked, self._update, step.checks = True, None, step.checks + 1
+        step.is_checked, self._update = True, None
+        step.checks += 1
         if step.verdict.fault is not None:
             return step.verdict, None
-        if step.is_surveyed:
-            self._recorder.learn_weights(step)
-        crew, reading = self.crew, self._check(step, optimizer, scaler, self._updates.last_total, gradients)
-        if crew.detects:
+        if step.is_sampled:
+            self.recorder.learn_weights(step)
+        position, optimizers = step.batches[-1].position, self.loop.optimizers
+        index = optimizers.index(optimizer) if optimizer in optimizers else 0
+        if optimizer is not None and hooks.due["before_check"]:
+            hooks.call("before_check", optimizer, index, position)
+        if self.detects:
+            self.weight_check.before_check(optimizer, position)
+        result = self._check(
+            step, PendingUpdate(optimizer, index, scaler, gradients or {}), self.weight_check.last_total
+        )
+
+        # The device is idle from here to the update.
+        if self.detects:
             try:
-                self._updates.checked(optimizer, step.records[-1].position, reading.doubts_last_update)
+                self.weight_check.after_check(result.doubts_last_update)
             except Exception as error:
-                self.reporter.failed("checking the weights", error)
-        if reading.fault is not None:
-            crew.wake()
-            reading = self._unless_tolerated(step, reading, reading.fault)
-        if reading.update is not None:
-            crew.tell("before_update", reading.update)
-        is_usual = reading.fault is None and not crew.hearers["objects_to"]
-        verdict = PASSED if is_usual else self._judge(step, reading, optimizer)
-        step.losses, step.verdict = [], step.verdict if verdict is PASSED else step.verdict.then(verdict)
-        self._update = reading.update if verdict is PASSED else None
-        if self._update is not None and crew.detects:
-            try:
-                self.flight.saw(self._update)
-            except Exception as error:
-                self.reporter.failed("recording a step", error)
-        return verdict, reading
+                self.reporter.failed(_WEIGHTS, error)
+        update, fault = result.update, result.fault
+        if fault is not None:
+            update, fault = self._unless_excused(step, update, fault)
+        if update is not None and hooks.due["before_update"]:
+            hooks.call("before_update", update)
+        verdict = self._judge(step, update, fault) if fault is not None or hooks.due["objects_to"] else PASSED
+        step.losses = []
+        if verdict is not PASSED:
+            step.verdict = step.verdict.then(verdict)
+            return verdict, result
+        if self.history.needs_weight_norms and self.detects and not step.updates and (update or gradients is not None):
+            self.reporter.attempt("recording a step", self.history.keep_weight_norms)
+        if update is not None:
+            self._update = update
+            step.updates.append(update)
+        return verdict, result
 
     def after_update(self, optimizer: Optimizer) -> None:
-        step, update, self._update = self._step, self._update, None
+        step, update, self._update = self.step, self._update, None
         if step is None or update is None:
             return
         step.updated.append(optimizer)
-        if self.crew.detects:
+        if self.detects:
             try:
-                self._updates.applied()
+                self.history.note_lrs(update)
+                self.weight_check.after_update()
             except Exception as error:
-                self.reporter.failed("checking the weights", error)
-        self.crew.tell("after_update", update)
+                self.reporter.failed(_WEIGHTS, error)
+        self.hooks.call("after_update", update)
 
-    def overrule(self, verdict: Verdict) -> None:
-        """For an engine that tells only after its own step what it has done."""
-        assert self._step is not None
-        self._step.verdict = verdict
-        self.crew.wake()
+    def engine_has_stepped(self, update: Update, verdict: Verdict) -> None:
+        """For an engine that tells only after its own step what it has done. ``verdict`` replaces the check's."""
+        assert self.step is not None
+        if verdict is PASSED:
+            self.history.note_lrs(update)
+            self.step.updates.append(update)
+        else:
+            self.step.verdict = verdict
+            self.hooks.wake()
+        self.hooks.call("before_update", update)
 
-    def _unless_tolerated(self, step: OpenStep, reading: Reading, fault: Fault) -> Reading:
-        if reading.update is None:
-            return reading
-        fault = with_its_gradients_judged(fault, reading.update.norm, self.flight.points)
-        known = self._tolerance.find(fault)
-        finite = known and self._attempt(
-            "checking a step", self.loop.ranks.together, self._tolerance.as_if_finite, reading
-        )
-        if not known or not finite:
-            return reading._replace(fault=fault)
-        step.tolerated.append(known)
-        return finite
+    def _unless_excused(
+        self, step: OpenStep, update: Update | None, fault: Fault
+    ) -> tuple[Update | None, Fault | None]:
+        self.hooks.wake()
+        if update is None:
+            return None, fault
+        fault = self._builder.with_gradients_judged(fault, update.norm)
+        if (excused := self.hooks.first("excuse", update, fault)) is None:
+            return update, fault
+        step.has_bad_loss |= not fault.bad_gradients
+        return excused, None
 
-    def _judge(self, step: OpenStep, reading: Reading, optimizer: Optimizer | None) -> Verdict:
-        fault, update = reading.fault, reading.update
+    def _judge(self, step: OpenStep, update: Update | None, fault: Fault | None) -> Verdict:
+        optimizer = update.optimizer if update else None
         can_drop = step.checks == 1 or not has_a_line_search(optimizer)
         if fault is None:
-            spike = self.crew.objection(update, self.loop) if update is not None and can_drop else None
-            return PASSED if spike is None else Verdict(spike, drop=True)
-        if not self.crew.detects:
+            fault = self.hooks.first("objects_to", update) if update is not None and can_drop else None
+            if fault is None:
+                return PASSED
+            self.hooks.wake()
+        elif not self.detects:
             if fault.scaler_state is None or fault.scaler_state["scale"] <= 1:
                 self.reporter.warn_once("unwatched", _UNWATCHED.format(fault.symptom, fault.step))
             return Verdict(is_unwatched=True)
-        if fault.scaler_state is not None:
+        elif fault.scaler_state is not None:
             step.without_momentum += without_momentum(optimizer)
             return Verdict(overflow=fault)
-        if can_drop and self.crew.drops(fault):
-            # Of a NaN loss a skip is the better cure, so its update is tried only if skipping may get nowhere.
-            if optimizer and self.crew.rescues and (fault.symptom.kind == "gradient" or self._follows_a_drop):
-                step.dropped = (
-                    optimizer,
-                    self._attempt("checking a step", self._tolerance.gradients_to_try, fault, optimizer),
-                )
-            if isinstance(optimizer, LBFGS) and step.checks > 1:  # it failed with the weights that a skip takes back
-                fault = self._examiner.with_its_weights(step, fault, optimizer)
-            return Verdict(fault, drop=True)
-        return Verdict(self._examiner.with_its_weights(step, fault, optimizer))
+        elif not can_drop or not self.drops_updates or fault.is_harmless and self.hooks.first("accepts_bad_loss"):
+            return Verdict(fault if optimizer is None else self._builder.with_weights(step, fault))
+        elif isinstance(optimizer, LBFGS) and step.checks > 1:  # it failed with the weights that a skip takes back
+            fault = self._builder.with_weights(step, fault)
+        self.hooks.call("dropped", step, fault, optimizer)
+        return Verdict(fault, drop=True)
 
-    def end_batch(self, *, more_follow: bool, loss: Tensor | None = None) -> GoOn | Retry | Stop:
+    def end_batch(self, *, more_follow: bool, loss: Tensor | None = None) -> Continue | Retry | Stop:
         """After the update if there was one, before schedulers and hooks. ``loss`` is what a manual step returned."""
-        step = self._step
+        step = self.step
         assert step is not None
         try:
-            return self._end_batch(step, more_follow, loss)
+            go_on = self._undo_placeholder(step) if step.raised or step.batches[-1].is_placeholder else CONTINUE
+            if more_follow:
+                return go_on
+            if not step.is_checked and self._check_without_update(step, loss):
+                return self._respond_to(self._weight_failures(), go_on)
+            return self._end_step(step, go_on)
         except Exception as error:
-            self._exceptions.is_fatal(error, step.records)
+            self._exceptions.is_fatal(error, step.batches)
             raise
         finally:
             if signals.HELD:
                 signals.release()
 
-    def _end_batch(self, step: OpenStep, more_follow: bool, loss: Tensor | None) -> GoOn | Retry | Stop:
-        go_on = self._undo_stand_in(step) if step.raised or step.records[-1].is_placeholder else _GO_ON
-        if more_follow:
-            return go_on
-        if loss is not None and not step.had_backward and not step.is_checked:
-            step.losses.append((len(step.records) - 1, loss.detach()))
-        if not step.is_checked and step.verdict.fault is None:
-            self.before_update(None, None)
-            step.is_checked = False
-            if self._waits_for_its_update(step):
-                return self._respond(self._news(), go_on)
-        self._step = None
-        if step.is_surveyed:
-            self._recorder.learn_weights(step)
-        if step.is_surveyed or step.records[0].undo_point.large_versions:
-            self._recorder.learn_state(step.records[0], by_content=step.is_surveyed)
+    def _check_without_update(self, step: OpenStep, loss: Tensor | None) -> bool:
+        """Returns whether one is still to come: a manual step may accumulate, unless it moves its weights by hand."""
+        if step.verdict.fault is not None:
+            return False
+        if loss is not None and not step.had_backward:
+            step.losses.append((len(step.batches) - 1, loss.detach()))
+        self.before_update(None)
+        step.is_checked = False
+        by_hand = self.recorder.early_writes.moves_weights or bool(step.weights.moved(step.updated))
+        accumulates = self.loop.traits.is_manual and step.had_backward and not by_hand
+        return step.verdict.passed and accumulates and len(step.batches) < _LONGEST_MANUAL_STEP
+
+    def _end_step(self, step: OpenStep, go_on: Continue) -> Continue | Retry | Stop:
+        self.step, first = None, step.batches[0]
+        if step.is_sampled:
+            self.recorder.learn_weights(step)
+        if step.is_sampled or first.undo_point.large_versions:
+            self.recorder.learn_state(first, by_content=step.is_sampled)
         passed = step.verdict is PASSED or step.verdict.passed
-        if not self.crew.detects:
-            outcome: GoOn | Retry | Stop = go_on
-        else:
-            outcome = self._settle_passed(step, go_on) if passed else self._settle(step, go_on)
+        outcome: Continue | Retry | Stop = go_on
+        if self.detects and passed:
+            self._dropped_last = False
+            step.is_in_history = self.history.add(step)
+            if step.is_sampled:
+                self.reporter.attempt("checking a step", self.diagnoser.learn_harmless, first)
+            if self.weight_check.unreported or self.weight_check.bad_updates:
+                outcome = self._respond_to(self._weight_failures(), go_on)
+        elif self.detects:
+            outcome = self._handle_fault(step, go_on)
+        if isinstance(outcome, Continue) and not outcome.was_rolled_back and (found := self.hooks.call("detect", step)):
+            outcome = self._respond_to([failure for failures in found for failure in failures], outcome)
         if isinstance(outcome, Retry):
-            self._step = self._recorder.open(step.retries + 1)
+            self.step = self.recorder.open(step.retries + 1, self._dropped_last)
         elif not isinstance(outcome, Stop) or outcome.error is None:
-            self.crew.tell("after_step", step.records[-1], passed=passed)
+            self.hooks.call("after_step", step.batches[-1], passed=passed)
         return outcome
 
-    def _waits_for_its_update(self, step: OpenStep) -> bool:
-        """A manual step may accumulate. But one that moves its weights by hand has no update to wait for."""
-        by_hand = self._recorder.early_writes.moves_weights or bool(step.weights.moved(step.updated))
-        accumulates = self.loop.traits.is_manual and step.had_backward and not by_hand
-        return step.verdict.passed and accumulates and len(step.records) < _LONGEST_MANUAL_STEP
+    # Undo and diagnose
 
-    # Undo, diagnose, decide, report
-
-    def _settle_passed(self, step: OpenStep, go_on: GoOn) -> GoOn | Retry | Stop:
-        self._follows_a_drop = False
-        has_a_loss = not step.tolerated or all(known.bad_gradients for known in step.tolerated)
-        point = self.flight.step_ended(step.records, passed=has_a_loss)
-        for known in () if step.retries else step.tolerated:
-            repeat = dataclasses.replace(known.incident, step=step.records[0].position.step)
-            self.announcer.report(repeat, Plan("reported", known.action))
-        if step.is_surveyed:
-            self._attempt("checking a step", self.together.learn_harmless, step.records[0])
-        failures = self._news() if self._updates.has_news else []
-        if not failures and point and self.loss_watch.is_suspicious():
-            failures = self._finite_divergence(step)
-        return self._respond(failures, go_on) if failures else go_on
-
-    def _settle(self, step: OpenStep, go_on: GoOn) -> GoOn | Retry | Stop:
-        for state in step.without_momentum:
-            state.pop("momentum_buffer", None)
-        verdict = step.verdict
-        overflow = None if verdict.fault else verdict.overflow
-        if overflow and self._attempt("checking an overflow", self._examiner.hides_a_fault, step, overflow):
-            verdict = Verdict(overflow, drop=self.crew.drops(overflow))
-        follows_a_drop, self._follows_a_drop = self._follows_a_drop, verdict.drop
-        self.flight.step_ended(step.records, passed=False)
-        if verdict.fault is None:
-            return self._respond(self._news(), go_on)
+    def _handle_fault(self, step: OpenStep, go_on: Continue) -> Continue | Retry | Stop:
+        for momentum in step.without_momentum:
+            momentum.pop("momentum_buffer", None)
+        fault, drop, overflow = step.verdict.fault, step.verdict.drop, step.verdict.overflow
+        state = overflow.scaler_state if overflow and fault is None else None
+        if state and self.attempt("checking an overflow", self._overflows.is_fault, state, step.batches):
+            fault, drop = overflow, self.drops_updates
+        self._dropped_last = drop
+        if fault is None:
+            return self._respond_to(self._weight_failures(), go_on)
         signals.hold()
         self._check.asserts.take()  # those of a pass after the one that failed
-        undone = self._undo(step, follows_a_drop) if verdict.drop else None
-        is_cleaned = self._is_cleaned(step, verdict.fault)
-        failure = self._examiner.examine(
-            step, verdict.fault, undone, may_retry=step.retries < MOST_RETRIES, is_cleaned=is_cleaned
-        )
+        undone = None
+        if drop:
+            undone = self.attempt("undoing a step", undo.undo, self.loop, step)
+            undone = undone or UndoResult(lost_state=frozenset({"the modules' state"}))
+        failure = self._diagnose(step, self.hooks.pass_through("after_undo", fault), undone)
         if failure.fault is not None:
-            replay = self.together.replayer.of(step.records, failure.fault.weights)
-            self._attempt("saving an incident", self.announcer.keep_for_replay, failure.incident, replay)
-        if undone is not None:
-            go_on = GoOn(True, after_hooks=self.leave_out())
-        return self._respond([failure], go_on)
+            self.reporter.attempt(SAVING, self.incidents.keep_for_replay, failure, self.diagnoser.replayer)
+        return self._respond_to([failure], Continue(True, after_hooks=self.leave_out()) if drop else go_on)
 
-    def _is_cleaned(self, step: OpenStep, fault: Fault) -> bool:
-        """Before the replays, which need the memory of the gradients."""
-        dropped, step.dropped = step.dropped, None
-        if dropped is None or not dropped[1]:
-            return False
-        return bool(
-            self._attempt("trying an update", self.loop.ranks.together, self._tolerance.is_cleaned, fault, *dropped)
-        )
+    def _diagnose(self, step: OpenStep, fault: Fault, undone: UndoResult | None) -> Failure:
+        """A failure of its own leaves the incident unknown."""
+        failure = self.attempt("examining a step", self._builder.build, step, fault, undone)
+        if failure is None:
+            blank = step.batches[-1].position.blank_incident(self.loop.ranks, fault.symptom, fault.step)
+            return Failure(blank, fault, step.batches, undone=undone)
+        failure = replace(failure, is_a_retry=step.retries > 0)
+        if fault.is_cleaned and fault.symptom.kind == "gradient":
+            return failure
+        return self.hooks.analyze(failure, self.diagnoser)
 
-    def _undo(self, step: OpenStep, follows_a_drop: bool) -> Undone:
-        # A fault may hang on what a module's generator draws, and must not be drawn again for ever.
-        undone = self._attempt(
-            "undoing a step", self.loop.ranks.together, undo.undo, self.loop, step, not follows_a_drop
-        )
-        return undone or Undone(lost_state=frozenset({"the modules' state"}))
+    def _weight_failures(self) -> list[Failure]:
+        """Those that belong to no step."""
+        has_any = self.detects and (self.weight_check.unreported or self.weight_check.bad_updates)
+        return self._analyzed(self.attempt(_WEIGHTS, self.weight_check.take_failures)) if has_any else []
 
-    def _undo_stand_in(self, step: OpenStep) -> GoOn:
-        record = step.records[-1]
-        if record.is_placeholder:
-            self._attempt("undoing a step", record.rewind)
-        elif step.raised is None or step.raised.batch_idx != record.position.batch_idx:
-            return _GO_ON
-        return GoOn(after_hooks=self.leave_out())
+    def _analyzed(self, failures: list[Failure] | None) -> list[Failure]:
+        return [self.hooks.analyze(failure, self.diagnoser) for failure in failures or ()]
 
-    def _respond(self, failures: Sequence[Failure], go_on: GoOn) -> GoOn | Retry | Stop:
+    def _undo_placeholder(self, step: OpenStep) -> Continue:
+        recorded = step.batches[-1]
+        if recorded.is_placeholder:
+            self.reporter.attempt("undoing a step", recorded.rewind)
+        elif step.raised is None or step.raised.batch_idx != recorded.position.batch_idx:
+            return CONTINUE
+        return Continue(after_hooks=self.leave_out())
+
+    def leave_out(self) -> Callable[[], None] | None:
+        """For a batch of which nothing is left. Returns what is to be called after its hooks."""
+        return self.reporter.attempt("undoing a step", undo.undo_of_hooks, self.loop, self.tracker)
+
+    # Decide and report
+
+    def respond(self, failure: Failure) -> tuple[Plan | None, Stop | None]:
+        """The one way into deciding, also for a plugin that sees a failure coming. All ranks call it together."""
+        signals.hold()
+        self.hooks.wake()
+        plan = self._decider.decide(failure, self.loop.ranks)
+        if failure.ask_only is None:
+            self.log_counters()
+        stop = self.incidents.training(failure, plan)
+        self._totals.add(failure, plan, gave_up=stop is not None)
+        return plan, stop
+
+    def _respond_to(self, failures: Sequence[Failure], go_on: Continue) -> Continue | Retry | Stop:
         for failure in failures:
-            signals.hold()
-            self.crew.wake()
             had_half_weights = self.loop.precision.has_half_weights
-            plan = self._decider.decide(failure, self.loop.ranks)
-            self.account.note(failure, plan)
-            if plan is not None and plan.tolerates and failure.fault is not None:
-                self._tolerance.add(failure.fault, failure.incident, plan.tolerates)
-            if stop := self.announcer.training(failure, plan):
-                self.account.gave_up = True
-                return dataclasses.replace(stop, meanwhile=go_on)
+            plan, stop = self.respond(failure)
+            if stop is not None:
+                return replace(stop, meanwhile=go_on)
             if plan is not None and plan.retries and not plan.gives_up:
                 if had_half_weights and not self.loop.precision.has_half_weights:
-                    return self._examiner.retry_with_master_weights(failure)
-                return self._examiner.retry(failure, plan.change)
-            if plan is not None and plan.mends:  # the others were found in a state that is gone
-                return dataclasses.replace(go_on, was_rolled_back=plan.outcome == "rolled_back")
+                    return undo.rewind_with_master_weights(failure.batches)
+                if failure.fault is not None and failure.fault.scaler_state is not None:
+                    self.loop.restore_scale(failure.fault.scaler_state)
+                return undo.rewind(failure.batches, plan.change)
+            if plan is not None and plan.removes_cause:  # the others were found in a state that is gone
+                return replace(go_on, was_rolled_back=plan.outcome == "rolled_back")
         return go_on
 
-    def _news(self) -> list[Failure]:
-        """The failures that belong to no step."""
-        if not self.crew.detects or not self._updates.has_news:
-            return []
-        failures = self._attempt("checking the weights", self.loop.ranks.together, self._updates.failures) or []
-        return [self._examiner.with_root_cause(failure) for failure in failures]
-
-    def _finite_divergence(self, step: OpenStep) -> list[Failure]:
-        found = self._attempt("looking for a divergence", self.loop.ranks.together, self.loss_watch.look, step.records)
-        return [found] if found else []
-
-    def went_back_to(self, step: int) -> None:
+    def rolled_back_to(self, step: int) -> None:
         """A remedy has restored the state from before this step."""
-        remembered = len(self.flight.points)
-        oldest = self.flight.points[0].step if remembered else self.loop.step
-        self.flight.went_back_to(step)
-        self.account.taken_back += remembered - len(self.flight.points) + max(oldest - step, 0)
-        self.audit.was_restored()
-        self.loss_watch.start_afresh()
+        self._totals.add_rollback(self.history.roll_back_to(step))
+        self.weight_check.non_finite.was_restored()
+        self.hooks.call("rolled_back")
 
-    def catch_up(self, *, thorough: bool) -> GoOn | Stop:
+    def catch_up(self, *, thorough: bool) -> Continue | Stop:
         """Between two steps, before anything else reads the weights. A ``thorough`` look is at all of them."""
-        together, look = self.loop.ranks.together, self._updates.catch_up
-        failures = self._attempt("checking the weights", together, look, thorough) if self.crew.detects else None
-        outcome = self._respond([self._examiner.with_root_cause(each) for each in failures or []], _GO_ON)
-        self.crew.tell("caught_up")
+        failures = self.attempt(_WEIGHTS, self.weight_check.catch_up, thorough) if self.detects else None
+        outcome = self._respond_to(self._analyzed(failures), CONTINUE)
+        self.hooks.call("caught_up")
         signals.release()
         assert not isinstance(outcome, Retry)
         return outcome
 
-    def take_precaution(self, plan: Plan, incident: Incident | None) -> None:
-        """For a remedy that sees a failure coming. All ranks call it together."""
-        self.crew.wake()
-        plan = self._decider.apply(plan)
-        if incident is None:
-            self.reporter.action(plan.action)
-        else:
-            self.announcer.report(incident, plan)
+    def log_counters(self) -> None:
+        self.reporter.log_counters({tag: value for own in self.hooks.call("counters") for tag, value in own.items()})
+
+    def finish(self, error: BaseException | None) -> None:
+        """Give the summary of a fit. It holds no collective."""
+        findings = [finding for own in self.hooks.call("findings") for finding in own]
+        notes = [finding.text for finding in findings if finding.kind == "note"]
+        self.reporter.finish(notes, partial(self._totals.lines, findings, error))
 
     # A step that raises
 
-    def raised(self, error: Exception, *, can_go_on: bool, can_restart: bool) -> GoOn | Retry | None:
-        """``None``: let the exception go on. ``Retry``: start the batch again. ``GoOn``: as if its loss were NaN."""
-        step = self._step
-        if step is None or not step.records or self._exceptions.is_fatal(error, step.records):
+    def raised(self, error: Exception, *, can_go_on: bool, can_restart: bool) -> Continue | Retry | None:
+        """``None``: let the exception go on. ``Retry``: start the batch again. Else go on as if its loss were NaN."""
+        step, exceptions = self.step, self._exceptions
+        if step is None or not step.batches or exceptions.is_fatal(error, step.batches):
             return None
-        if not self.crew.detects or error is step.let_go:
+        if not self.detects or error is step.reraised:
             return None
-        if can_restart and not self.loop.traits.is_manual and (retry := self._exceptions.mend(step.records[-1], error)):
+        if (
+            can_restart
+            and not self.loop.traits.is_manual
+            and (retry := exceptions.retry_if_ours(step.batches[-1], error))
+        ):
             return retry
-        incident, is_sure = self._exceptions.explain(step.records, error)
-        if incident is not None and is_sure and can_go_on and self.crew.rescues:
+        incident, is_sure = exceptions.explain(step.batches, error)
+        can_drop = not step.checks or not any(map(has_a_line_search, self.loop.optimizers))
+        if incident is not None and is_sure and can_go_on and can_drop and self.rescues:
             step.raised = step.raised or incident
             self.saw_loss(torch.full((), math.nan, device=self.loop.ranks.device))
-            return _GO_ON
-        step.let_go = error
-        self._exceptions.let_go(incident, step.records, error)
+            return CONTINUE
+        step.reraised = error
+        exceptions.annotate(incident, step.batches, error)
         return None
 
     def abandon(self) -> None:
         """The step will not be finished."""
-        self._step = None
+        self.step = None
         with contextlib.suppress(RuntimeError):  # the device may be lost
             self._check.asserts.take()
         signals.release()
 
-    def begin_evaluation(
-        self, place: BatchPosition, portion: MicroBatch, rest: tuple[Any, ...], patches: Patches
-    ) -> RecordedBatch:
-        """``evaluation`` has the rest of its way."""
-        if self._step is not None:
-            self._step.restart = None
-        return self.evaluation.begin(place, portion, rest, patches)
-
-    def leave_out(self) -> Callable[[], None] | None:
-        """For a batch of which nothing is left. Returns what is to be called after its hooks."""
-        return self._attempt("undoing a step", undo.undo_of_hooks, self.loop, self.survey)
+    def interrupt(self) -> None:
+        """An evaluation runs within this step, and what it changes is not the step's to undo."""
+        if self.step is not None:
+            self.step.restart = None

@@ -37,14 +37,14 @@ class ForwardCollectives:
             self._announce(_ENDED_WITH_A_SYNC_DUE if self._wrapper.require_forward_param_sync else _ENDED)
         return loss
 
-    def stand_in_loss(self, module: nn.Module) -> Tensor:
+    def placeholder_loss(self, module: nn.Module) -> Tensor:
         """After ``run`` has raised: take part in the broadcasts that remain."""
         if self._is_first_sync_due:
             internals.sync_buffers(self._wrapper)
         heard = _RAISED
         while self._may_sync_again and (heard := self._listen()) == _SYNCS:
             internals.sync_buffers(self._wrapper)
-        loss = stand_in_loss(module, self._wrapper, self._device)
+        loss = placeholder_loss(module, self._wrapper, self._device)
         if heard == _ENDED:  # their last call was without gradients
             self._wrapper.require_forward_param_sync = False
         return loss
@@ -66,23 +66,23 @@ class ForwardCollectives:
 
 
 def broadcast_buffers(wrapper: DistributedDataParallel | None) -> None:
-    """As DDP did when the step began, after the record had been taken."""
+    """As DDP did when the step began, after its batch had been recorded."""
     if wrapper is not None and wrapper.broadcast_buffers:
         for name, buffer in wrapper.module.named_buffers():
             if name not in wrapper.parameters_to_ignore and buffer.is_contiguous():
                 dist.broadcast(buffer.data, 0)
 
 
-def takes_a_stand_in(wrapper: DistributedDataParallel) -> bool:
+def takes_a_placeholder(wrapper: DistributedDataParallel) -> bool:
     return not wrapper.static_graph and not _sparse_weights(wrapper.module)
 
 
-def stand_in_loss(module: nn.Module, wrapper: DistributedDataParallel | None, device: torch.device) -> Tensor:
+def placeholder_loss(module: nn.Module, wrapper: DistributedDataParallel | None, device: torch.device) -> Tensor:
     """For a forward pass that has raised: NaN, with a zero gradient for each weight, which the other ranks wait for."""
     left_out = _sparse_weights(module)
-    weights = [each for each in module.parameters() if each.requires_grad and id(each) not in left_out]
+    weights = [param for param in module.parameters() if param.requires_grad and id(param) not in left_out]
     with torch.enable_grad():
-        parts = [each.flatten()[:0].sum().real.to(device) for each in weights if not nn.parameter.is_lazy(each)]
+        parts = [param.flatten()[:0].sum().real.to(device) for param in weights if not nn.parameter.is_lazy(param)]
         loss = sum(parts, torch.full((), math.nan, device=device, requires_grad=True))
         if wrapper is not None:
             prepare_for_backward(wrapper, loss)
@@ -90,5 +90,5 @@ def stand_in_loss(module: nn.Module, wrapper: DistributedDataParallel | None, de
 
 
 def _sparse_weights(module: nn.Module) -> set[int]:
-    embeddings = [each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
-    return {id(each.weight) for each in embeddings if each.sparse}
+    embeddings = [layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
+    return {id(layer.weight) for layer in embeddings if layer.sparse}

@@ -21,7 +21,7 @@ class Loggers(Sink):
         return [self._outlet(logger) for logger in self._loggers()]
 
     def boards(self) -> list[Any]:
-        return [getattr(each, "experiment", each) for each in self._loggers() if _is_a_board(each)]
+        return [getattr(logger, "experiment", logger) for logger in self._loggers() if _is_a_board(logger)]
 
     def trackers(self) -> list[Tracker]:
         return [self._tracker(logger) for logger in self._loggers() if _is_named(logger, "WandbLogger", "MLFlowLogger")]

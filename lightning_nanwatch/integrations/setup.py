@@ -1,15 +1,26 @@
-"""What the callbacks of one run agree on before its guard exists, whoever runs the loop."""
+"""What the callbacks of one run ask for, and the guard that is made from that, whoever runs the loop."""
 
-import uuid
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from lightning_nanwatch.base import signals
 from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.data.bad_samples import KnownBadSamples
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
 from lightning_nanwatch.guard.guard import Guard
-from lightning_nanwatch.guard.policy import Policy
-from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.monitors.lookouts import post_lookouts
+from lightning_nanwatch.guard.plugins import Plugin
+from lightning_nanwatch.guard.report import DetectorSettings
+from lightning_nanwatch.monitors.non_finite_buffers import NonFiniteBuffers
+from lightning_nanwatch.remedies.bad_samples.extreme_inputs import ExtremeInputDetector
+from lightning_nanwatch.remedies.bad_samples.search import SampleSearch
+from lightning_nanwatch.remedies.divergence.analyzer import DivergenceAnalyzer
+from lightning_nanwatch.remedies.divergence.detector import DivergenceDetector
+from lightning_nanwatch.remedies.divergence.lr_cap import LrCap
+from lightning_nanwatch.remedies.precision.silent_overflow import SilentOverflowDetector
+from lightning_nanwatch.remedies.skip.harmless_faults import HarmlessFaults
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting import resuming
 from lightning_nanwatch.reporting.ledger import Ledger
@@ -17,56 +28,91 @@ from lightning_nanwatch.reporting.reporter import SAVING, Reporter
 from lightning_nanwatch.state import saved_lr
 
 
+@dataclass(frozen=True)
+class RunOptions:
+    """Each callback gives the fields that it has a say in."""
+
+    ledger: Ledger
+    detector: DetectorSettings | None = None
+    rescues: bool = False
+    """Whether some callback skips steps or leaves samples out."""
+    id_key: str | int | None = None
+    known_bad_samples: KnownBadSamples | None = None
+    """Of training, if a callback filters them."""
+    repairs: Sequence[Repair] = ()
+    lr_cap: LrCap = field(default_factory=LrCap)
+    reports_finite_divergence: bool = True
+
+
 class Setup:
-    def __init__(self, loop: Loop, reporter: Reporter) -> None:
-        self.loop, self.reporter = loop, reporter
-        self._patches = Patches()
-        """They come off when the run ends."""
-        self.policy: Policy | None = None
-        self.ledger = Ledger()
-        self.joiners: list[Callable[[Guard], None]] = []
-        """They are called when the first loop starts."""
+    def __init__(self, loop: Loop, reporter: Reporter, run_id: str) -> None:
+        """``run_id`` holds unless the ledger continues an earlier run."""
+        self.loop, self.reporter, self.run_id = loop, reporter, run_id
         self.hosted: list[Any] = []
         """The parts of ``NanWatch``, of which the loop does not know."""
-        self.id_key: str | int | None = None
-        self.is_capped: Callable[[], bool] = bool
-        self.lowered_rates: Callable[[], list[saved_lr.Edit]] = list
-        """What a saved state needs, so that a cap on the learning rate holds without us."""
-        self.rescues = False
-        """Whether some callback skips steps or leaves samples out."""
-        self.run_id = uuid.uuid4().hex  # it draws on no generator that the user seeds
-        """Unless the ledger continues an earlier run."""
+        self._patches = Patches()
+        """They come off when the run ends."""
+        self._defaults = RunOptions(Ledger())
+        self._options: list[Callable[[], Mapping[str, Any]]] = []
+        self._plugins: list[Callable[[Guard], Iterable[Plugin]]] = []
+        self._lowered_lrs: list[saved_lr.Edit] = []
 
-    def is_hosted(self, callback: object) -> bool:
-        """Whether the callback came with ``NanWatch``, and was not asked for by name."""
-        return any(callback is each for each in self.hosted)
+    @property
+    def options(self) -> RunOptions:
+        """As they are now: a callback's state may yet be loaded."""
+        fields = {name: value for own in self._options for name, value in own().items()}
+        return replace(self._defaults, **fields)
 
-    def put_rates_back(self, lowered: list[saved_lr.Edit]) -> None:
-        """Once the optimizers and schedulers have been loaded, take back what ``lowered_rates`` did to their state."""
+    def add(self, options: Callable[[], Mapping[str, Any]], plugins: Callable[[Guard], Iterable[Plugin]]) -> None:
+        """A callback's part in the run. Its ``plugins`` are made when the first loop starts."""
+        self._options.append(options)
+        self._plugins.append(plugins)
 
-        def put_back(guard: Guard) -> None:
-            loop, edits = self.loop, saved_lr.reverse(lowered)
-            self.reporter.attempt("resuming the schedule", saved_lr.apply, loop.optimizers, loop.schedulers, edits)
+    def host(self, parts: Iterable[Any]) -> None:
+        self.hosted += parts
 
-        self.joiners += [put_back] if lowered else []
+    def resume_schedule(self, lowered: list[saved_lr.Edit]) -> None:
+        """Take back what a cap did to the saved state, once the optimizers and the schedulers have loaded it."""
+        self._lowered_lrs = lowered
 
-    def make_guard(self, folder: str, *, fits: bool) -> Guard:
-        ledger, ranks = self.ledger, self.loop.ranks
+    def make_guard(self, default_folder: Callable[[], str], *, fits: bool) -> Guard:
+        loop, reporter, options, ranks = self.loop, self.reporter, self.options, self.loop.ranks
+        ledger, folder = options.ledger, options.detector and options.detector.dirpath or default_folder()
         own = ledger.run_id or self.run_id, ledger.run_id is not None and bool(ledger.incidents)
         ledger.run_id, is_resumed = ranks.gather(own)[0]
-        guard = Guard(self.loop, self.reporter, ledger, self.policy, folder)
+        guard = Guard(loop, reporter, ledger, options.detector, folder, options.repairs)
         if is_resumed:
-            whole = None if ranks.rank else self.reporter.attempt(SAVING, self._whole_incidents, guard)
-            ledger.replace(ranks.first(whole) or ledger.incidents)
+            whole = partial(resuming.whole_incidents, ledger.incidents)
+            found = None if ranks.rank else reporter.attempt(SAVING, lambda: whole(guard.directory.earlier()))
+            ledger.replace(ranks.first(found) or ledger.incidents)
         self._patches.callback(signals.release)
-        for join in self.joiners:
-            join(guard)
-        known, files = guard.search.guilty["train"].records, self.reporter.files
-        if fits and (is_resumed or known) and files is not None and ranks.rank == 0:
-            self.reporter.attempt(SAVING, resuming.carry_over, files, ledger.incidents if is_resumed else [], known)
-        post_lookouts(guard)
-        self.reporter.attempt("intercepting device-side asserts", guard.intercept_asserts, self._patches)
+        for plugins in self._plugins:
+            guard.add(*plugins(guard))
+        guard.add(*standard_plugins(guard, options, fits=fits))
+        if edits := saved_lr.reverse(self._lowered_lrs):
+            reporter.attempt("resuming the schedule", saved_lr.apply, loop.optimizers, loop.schedulers, edits)
+        known = (options.known_bad_samples or KnownBadSamples()).ids
+        if fits and (is_resumed or known) and reporter.files is not None and ranks.rank == 0:
+            reporter.attempt(SAVING, resuming.carry_over, reporter.files, ledger.incidents if is_resumed else [], known)
+        if guard.detects:
+            guard.add(SilentOverflowDetector(loop, guard.diagnoser, reporter), NonFiniteBuffers(loop, reporter))
+        reporter.attempt("intercepting device-side asserts", guard.intercept_asserts, self._patches)
         return guard
 
-    def _whole_incidents(self, guard: Guard) -> list[Incident]:
-        return resuming.whole_incidents(self.ledger.incidents, guard.directory.earlier())
+
+def standard_plugins(guard: Guard, options: RunOptions, *, fits: bool) -> Iterator[Plugin]:
+    """The analyzers and detectors that come with any callback that detects, so that each works alone."""
+    if not guard.detects:
+        return
+    known = defaultdict(KnownBadSamples, train=options.known_bad_samples or KnownBadSamples())
+    snapshots = partial(guard.hooks.first, "earlier_weights")
+    yield (
+        divergence := DivergenceAnalyzer(guard.loop, guard.history, guard.diagnoser.replayer, known["train"], snapshots)
+    )
+    yield DivergenceDetector(divergence, guard.diagnoser, options.lr_cap, options.reports_finite_divergence)
+    extreme_inputs = ExtremeInputDetector(guard.local_diagnoser, known["validate"])
+    yield SampleSearch(known, extreme_inputs.usual_peaks)
+    if fits and options.known_bad_samples is not None:
+        yield extreme_inputs
+    if guard.rescues:
+        yield HarmlessFaults(guard.loop, guard.tracker, guard.inventory)

@@ -17,7 +17,8 @@ from torch import Tensor
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.optimizers import gradients_in, parameters_in
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.guard.listener import Listener, Update
+from lightning_nanwatch.guard.plugins import Plugin
+from lightning_nanwatch.guard.results import Update
 from lightning_nanwatch.monitors import layer_shortlist
 from lightning_nanwatch.monitors.pooling import UNKNOWN, Attempt, contribution
 from lightning_nanwatch.numerics.host_transfer import HOST, to_host
@@ -226,14 +227,14 @@ def _joint_norm(norms: list[float], order: float) -> float:
 _WORK = "logging gradient norms"
 
 
-class LoggedSteps(Listener):
+class LoggedSteps(Plugin):
     """Tells whether the running training batch is logged, without asking the loop on the batches between."""
 
     def __init__(self, reporter: Reporter, every_n_steps: int | None) -> None:
         self.is_logged = False
         self._reporter, self._every_n_steps = reporter, every_n_steps
 
-    def idle_for(self, number: int) -> float:
+    def idle_for(self, step: int) -> float:
         return 0 if self.is_logged else self._reporter.until_logged(self._every_n_steps)
 
     def before_batch(self, record: RecordedBatch, patches: Patches) -> None:
@@ -241,7 +242,7 @@ class LoggedSteps(Listener):
             self.is_logged = self._reporter.is_logged(self._every_n_steps)
 
 
-class NormLogging(Listener):
+class NormLogging(Plugin):
     def __init__(
         self,
         loop: Loop,

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lightning_nanwatch.base.optimizers import parameters_in
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.guard.listener import Listener, Update
+from lightning_nanwatch.guard.plugins import Plugin
+from lightning_nanwatch.guard.results import Update
 from lightning_nanwatch.incident import listed
 from lightning_nanwatch.monitors import probes
 from lightning_nanwatch.monitors.layer_curves import EarlyWarning, LayerCurves
@@ -28,7 +29,7 @@ _VALIDATION_INTERVAL = 50
 _ATTENTION_RETRY = 20
 
 
-class LayerLogging(Listener):
+class LayerLogging(Plugin):
     def __init__(
         self,
         loop: Loop,
@@ -74,7 +75,7 @@ class LayerLogging(Listener):
         self._is_logged = self._is_thorough = False
         self._reporter.dashboard()
 
-    def idle_for(self, number: int) -> float:
+    def idle_for(self, step: int) -> float:
         return 0 if self._is_logged or not self._is_scouted else self._reporter.until_logged(self._every_n_steps)
 
     def before_batch(self, record: RecordedBatch, patches: Patches) -> None:

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from lightning_nanwatch.base.optimizers import gradients_in, parameters_in
-from lightning_nanwatch.guard.listener import Listener, Update
+from lightning_nanwatch.guard.plugins import Finding, Findings, Plugin
+from lightning_nanwatch.guard.results import Update
 from lightning_nanwatch.numerics.norms import norm, partial_norms
 from lightning_nanwatch.numerics.value_range import HALVES, dtype_name, number, real_values
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.mutable_state import MutableStateTracker
+from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 INTERVAL = 100
 """Between two looks at the gradients of each parameter."""
@@ -23,72 +25,89 @@ LOOKS, BETWEEN_LOOKS = 4, 5
 _LEAST_OVERFLOWING_NORM = 6e4
 
 
-class StallWatch(Listener):
-    def __init__(self, loop: Loop, survey: MutableStateTracker, reporter: Reporter, stalls: dict[str, str]) -> None:
-        """``stalls`` holds the reasons that apply at present."""
-        self._loop, self._survey, self._reporter, self._stalls = loop, survey, reporter, stalls
-        self._updates, self._next_look, self._zero_looks = 0, INTERVAL // 4, 0
-        self._clipped_away = 0
+class StalledTraining(Findings):
+    """It keeps the reasons that apply at present, and itself looks for those that show after an update."""
 
-    def before_update(self, update: Update) -> None:
-        for position, group in enumerate(update.optimizer.param_groups):
-            rate, topic = group.get("lr"), f"rate {update.index}.{position}"
-            if isinstance(rate, float) and not rate >= 0:
-                state = "NaN" if math.isnan(rate) else f"negative ({rate:.3g}), so updates climb the loss"
-                reason = f"the learning rate of {type(update.optimizer).__name__}'s group {position} is {state}"
-                self._tell(topic, reason, "Check the scheduler, which may have run past the end of its schedule")
-            elif self._stalls:
-                self._stalls.pop(topic, None)
-        self._updates += update.index == 0
-        if update.index == 0 and self._updates >= self._next_look and update.has_gradients and update.finite:
-            self._next_look = self._updates + INTERVAL
-            self._loop.ranks.together(self._look_at_gradients, update)
+    def __init__(self, loop: Loop, reporter: Reporter) -> None:
+        self._loop, self._reporter = loop, reporter
+        self._reasons: dict[str, str] = {}
 
     def after_update(self, update: Update) -> None:
+        for position, group in enumerate(update.optimizer.param_groups):
+            lr = group.get("lr")
+            if isinstance(lr, float) and not lr >= 0:
+                state = "NaN" if math.isnan(lr) else f"negative ({lr:.3g}), so updates climb the loss"
+                reason = f"the learning rate of {type(update.optimizer).__name__}'s group {position} is {state}"
+                advice = "Check the scheduler, which may have run past the end of its schedule"
+                self.add(f"lr {update.index}.{position}", reason, advice)
+            elif self._reasons:
+                self.discard(f"lr {update.index}.{position}")
         clipping = self._loop.clipping if update.norm > _LEAST_OVERFLOWING_NORM and update.has_gradients else None
         if clipping is None or not (clipping.limit or clipping.is_opaque):
-            self._clipped_away = 0
+            self._reasons.pop("clipping", None)
         elif self._loop.ranks.together(norm, gradients_in(update.optimizer), self._loop.ranks) == 0:
-            self._clipped_away += 1
             reason = (
                 f"clipping has made every gradient zero: their norm, {number(update.norm)}, "
                 "overflows where it is computed, and they are divided by that infinity"
             )
-            self._tell("clipping", reason, "Scale the loss or the inputs down, or clip by value")
-        if not self._clipped_away and self._stalls:
-            self._stalls.pop("clipping", None)
+            self.add("clipping", reason, "Scale the loss or the inputs down, or clip by value")
 
-    def _look_at_gradients(self, update: Update) -> None:
-        owned = {id(each) for group in update.optimizer.param_groups for each in group["params"]}
+    def add(self, topic: str, reason: str, advice: str) -> None:
+        if topic not in self._reasons:
+            self._reasons[topic] = reason
+            message = f"learning has stopped by step {self._loop.step}: {reason}. {advice}."
+            self._reporter.warn_once(f"stall {topic}", message)
+
+    def discard(self, topic: str) -> None:
+        self._reasons.pop(topic, None)
+
+    def findings(self) -> list[Finding]:
+        return [Finding("stalled", reason) for reason in self._reasons.values()]
+
+
+class ZeroGradients(Plugin):
+    def __init__(self, loop: Loop, tracker: MutableStateTracker, stalls: StalledTraining) -> None:
+        self._loop, self._tracker, self._stalls = loop, tracker, stalls
+        self._step, self._next_look, self._zero_looks = 0, INTERVAL // 4 - 1, 0
+
+    def idle_for(self, step: int) -> float:
+        return self._next_look - step
+
+    def before_step(self, recorded: RecordedBatch) -> None:
+        self._step = recorded.number
+
+    def before_update(self, update: Update) -> None:
+        if update.index == 0 and self._step >= self._next_look and update.has_gradients and update.finite:
+            self._next_look = self._step + INTERVAL
+            self._loop.ranks.together(self._look, update)
+
+    def _look(self, update: Update) -> None:
+        ranks, owned = self._loop.ranks, set(map(id, parameters_in(update.optimizer)))
         named = {
-            name: each for name, each in self._survey.parameters.items() if id(each) in owned and each.requires_grad
+            name: param
+            for name, param in self._tracker.parameters.items()
+            if id(param) in owned and param.requires_grad
         }
         if self._loop.traits.keeps_weights or not named:
             return
-        gradients = [each.new_zeros(0) if each.grad is None else each.grad for each in named.values()]
-        norms = self._loop.ranks.whole_norms(partial_norms(gradients, math.inf, self._loop.ranks.device), math.inf)
-        reached = [name for name, each in named.items() if each.grad is not None]
-        is_zero = {name: norm == 0 for name, norm in zip(named, norms, strict=True)}
-        dead = next((at for at, name in enumerate(reached) if not is_zero[name]), len(reached))
+        gradients = [param.new_zeros(0) if param.grad is None else param.grad for param in named.values()]
+        peaks = dict(
+            zip(named, ranks.whole_norms(partial_norms(gradients, math.inf, ranks.device), math.inf), strict=True)
+        )
+        reached = [name for name, param in named.items() if param.grad is not None]
+        dead = next((at for at, name in enumerate(reached) if peaks[name] != 0), len(reached))
         # A loss that is zero has nothing left to teach.
-        if not self._loop.ranks.gather(2 * dead > len(reached) and update.loss != 0)[0]:
+        if not ranks.gather(2 * dead > len(reached) and update.loss != 0)[0]:
             self._zero_looks = 0
-            self._stalls.pop("zero", None)
+            self._stalls.discard("zero")
             return
         self._zero_looks += 1
         if self._zero_looks < LOOKS:
-            self._next_look = self._updates + BETWEEN_LOOKS
+            self._next_look = self._step + BETWEEN_LOOKS
         elif dead:
             where = "every parameter" if dead == len(reached) else f"{reached[dead - 1]} and everything before it"
             advice = "Look there for dead or saturated activations, which a high learning rate can leave behind"
-            self._tell("zero", f"the gradients of {where} are all zero", advice)
-
-    def _tell(self, topic: str, reason: str, advice: str) -> None:
-        if topic not in self._stalls:
-            self._stalls[topic] = reason
-            self._reporter.warn_once(
-                f"stall {topic}", f"learning has stopped by step {self._loop.step}: {reason}. {advice}."
-            )
+            self._stalls.add("zero", f"the gradients of {where} are all zero", advice)
 
 
 FIRST_STEP, WINDOW, PAUSE = 20, 100, 400
@@ -98,15 +117,15 @@ _STILL, _OF_THE_LARGEST = 0.5, 0.99
 """The shares that have not moved. Stochastic rounding moves the largest weights too, now and then."""
 
 
-class LostUpdates(Listener):
+class LostUpdates(Plugin):
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._number, self._due = 0, float(FIRST_STEP)
         self._before: tuple[Update, list[Tensor], Tensor, float] | None = None
 
-    def idle_for(self, number: int) -> float:
-        self._number = number
-        return max(self._due - number, 0)
+    def idle_for(self, step: int) -> float:
+        self._number = step
+        return max(self._due - step, 0)
 
     def after_update(self, update: Update) -> None:
         if self._number < self._due or self._before is not None and self._before[0].optimizer is not update.optimizer:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_nanwatch.base.optimizers import parameters_in
-from lightning_nanwatch.guard.listener import Listener, Update
+from lightning_nanwatch.guard.plugins import Plugin
+from lightning_nanwatch.guard.results import Update
 from lightning_nanwatch.incident import listed
 from lightning_nanwatch.numerics.norms import partial_norms
 from lightning_nanwatch.numerics.value_range import dtype_name
@@ -20,7 +21,7 @@ UPDATES = 10
 """How many updates may pass without effect. A warm-up starts at a rate of 0, but does not stay there."""
 
 
-class StartupChecks(Listener):
+class StartupChecks(Plugin):
     def __init__(self, loop: Loop, survey: MutableStateTracker) -> None:
         self._loop, self._survey = loop, survey
         self._dtypes: dict[str, torch.dtype] | None = None
@@ -29,7 +30,7 @@ class StartupChecks(Listener):
         self._any_rate = False
         self._warned: set[str] = set()
 
-    def idle_for(self, number: int) -> float:
+    def idle_for(self, step: int) -> float:
         return math.inf if self._updates >= UPDATES else 0
 
     def before_step(self, record: RecordedBatch) -> None:

@@ -1,1 +1,1 @@
-"""One policy a file. A remedy proposes a plan, and ``guard/decide.py`` tries and applies it."""
+"""One feature a file or folder. Each takes part through the roles of ``guard/plugins.py``, and imports no other."""

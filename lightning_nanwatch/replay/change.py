@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
@@ -34,3 +36,11 @@ class Change:
 
 
 NO_CHANGE = Change()
+
+
+def random_weights(sizes: Mapping[Any, float], generator: torch.Generator) -> dict[Tensor, Tensor]:
+    """For each parameter, values of that root mean square, on the host."""
+    return {
+        param: (torch.randn(param.shape, generator=generator, device="cpu") * size).to(param.dtype)
+        for param, size in sizes.items()
+    }

@@ -11,9 +11,12 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from lightning_nanwatch.base.errors import NoEffect
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.diagnosis.protocols import SymptomKind
+from lightning_nanwatch.numerics.value_range import dtype_name
+from lightning_nanwatch.replay import upcast
 from lightning_nanwatch.replay.upcast import PrecisionSetting
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
@@ -50,6 +53,19 @@ class Traits:
     hooks_touch_gradients: bool = False
     """Whether code that a replay does not run may change gradients before the check."""
 
+    @property
+    def can_retry(self) -> bool:
+        return not self.keeps_update
+
+    @property
+    def can_roll_back(self) -> bool:
+        return not self.keeps_weights
+
+    @property
+    def can_report_divergence(self) -> bool:
+        """It takes the weights' norms."""
+        return not (self.keeps_weights and self.shards_the_model)
+
 
 @dataclass(frozen=True)
 class Clipping:
@@ -63,16 +79,16 @@ class Clipping:
     """Whether the clipping after the check is the user's own code."""
 
 
-class Precision(Protocol):
+class Precision:
     """The defaults are those of float32, for good."""
 
     evaluation: PrecisionSetting | None = None
     """What evaluation runs in, if that is wider than training."""
-    has_native_bfloat16: bool = False
+    has_native_bfloat16 = False
 
     @property
     def name(self) -> str:
-        return "32-true"
+        return self.setting.precision.replace("mixed", "true") if self.has_half_weights else self.setting.precision
 
     @property
     def setting(self) -> PrecisionSetting:
@@ -85,12 +101,16 @@ class Precision(Protocol):
     @property
     def can_widen(self) -> bool:
         """Whether a replay can run in another setting."""
-        return False
+        return self.setting.dtype != torch.float32
 
     @property
     def why_fixed(self) -> str | None:
         """Why it cannot be switched, and what to do."""
         return "this loop has one precision"
+
+    def ask_devices(self, ranks: Ranks) -> None:
+        """At a time when all ranks are there."""
+        self.has_native_bfloat16 = all(ranks.gather(upcast.has_native_bfloat16(ranks.device)))
 
     def dtype_in_force(self) -> torch.dtype:
         """What a training step would compute in now, as observed and not as configured."""
@@ -103,9 +123,35 @@ class Precision(Protocol):
         """For good, between two steps."""
         raise ValueError(f"this loop cannot leave {self.name}")
 
+    def go_to(self, setting: PrecisionSetting, *, evaluation_only: bool) -> None:
+        """``switch``, and check that it has worked."""
+        if evaluation_only:
+            self.evaluation = setting
+            return
+        self.switch(setting)
+        if (dtype := self.dtype_in_force()) != setting.dtype:
+            raise NoEffect(f"going to {setting} failed: a step would still run in {dtype_name(dtype)}")
+
+
+NonFiniteIn = Callable[[Mapping[str, Any]], list[str]]
+
+
+class CheckpointFiles:
+    def save(self, path: str, non_finite_in: NonFiniteIn) -> bool:
+        """Write a checkpoint, unless something in it is non-finite. Whether it was written."""
+        return False
+
+    def last_good(self, by: float = math.inf) -> tuple[str, int] | None:
+        """The newest finite checkpoint that still exists, from no later than step ``by``, and its step."""
+        return None
+
+    def load(self, path: str) -> list[str]:
+        """Take the weights and the optimizers' state from ``last_good``. Returns what the file has no values for."""
+        return []
+
 
 class ReplayCallbacks(Protocol):
-    """One replay, as the adapter that plays it sees it."""
+    """One replay, as the loop that plays it sees it."""
 
     def backward_begins(self, loss: Tensor) -> None:
         """With the loss as the loop would backpropagate it, unscaled."""
@@ -121,38 +167,29 @@ class ReplayCallbacks(Protocol):
 
 
 class Loop(Protocol):
-    @property
-    def module(self) -> nn.Module: ...
+    module: nn.Module
+    ranks: Ranks
+    precision: Precision
+    traits: Traits = Traits()
+    checkpoints: CheckpointFiles = CheckpointFiles()
 
     @property
     def optimizers(self) -> Sequence[Optimizer]: ...
-
-    @property
-    def ranks(self) -> Ranks: ...
-
-    @property
-    def precision(self) -> Precision: ...
-
     @property
     def step(self) -> int:
         """How many optimizer steps have been taken."""
 
-    def play(self, record: RecordedBatch, batch: Any, take: ReplayCallbacks, *, last: bool) -> None:
-        """Run the step on ``batch``, and show ``take`` what it gives. No weight moves, and no loss is scaled."""
+    def play(self, recorded: RecordedBatch, batch: Any, replay: ReplayCallbacks, *, last: bool) -> None:
+        """Run the step on ``batch``, and show ``replay`` what it gives. No weight moves, and no loss is scaled."""
 
     def prepare(
-        self,
-        patches: Patches,
-        record: RecordedBatch,
-        take: ReplayCallbacks,
-        setting: PrecisionSetting | None,
-        *,
-        syncs: bool,
+        self, patches: Patches, recorded: RecordedBatch, replay: ReplayCallbacks, setting: PrecisionSetting | None
     ) -> None:
-        """Before each ``play``, unobserved: put the loop where ``record`` stood, until ``patches`` close.
+        """Before each ``play``, unobserved: put the loop where ``recorded`` stood, until ``patches`` close."""
+        return None
 
-        ``syncs`` is true before the first batch, if all ranks are replaying.
-        """
+    def sync_buffers(self) -> None:
+        """As the loop did when the step began. It comes before the first batch, if all ranks are replaying."""
         return None
 
     def clip(self, optimizer: Optimizer) -> None:
@@ -164,10 +201,6 @@ class Loop(Protocol):
         return False
 
     @property
-    def traits(self) -> Traits:
-        return Traits()
-
-    @property
     def clipping(self) -> Clipping:
         return Clipping()
 
@@ -177,7 +210,7 @@ class Loop(Protocol):
 
     @property
     def is_accumulating(self) -> bool:
-        """Whether another batch comes before the update."""
+        """Whether another micro-batch comes before the update."""
         return False
 
     @property
@@ -204,15 +237,3 @@ class Loop(Protocol):
     def keepers(self) -> Mapping[str, object]:
         """The objects beside the model that may keep an average of its weights, by name."""
         return {}
-
-    def save(self, path: str, poison_in: Callable[[Mapping[str, Any]], list[str]]) -> bool:
-        """Write a checkpoint, unless ``poison_in`` names something in it. Whether it was written."""
-        return False
-
-    def last_good(self, by: float = math.inf) -> tuple[str, int] | None:
-        """The newest sound checkpoint that still exists, from no later than step ``by``, and its step."""
-        return None
-
-    def load(self, path: str) -> list[str]:
-        """Take the weights and the optimizers' state from ``last_good``. Returns what the file has no values for."""
-        return []

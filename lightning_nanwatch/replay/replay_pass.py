@@ -96,7 +96,10 @@ class ReplayPass:
                 self._restore_later(record)
             syncs = self._position == played[0] and self._ranks.size > 1
             with Patches() as local:
-                self._loop.prepare(local, record, self, self._setting, syncs=syncs)
+                self._loop.prepare(local, record, self, self._setting)
+                if syncs:
+                    self._ranks.meet()
+                    self._loop.sync_buffers()
                 batch = self._batch(record, portions.get(self._position), edit_batch)
                 if self._observer:
                     self._observer.begin_batch(batch, record.undo_point.tensors)

@@ -56,15 +56,13 @@ class Replayer:
         self,
         loop: Loop,
         survey: MutableStateTracker,
-        ranks: Ranks,
         unrepeatable: Unrepeatable | None,
-        *,
-        allowed: bool = True,
+        repairs: Sequence[Repair],
+        allowed: bool,
+        ranks: Ranks,
     ) -> None:
-        """Without ``unrepeatable`` the replays are not confined: the user has asked for the step to be run."""
-        self.ranks, self.unrepeatable = ranks, unrepeatable
-        self.repairs: Sequence[Repair] = ()
-        """Those that are in force, as they are in every replay."""
+        """Without ``unrepeatable`` the replays are not confined. ``repairs`` are in force in every replay."""
+        self.ranks, self.unrepeatable, self.repairs = ranks, unrepeatable, repairs
         self._loop, self._survey, self.is_allowed = loop, survey, allowed
 
     def obstacle_here(self, records: Sequence[RecordedBatch]) -> str | None:

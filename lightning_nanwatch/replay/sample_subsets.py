@@ -31,7 +31,7 @@ class SamplePosition(NamedTuple):
 
     rank: int
     batch: int
-    position: int
+    row: int
 
 
 Kept = dict[tuple[int, int], list[int]]
@@ -74,17 +74,19 @@ class Subsets:
         self._replay = replay
         own = [0 if each.is_placeholder else each.samples and each.samples.size for each in replay.batches]
         self._sizes = replay.gather(own)
-        self.spots: list[SamplePosition] = []
+        self.positions: list[SamplePosition] = []
         """Empty unless every rank knows how many records each of its batches has."""
         if None not in itertools.chain(*self._sizes):
             batches = [(rank, at, size) for rank, sizes in enumerate(self._sizes) for at, size in enumerate(sizes)]
-            self.spots = [SamplePosition(rank, at, position) for rank, at, size in batches for position in range(size)]
+            self.positions = [
+                SamplePosition(rank, at, position) for rank, at, size in batches for position in range(size)
+            ]
 
     def arranged(self, spots: Sequence[SamplePosition], *, evenly: bool) -> Kept:
         """``evenly`` drops the last of ``spots`` where a rank would have more than another."""
         kept: Kept = defaultdict(list)
         for spot in spots:
-            kept[spot.rank, spot.batch].append(spot.position)
+            kept[spot.rank, spot.batch].append(spot.row)
         if not evenly:
             return dict(kept)
         fewest = {at: min(len(each) for (_, other), each in kept.items() if other == at) for _, at in kept}
@@ -135,7 +137,7 @@ class Subsets:
 AXES = (0, 1)
 
 
-def spot(replay: Replay, culprit: Incident, at: int) -> dict[int, list[int]]:
+def bad_rows_at(replay: Replay, culprit: Incident, at: int) -> dict[int, list[int]]:
     """The positions in this rank's batch ``at``, for each axis along which the records may lie. No collective runs."""
     spotter = _Spotter(culprit, replay.batches[at].samples.size)
     others = dict.fromkeys(set(range(len(replay.batches))) - {at})

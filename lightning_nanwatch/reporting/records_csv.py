@@ -5,10 +5,10 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import fsspec
 
+from lightning_nanwatch.data.bad_samples import BadSample
 from lightning_nanwatch.data.sample_id import SampleId, SampleSet
 from lightning_nanwatch.reporting.run_directory import write_whole
 
@@ -30,16 +30,6 @@ _LEAST_GROWTH = 0.02
 _STAGE = HEADER.index("stage")
 # A spreadsheet takes the first six for the start of a formula. With the apostrophe, taking one off gives the id back.
 _NEED_AN_APOSTROPHE = ("=", "+", "-", "@", "\t", "\r", "'")
-
-
-@dataclass(frozen=True)
-class BadSample:
-    record: SampleId
-    stage: str
-    culprit: str
-    first_step: int | None
-    field: str | None = None
-    columns: tuple[int, ...] = ()
 
 
 class RecordList:
@@ -109,7 +99,7 @@ def _line(row: Iterable[str]) -> bytes:
 
 
 def _cells(entry: BadSample) -> list[str]:
-    record, underneath = entry.record, entry.record.underneath
+    record, underneath = entry.id, entry.id.underneath
     where = (underneath.index, underneath.dataset) if underneath else (None, None)
     columns = " ".join(map(str, entry.columns))
     values = (record.value, record.loader, *where, entry.stage, entry.culprit, entry.field, columns, entry.first_step)

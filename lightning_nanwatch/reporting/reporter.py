@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from lightning_nanwatch.base import errors
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.base.text import printable, publishable
+from lightning_nanwatch.data.bad_samples import BadSample
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.reporting import console, tensorboard
 from lightning_nanwatch.reporting.heat_map import HeatMap, Scale
@@ -17,7 +18,6 @@ from lightning_nanwatch.reporting.incident_files import IncidentFiles, folder_na
 from lightning_nanwatch.reporting.ledger import CAPACITY
 from lightning_nanwatch.reporting.loggers import Outlet, Rows, Sink, Tracker
 from lightning_nanwatch.reporting.publishing import published
-from lightning_nanwatch.reporting.records_csv import BadSample
 
 T = TypeVar("T")
 SAVING = "saving an incident"
@@ -30,21 +30,26 @@ class Reporter:
     def __init__(self, sink: Sink) -> None:
         self.sink = sink
         self.files: IncidentFiles | None = None
-        self.replays: dict[tuple[object, ...], dict[str, Any]] = {}
-        """What is to be saved with an incident that is about to be reported."""
-        self.counters: list[Callable[[], Mapping[str, float]]] = []
-        """Running totals by tag. They are logged whenever the loop logs, and after every failure."""
-        self.totals: list[Callable[[], str | None]] = []
-        """Further lines of the summary."""
+        self._replays: dict[tuple[object, ...], dict[str, Any]] = {}
         self.rows = Rows()
-        self.board_only: tuple[str, ...] = ()
-        """The beginnings of the tags that go to TensorBoard alone."""
+        self._board_only: tuple[str, ...] = ()
         self._drawn: dict[str, tuple[Any, int]] = {}
         self._counted: tuple[int, dict[str, float]] | None = None
         self._has_dashboard = self._has_listed = self._has_warned = False
         self._drawing: list[threading.Thread] = []
         self._said: set[str] = set()
         self._incidents: dict[tuple[object, ...], Incident] = {}
+
+    def save_to(self, files: IncidentFiles) -> None:
+        self.files = files
+
+    def attach_replay(self, incident: Incident, payload: dict[str, Any]) -> None:
+        """It is saved with the incident, which is about to be reported."""
+        self._replays[incident.key] = payload
+
+    def keep_to_tensorboard(self, *prefixes: str) -> None:
+        """Tags that begin so go to no other logger."""
+        self._board_only += prefixes
 
     def step(self) -> int:
         return self.sink.axis
@@ -91,7 +96,7 @@ class Reporter:
         self.text("nanwatch/action", message)
         self._to_trackers("nanwatch/action", f"step-{self.step():07d}-action", message, is_urgent=False)
 
-    def finish(self, verdict: Callable[[], list[str]] | None = None) -> None:
+    def finish(self, notes: Sequence[str] = (), verdict: Callable[[], list[str]] | None = None) -> None:
         """The summary, if anything has happened. Only a fit has a ``verdict``."""
         while self._drawing:
             self._drawing.pop().join()
@@ -102,10 +107,10 @@ class Reporter:
             self._save(incident)
             if incident.count.bit_count() != 1 or incident.records:  # it has changed since it was last sent
                 self._incident_to_trackers(incident, is_urgent=False)
-        totals = [line for total in self.totals if (line := self.attempt("the summary", total))]
+        totals = list(notes)
         if self._has_listed and self.files is not None:
             self.attempt(SAVING, self.files.records.flush)
-            totals.append(f"the records are listed in {self.files.records.path}")
+            totals.append(f"the samples are listed in {self.files.records.path}")
         if verdict is not None and (totals or incidents or self._has_warned):
             totals += self.attempt("the summary", verdict) or []
         if totals or any(incident.outcome != "raised" for incident in incidents):
@@ -116,7 +121,7 @@ class Reporter:
             self.say(summary := "\n  ".join(map(printable, ["NanWatch summary:", *lines, *totals])))
             self.text("nanwatch/summary", summary)
             self._to_trackers("nanwatch/summary", "summary", summary, is_urgent=True)
-        self.totals, self._has_listed, self._has_warned = [], False, False
+        self._has_listed = self._has_warned = False
         for tracker in self.sink.trackers_in_use():
             if not tracker.outbox.close():
                 self.say(
@@ -124,8 +129,8 @@ class Reporter:
                 )
         self._tell_of_tracker_errors()
 
-    def log_counters(self) -> None:
-        counted = self.step(), {tag: value for counter in self.counters for tag, value in counter().items()}
+    def log_counters(self, counters: dict[str, float]) -> None:
+        counted = self.step(), counters
         if counted[1] and counted != self._counted:
             self._counted = counted
             self.scalars(counted[1])
@@ -142,7 +147,7 @@ class Reporter:
         for outlet in self.sink.loggers():
             if outlet.is_a_board:
                 self._log(outlet, step, finite)
-            elif own := {tag: value for tag, value in finite.items() if not tag.startswith(self.board_only)}:
+            elif own := {tag: value for tag, value in finite.items() if not tag.startswith(self._board_only)}:
                 self.rows.add(outlet, own, step)
 
     def flush(self) -> None:
@@ -272,7 +277,7 @@ class Reporter:
     def _save(self, incident: Incident, *, alone: bool = False) -> None:
         if self.files is not None and (alone or self.sink.is_main):
             self.attempt(SAVING, self.files.write, incident)
-        if self.files is not None and (payload := self.replays.pop(incident.key, None)):
+        if self.files is not None and (payload := self._replays.pop(incident.key, None)):
             self.attempt(SAVING, self.files.write_replay, incident, payload)
 
 

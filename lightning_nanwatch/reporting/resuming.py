@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 
+from lightning_nanwatch.data.bad_samples import BadSample
 from lightning_nanwatch.data.sample_id import SampleId
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.reporting.incident_files import IncidentFiles, incidents_in
 from lightning_nanwatch.reporting.publishing import published, restored
-from lightning_nanwatch.reporting.records_csv import BadSample
 
 
 def whole_incidents(entries: Sequence[Incident], directories: Iterable[str]) -> list[Incident]:

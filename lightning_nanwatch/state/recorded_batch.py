@@ -191,12 +191,15 @@ class MicroBatch:
     """Whether it only stands in for one that had nothing left: its loss counts zero, and all else is undone."""
 
 
+StepArgs = tuple[Any, ...]
+"""A step's arguments after the batch."""
+
+
 @dataclass(frozen=True)
 class RecordedBatch:
     position: BatchPosition
     copy: BatchCopy
-    args: tuple[Any, ...]
-    """The step's arguments after the batch."""
+    args: StepArgs
     randomness: Randomness
     undo_point: UndoPoint
     grad_enabled: bool = True
@@ -223,6 +226,9 @@ class RecordedBatch:
         """Once it has run, its copy does as well."""
         if self.batch_id is not None and self.copy.kept is not None:
             self.undo_point.let_go(self.batch_id, self.copy.kept)
+
+    def again(self, convert: Callable[[Tensor], Tensor] | None = None) -> MicroBatch:
+        return MicroBatch(self.copy.fresh(convert), self.samples, self.is_placeholder)
 
     def rewind(self) -> None:
         self.undo_point.restore()

@@ -252,3 +252,15 @@ def _extended(old: Any, live: Any, groups_then: int, groups_now: int) -> Any:
     items = [_extended(*pair, groups_then, groups_now) for pair in zip(old, live, strict=False)]
     is_per_group = len(old) == groups_then and groups_then < len(live) <= groups_now
     return items + (live if is_per_group else old)[len(items) :]
+
+
+@contextlib.contextmanager
+def keeping_lr_tensors(optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    """A learning rate that is a tensor takes its new value in place: the user, or a captured graph, holds it."""
+    held = [(optimizer, [group.get("lr") for group in optimizer.param_groups]) for optimizer in optimizers]
+    yield
+    for optimizer, lrs in held:
+        for group, lr in zip(optimizer.param_groups, lrs, strict=False):
+            if isinstance(lr, Tensor):
+                lr.detach().fill_(float(group["lr"]))
+                group["lr"] = lr

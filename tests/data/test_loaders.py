@@ -101,7 +101,7 @@ class Watch(pl.Callback):
         self.patches.close()
 
     def look(self, batch, stage, dataloader_idx=0):
-        self.seen.append(Seen(batch, self.loaders.contents(batch, stage, dataloader_idx), stage))
+        self.seen.append(Seen(batch, self.loaders.samples(batch, stage, dataloader_idx), stage))
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self.look(batch, "train")

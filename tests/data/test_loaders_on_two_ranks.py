@@ -20,7 +20,7 @@ def run(rank, watches):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
             held.append(batch[0][:, 0].int().tolist())
             if watches:
-                named.append([record.value for record in self.loaders.contents(batch, "train").ids()])
+                named.append([record.value for record in self.loaders.samples(batch, "train").ids()])
 
     held, named, x = [], [], torch.arange(16.0)[:, None].expand(16, 3)
     with Patches() as patches:

@@ -40,7 +40,7 @@ def with_a_broken_part(rank, part, broken_rank):
     [
         "guard.check.Check._sums",
         "guard.check.Check._symptoms",
-        "state.batch_copies.BatchCopier.copy",
+        "state.recorded_batch.BatchCopier.copy",
         "state.undo_point.UndoPoint.restore_poisoned",
         "diagnosis.tracer.Tracer.culprit",
         "state.snapshot.Snapshot.__init__",

@@ -107,9 +107,10 @@ def test_a_replay_that_spoils_other_gradients_than_the_step_did_is_not_believed(
 
 def test_a_repeat_that_is_not_replayed_carries_the_rows_of_its_own_batch():
     class Noting(StepSkipper):
-        def _join(self, guard, stage, *, asked_for):
-            super()._join(guard, stage, asked_for=asked_for)
-            guard.crew.remedies[0].decided = lambda failure, plan: seen.append(failure.incident)
+        def _plugins(self, guard, stage, *, asked_for):
+            policy, detector = super()._plugins(guard, stage, asked_for=asked_for)
+            policy.decided = lambda failure, plan: seen.append(failure.incident)
+            return policy, detector
 
     seen, data = [], batches(count=24)
     for index in range(0, 24, 3):

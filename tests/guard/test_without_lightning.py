@@ -37,7 +37,7 @@ def test_without_a_remedy_it_ends_before_the_weights_are_touched():
 
 def test_a_plain_loop_is_rolled_back():
     guard = guard_for(loop := PlainLoop())
-    Rollback(every_n_steps=3)._join(guard, "fit", asked_for=True)
+    guard.add(*Rollback(every_n_steps=3)._plugins(guard, "fit", asked_for=True))
     loop.train(data()[:4], guard)
     loop.optimizers[0].param_groups[0]["lr"] = NAN
     loop.train(data()[4:], guard)
@@ -53,7 +53,7 @@ def test_such_a_rescue_imports_no_lightning():
         "import runpy, sys, types;"
         "sys.modules['lightning_nanwatch'] = parent = types.ModuleType('lightning_nanwatch');"
         f"parent.__path__ = {list(lightning_nanwatch.__path__)!r};"
-        "import lightning_nanwatch.remedies.rollback, lightning_nanwatch.remedies.precision;"
+        "import lightning_nanwatch.remedies.rollback, lightning_nanwatch.remedies.precision.fallback;"
         f"runpy.run_path({plain_loop.__file__!r}, run_name='__main__')"
     )
     found = json.loads(subprocess.run([sys.executable, "-c", code], check=True, capture_output=True).stdout)

@@ -68,7 +68,7 @@ def test_a_patch_that_is_not_in_the_table_is_refused():
 def test_the_adapter_and_the_callbacks_patch_through_the_table_alone():
     by_hand = re.compile(r"\b(?:patches|meanwhile|own)\w*\.(?:set|wrap)\(|\.\w+ = (?:lambda|functools\.partial)")
     on_self = re.compile(r"(self|session)\.\w+ = ")
-    lightnings = [name for name in SOURCES if name.startswith(("integrations/lightning/", "callbacks/", "step/"))]
+    lightnings = [name for name in SOURCES if name.startswith(("integrations/lightning/", "callbacks/"))]
     assert [name for name in lightnings if by_hand.search(on_self.sub("", SOURCES[name]))] == [
         "integrations/lightning/patch_table.py"
     ]

@@ -20,7 +20,7 @@ from retries import (
 )
 
 from lightning_nanwatch import NanDetector, StepSkipper
-from lightning_nanwatch.guard.guard import MOST_RETRIES
+from lightning_nanwatch.guard.results import MAX_RETRIES
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.state.recorded_batch import MicroBatch
 
@@ -91,7 +91,7 @@ def test_a_step_that_fails_however_often_it_is_retried_is_skipped_in_the_end():
     tries = []
     stubborn = Retrying(lambda failure: tries.append(failure))
     finished = fit(model := Counted(), batches(put(NAN)), stubborn, skipper := StepSkipper())
-    assert (len(tries), finished.global_step, skipper.skipped_steps) == (MOST_RETRIES, 8, 1)
+    assert (len(tries), finished.global_step, skipper.skipped_steps) == (MAX_RETRIES, 8, 1)
     assert is_finite(model)
 
 

@@ -11,7 +11,7 @@ from torch import optim
 from torch.optim import lr_scheduler
 
 from lightning_nanwatch import NanDetector, NanWatch, NonFiniteError, Rollback, StepSkipper
-from lightning_nanwatch.remedies import recovery
+from lightning_nanwatch.remedies.divergence import policy
 
 
 def sgd(rate, **options):
@@ -117,7 +117,7 @@ def one_bad_moment(model):
 
 @pytest.mark.parametrize("is_passing", [True, False])
 def test_the_ceiling_rises_after_a_long_calm_and_falls_back_for_good_if_that_fails(is_passing, monkeypatch, caplog):
-    monkeypatch.setattr(recovery, "CALM", 20)
+    monkeypatch.setattr(policy, "CALM", 20)
 
     def set_rate(made, module, batch, batch_idx):
         is_bad = 30 <= made.global_step < 33 or not is_passing and made.global_step >= 30

@@ -1,11 +1,12 @@
-"""Keep poison out of ModelCheckpoint's files, remember which files are good, and go back to one."""
+"""Keep non-finite values out of ModelCheckpoint's files, remember which files are good, and go back to one."""
 
 import contextlib
 import copy
 import functools
+import math
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +17,14 @@ from torch import Tensor
 
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
+from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.incident import listed
-from lightning_nanwatch.integrations.lightning import internals, loading
+from lightning_nanwatch.integrations.lightning import checkpoint_loading, internals
 from lightning_nanwatch.integrations.lightning.flavours import is_a, package_of
 from lightning_nanwatch.integrations.lightning.patch_table import wrap
-from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.reporting.run_directory import RunDirectory, renamed_into_place
+from lightning_nanwatch.replay.loop import CheckpointFiles, NonFiniteIn, Traits
+from lightning_nanwatch.reporting.run_directory import renamed_into_place
 
-PoisonIn = Callable[[Mapping[str, Any]], list[str]]
 _POLICIES = ("_save_topk_checkpoint", "_save_last_checkpoint", "on_exception")
 _WRITE = "_save_checkpoint"
 _SPARE_NAME = "non-finite.ckpt"
@@ -41,9 +42,10 @@ class _Written:
     """Weak references to the optimizers and the schedulers of that time."""
 
 
-class Checkpoints:
-    def __init__(self, trainer: Trainer, ranks: Ranks, *, is_sharded: bool) -> None:
-        self._trainer, self._ranks, self._is_sharded = trainer, ranks, is_sharded
+class Checkpoints(CheckpointFiles):
+    def __init__(self, trainer: Trainer, ranks: Ranks, traits: Traits) -> None:
+        self._trainer, self._ranks, self._traits = trainer, ranks, traits
+        self._is_sharded = traits.shards_the_model or traits.keeps_weights
         self._good: dict[str, _Written] = {}
         self._at_start = _Written(0, [])
         self._inherited: list[str] = []
@@ -64,15 +66,9 @@ class Checkpoints:
         if len(self._good) > _REMEMBERED:
             del self._good[next(iter(self._good))]
 
-    def protect(
-        self,
-        patches: Patches,
-        reporter: Reporter,
-        directory: RunDirectory,
-        poison_in: Callable[[Mapping[str, Any], Ranks], list[str]],
-        rescue: Callable[[], None],
-    ) -> None:
+    def protect(self, patches: Patches, guard: Guard, rescue: Callable[[], None]) -> None:
         """``rescue`` comes before each save, so that what is saved may be the state that it restores."""
+        reporter, directory, non_finite_in = guard.reporter, guard.directory, guard.finite_check.poison_in_checkpoint
 
         def keep_aside(ranks: Ranks, folder: str | None, save: Callable[[str], None]) -> str:
             own = folder or ranks.first(None if self._ranks.rank else directory.claim())
@@ -82,12 +78,12 @@ class Checkpoints:
         def write(callback: Any, original: Callable[..., None], checkpoint: Any, path: str, **options: Any) -> None:
             # An exception may be one rank's alone, and a collective would hold its file up until the timeout.
             ranks = self._ranks.alone() if self._trainer.interrupted and not self._is_sharded else self._ranks
-            poison = reporter.attempt("checking a checkpoint", ranks.together, poison_in, checkpoint, ranks)
-            if not poison:
+            non_finite = reporter.attempt("checking a checkpoint", ranks.together, non_finite_in, checkpoint, ranks)
+            if not non_finite:
                 original(
                     reporter.attempt("copying a checkpoint", self._as_tested, checkpoint) or checkpoint, path, **options
                 )
-                if poison is not None:
+                if non_finite is not None:
                     self._remember(str(path))
                 return
             is_the_only_one = not self._trainer.interrupted and not self._has_a_file()
@@ -95,8 +91,8 @@ class Checkpoints:
             other = reporter.save_together(ranks, keep_aside, ranks, folder, functools.partial(save, **options))
             self._trainer.strategy.barrier()
             reporter.notice(
-                f"{type(callback).__name__} saves nothing under its own names while {listed(poison, most=3)} "
-                f"{'is' if len(poison) == 1 else 'are'} non-finite, so its files stay good."
+                f"{type(callback).__name__} saves nothing under its own names while {listed(non_finite, most=3)} "
+                f"{'is' if len(non_finite) == 1 else 'are'} non-finite, so its files stay good."
                 + (f" That state goes to {other}." if other else "")
             )
             raise _Refused(other if is_the_only_one else None)
@@ -124,11 +120,11 @@ class Checkpoints:
             for name in (*_POLICIES, _WRITE):
                 wrap(patches, callback, f"checkpoint.{name}", functools.partial(self._saving, callback, rescue))
 
-    def save(self, path: str, poison_in: PoisonIn) -> bool:
+    def save(self, path: str, non_finite_in: NonFiniteIn) -> bool:
         written = []
 
         def write(original: Callable[..., None], checkpoint: Any, _: str, **options: Any) -> None:
-            if not poison_in(checkpoint):
+            if not non_finite_in(checkpoint):
                 save = functools.partial(original, checkpoint, **options)
                 self._ranks.together(self._write_whole, path, save)  # only rank 0 may be writing
                 written.append(path)
@@ -162,10 +158,10 @@ class Checkpoints:
                 path = draft
             save(path)
 
-    def last_good(self, by: float) -> tuple[str, int] | None:
+    def last_good(self, by: float = math.inf) -> tuple[str, int] | None:
         files = {str(self._trainer.ckpt_path or ""): self._at_start} | self._good
         steps = {path: written.step for path, written in files.items() if written.step <= by}
-        path = self._first_existing(sorted(steps, key=lambda each: -steps[each]))
+        path = self._first_existing(sorted(steps, key=lambda file: -steps[file]))
         return None if path is None else (path, files.get(path, self._at_start).step)
 
     def _has_a_file(self) -> bool:
@@ -178,9 +174,9 @@ class Checkpoints:
         existing = (path for path in named if fsspec.core.url_to_fs(path)[0].exists(path))
         return self._ranks.gather(next(existing, None))[0]
 
-    def load(self, path: str, *, sharded: bool) -> list[str]:
+    def load(self, path: str) -> list[str]:
         known = [owner() for owner in self._good.get(path, self._at_start).owners]
-        return loading.load(self._trainer, path, known, sharded=sharded)
+        return checkpoint_loading.load(self._trainer, path, known, sharded=self._traits.shards_the_model)
 
     def _saving(
         self, callback: Any, rescue: Callable[[], None], save: Callable[..., None], *args: Any, **kwargs: Any

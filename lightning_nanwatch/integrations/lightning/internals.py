@@ -130,13 +130,13 @@ def skips_backward(trainer: Trainer) -> bool:
 
 
 def is_finding_a_rate(trainer: Trainer) -> bool:
-    return any(type(each).__name__ == "_LRCallback" for each in callbacks_of(trainer))
+    return any(type(callback).__name__ == "_LRCallback" for callback in callbacks_of(trainer))
 
 
 def logged_step(trainer: Trainer) -> int | None:
     """What the last training step has logged as ``"step"``, which Lightning takes for the x axis."""
     results = trainer.fit_loop.epoch_loop._results.values()
-    values = [each._forward_cache for each in results if each.meta.name == "step" and each.meta.on_step]
+    values = [result._forward_cache for result in results if result.meta.name == "step" and result.meta.on_step]
     return None if not values or values[0] is None else int(values[0])
 
 
@@ -166,6 +166,12 @@ def is_plain_tensorboard(logger: Any) -> bool:
 def set_hook_name(patches: Patches, module: LightningModule, name: str) -> None:
     """``self.log`` takes its defaults from it, and refuses to work without it."""
     replace(patches, module, "module._current_fx_name", name)
+
+
+def call_module_hook(module: LightningModule, name: str, *args: Any) -> None:
+    with Patches() as patches:
+        set_hook_name(patches, module, name)
+        getattr(module, name)(*args)
 
 
 def untoggle(module: LightningModule) -> None:
@@ -222,10 +228,10 @@ def end_logged_batch(trainer: Trainer) -> None:
     type(connector).on_batch_end(connector)
 
 
-def place_of(trainer: Trainer, stage: str, batch_idx: int, dataloader_idx: int = 0) -> BatchPosition:
+def position_of(trainer: Trainer, stage: str, batch_idx: int, dataloader_idx: int = 0) -> BatchPosition:
     progress = trainer.fit_loop.epoch_loop.batch_progress
-    position = batch_idx, dataloader_idx, progress.current.ready, progress.is_last_batch
-    return BatchPosition(stage, trainer.global_step, trainer.current_epoch, *position)
+    in_the_epoch = batch_idx, dataloader_idx, progress.current.ready, progress.is_last_batch
+    return BatchPosition(stage, trainer.global_step, trainer.current_epoch, *in_the_epoch)
 
 
 def is_last_evaluation_batch(trainer: Trainer) -> bool:
@@ -237,19 +243,19 @@ def evaluation_batches(trainer: Trainer, dataloader_idx: int) -> float:
     return trainer._active_loop.max_batches[dataloader_idx]  # type: ignore[union-attr,index]
 
 
-def impose_batch_position(patches: Patches, trainer: Trainer, place: BatchPosition) -> None:
+def impose_batch_position(patches: Patches, trainer: Trainer, position: BatchPosition) -> None:
     progress = trainer.fit_loop.epoch_loop.batch_progress
-    replace(patches, progress.current, "progress.ready", place.batches_ready)
-    replace(patches, progress, "progress.is_last_batch", place.is_last_batch)
+    replace(patches, progress.current, "progress.ready", position.batches_ready)
+    replace(patches, progress, "progress.is_last_batch", position.is_last_batch)
 
 
-def impose_place(patches: Patches, trainer: Trainer, place: BatchPosition) -> None:
+def impose_position(patches: Patches, trainer: Trainer, position: BatchPosition) -> None:
     """All that a step can read of its own position."""
-    impose_batch_position(patches, trainer, place)
+    impose_batch_position(patches, trainer, position)
     for progress in _step_progresses(trainer):
-        replace(patches, progress.total, "progress.completed", place.step)
+        replace(patches, progress.total, "progress.completed", position.step)
     for counter in ("processed", "completed"):
-        replace(patches, trainer.fit_loop.epoch_progress.current, f"progress.{counter}", place.epoch)
+        replace(patches, trainer.fit_loop.epoch_progress.current, f"progress.{counter}", position.epoch)
     manual = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total
     for optimizer in trainer.strategy._lightning_optimizers:
         replace(patches, optimizer, "optimizer._on_before_step", lambda: None)

@@ -1,4 +1,4 @@
-"""Tell which records are in the batch that a Trainer is about to use.
+"""Tell which samples are in the batch that a Trainer is about to use.
 
 The private names of Lightning that this needs (those of torch are listed in ``data/loader_tap.py``):
 
@@ -10,7 +10,7 @@ The private names of Lightning that this needs (those of torch are listed in ``d
 - ``epoch_loop.advance``, ``_evaluation_step`` and ``_predict_step`` show a batch as it was collated.
 - ``LightningModule._on_before_batch_transfer`` calls that hook on the module or on the datamodule.
 
-If one is missing, the records are unknown, and the error is given as the reason.
+If one is missing, the samples are unknown, and the error is given as the reason.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ class Loaders:
 
     def __init__(self, trainer: Trainer, patches: Patches, id_key: str | int | None = None) -> None:
         self._trainer, self._id_key = trainer, id_key
-        self._lineups: dict[str, _Lineup] = {}
+        self._loader_sets: dict[str, _LoaderSet] = {}
         self._iterating: dict[str, bool] = {}
         self._fetched: dict[tuple[str, int], _Fetched] = {}
         self._failure: str | None = None
@@ -57,7 +57,7 @@ class Loaders:
             self._transformed = _has_transfer_hooks(trainer)
             self._install(patches)
 
-    def contents(self, batch: Any, stage: str, dataloader_idx: int = 0) -> BatchSamples:
+    def samples(self, batch: Any, stage: str, dataloader_idx: int = 0) -> BatchSamples:
         """From a batch-start hook. ``stage`` is ``"train"``, ``"validation"``, ``"test"`` or ``"predict"``."""
         if self._failure:
             return BatchSamples.unknown(self._failure)
@@ -91,7 +91,7 @@ class Loaders:
             wrap(patches, self._trainer, "trainer.fit_loop.epoch_loop.on_run_start", self._with_taps("train"))
             wrap(patches, self._trainer, "trainer.fit_loop.epoch_loop.advance", self._advance)
             if loop._combined_loader is not None:
-                self._lineup("train").join_late()
+                self._loader_set("train").join_late()
         for stage in ("validation", "test", "predict"):
             if not self._iterating[stage]:
                 step = "_predict_step" if stage == "predict" else "_evaluation_step"
@@ -100,7 +100,7 @@ class Loaders:
 
     def _advance(self, original: Callable[..., Any], data_fetcher: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return original(_Overheard(data_fetcher, functools.partial(self._note, "train")), *args, **kwargs)
+            return original(_TappedFetcher(data_fetcher, functools.partial(self._note, "train")), *args, **kwargs)
         finally:
             self._fetched.clear()
 
@@ -123,18 +123,18 @@ class Loaders:
         with Patches() as patches:
             with self._never_raising():
                 if not self._failure:
-                    lineup = self._lineup(stage)
-                    replace(patches, lineup.combined, "loaders._flattened", lineup.iterables)
+                    loader_set = self._loader_set(stage)
+                    replace(patches, loader_set.combined, "loaders._flattened", loader_set.iterables)
             yield
 
-    def _lineup(self, stage: str) -> "_Lineup":
-        combined, known = self._loop(stage)._combined_loader, self._lineups.get(stage)
+    def _loader_set(self, stage: str) -> "_LoaderSet":
+        combined, known = self._loop(stage)._combined_loader, self._loader_sets.get(stage)
         if known and known.loaders is combined.flattened:
             return known
         if known:
             known.close()
-        self._lineups[stage] = _Lineup(combined)
-        return self._lineups[stage]
+        self._loader_sets[stage] = _LoaderSet(combined)
+        return self._loader_sets[stage]
 
     def _loop(self, stage: str) -> Any:
         trainer = self._trainer
@@ -146,11 +146,11 @@ class Loaders:
         """Before any hook gets the batch, since one may change it in place."""
         try:
             collated, _, dataloader_idx, *_ = fetched
-            lineup, shares, frame = self._lineups[stage], [], collated
-            for at, place in [(dataloader_idx, ())] if lineup.is_sequential else enumerate(lineup.places):
-                share, iterable = part_at(collated, place) if place else collated, lineup.iterables[at]
-                delivery = iterable.claim(share) if isinstance(iterable, Tap) else lineup.why_no_indices[at]
-                shares.append(_Share(lineup.names[at], lineup.loaders[at], place, share, delivery))
+            loader_set, shares, frame = self._loader_sets[stage], [], collated
+            for at, place in [(dataloader_idx, ())] if loader_set.is_sequential else enumerate(loader_set.places):
+                share, iterable = part_at(collated, place) if place else collated, loader_set.iterables[at]
+                delivery = iterable.claim(share) if isinstance(iterable, Tap) else loader_set.why_no_indices[at]
+                shares.append(_Share(loader_set.names[at], loader_set.loaders[at], place, share, delivery))
                 frame = with_part(frame, place, None) if place else None
             before = self._before_the_hooks(collated, dataloader_idx) if self._transformed else None
             self._fetched[stage, dataloader_idx] = _Fetched(shares, frame, before)
@@ -182,9 +182,9 @@ class Loaders:
         return Collated(kept, TorchRandomness([self._trainer.strategy.root_device]), again)
 
     def _close(self) -> None:
-        for lineup in self._lineups.values():
-            lineup.close()
-        self._lineups.clear()
+        for loader_set in self._loader_sets.values():
+            loader_set.close()
+        self._loader_sets.clear()
 
     @contextlib.contextmanager
     def _never_raising(self) -> Iterator[None]:
@@ -218,7 +218,7 @@ class _Fetched(NamedTuple):
     before: Collated | None
 
 
-class _Overheard:
+class _TappedFetcher:
     """A data fetcher that tells ``listener`` of each (batch, batch_idx, dataloader_idx) that it gives."""
 
     def __init__(self, fetcher: Any, listener: Callable[[Any], None]) -> None:
@@ -232,7 +232,7 @@ class _Overheard:
         return getattr(self._fetcher, name)
 
 
-class _Lineup:
+class _LoaderSet:
     """The loaders of one loop, each with its name and its place in the batch."""
 
     def __init__(self, combined: Any) -> None:

@@ -25,7 +25,7 @@ PATCHES = {
     "loop._on_evaluation_end": "let the ranks compare notes, before a checkpoint is saved",
     "loop._on_predict_end": "let the ranks compare notes",
     "launcher.get_extra_results": "send a spawned process's incidents to its parent",
-    # Which records a batch holds
+    # Which samples a batch holds
     "trainer.fit_loop.setup_data": "take the taps off the loaders again",
     "trainer.fit_loop._load_combined_loader_states": "tap the loaders, just before they are first iterated",
     "trainer.fit_loop.epoch_loop.on_run_start": "tap the loaders for a new epoch",
@@ -36,7 +36,7 @@ PATCHES = {
     "loaders._flattened": "the taps",
     # A training step
     "trainer.fit_loop.epoch_loop.automatic_optimization.run": "enclose a batch, after its hooks and before schedulers",
-    "trainer.fit_loop.epoch_loop.manual_optimization.run": "the same, in manual optimisation",
+    "trainer.fit_loop.epoch_loop.manual_optimization.run": "the same, in manual optimization",
     "trainer.strategy.training_step": "catch a forward pass that raises",
     "trainer.should_stop": "a stop that only a replay asks for is taken back",
     "trainer.strategy.backward": "see each loss; in a replay, leave out the scaler and the callbacks",

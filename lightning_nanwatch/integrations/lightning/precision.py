@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins import Precision
 from torch import Tensor
 
 from lightning_nanwatch.base import memory
+from lightning_nanwatch.base.nesting import copy_nested
 from lightning_nanwatch.base.optimizers import family
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
@@ -19,7 +19,8 @@ from lightning_nanwatch.integrations.lightning.flavours import is_a, package_of
 from lightning_nanwatch.integrations.lightning.patch_table import replace
 from lightning_nanwatch.numerics.value_range import HALVES
 from lightning_nanwatch.replay import upcast
-from lightning_nanwatch.replay.upcast import PrecisionSetting
+from lightning_nanwatch.replay.loop import Precision
+from lightning_nanwatch.replay.upcast import PrecisionSetting, widened
 
 STEP_CONTEXTS = {
     "training_step": "train_step_context",
@@ -31,12 +32,9 @@ _DTYPES = {"16": torch.float16, "bf16": torch.bfloat16}
 _MASTER_BYTES = 14  # more for each weight: 2 for itself, 4 for its gradient, 8 for Adam's moments
 
 
-class LivePrecision:
+class TrainerPrecision(Precision):
     def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
         self.layers: tuple[str, ...] = ()
-        self.evaluation: PrecisionSetting | None = None
-        """What validation, test and prediction run in, if that is wider than training."""
-        self.has_native_bfloat16 = False
         self._trainer, self._ranks = trainer, ranks
         self._layer_patches, self._plugin_patches = Patches(), Patches()
         self._patch_plugin: Callable[[Patches], None] = lambda patches: None
@@ -87,9 +85,15 @@ class LivePrecision:
         self._plugin_patches.close()
         self._layer_patches.close()
 
-    def agree(self) -> None:
-        """Ask every rank's device, at a time when all ranks are there."""
-        self.has_native_bfloat16 = all(self._ranks.gather(upcast.has_native_bfloat16(self._ranks.device)))
+    def for_evaluation(self, patches: Patches, hook: str, batch: Any) -> Any:
+        """Until ``patches`` close, ``hook`` runs in the precision of evaluation. Returns the batch for that."""
+        if self.evaluation is None:
+            return batch
+        self.impose(patches, self.evaluation, hook)
+        if not self.has_half_weights:
+            return batch
+        patches.enter_context(upcast.stand_in_parameters(self._trainer.lightning_module, widened))
+        return copy_nested(batch, widened)
 
     def dtype_in_force(self) -> torch.dtype:
         """A subclass of the plugin may have its dtype written into it."""
@@ -100,8 +104,8 @@ class LivePrecision:
     def master_weights_fit(self) -> bool:
         if not self.has_half_weights:
             return True
-        parameters = [each for each in self._trainer.lightning_module.parameters() if each.dtype in HALVES]
-        needed = sum(each.numel() * (_MASTER_BYTES if each.requires_grad else 2) for each in parameters)
+        parameters = [param for param in self._trainer.lightning_module.parameters() if param.dtype in HALVES]
+        needed = sum(param.numel() * (_MASTER_BYTES if param.requires_grad else 2) for param in parameters)
         device = self._trainer.strategy.root_device
         sharing = self._trainer.num_devices if device.type == "cpu" else 1
         return all(self._ranks.gather(needed * sharing <= memory.free_bytes(device)))
@@ -122,7 +126,7 @@ class LivePrecision:
         if self.evaluation and self.evaluation.dtype not in upcast.wider_than(setting.dtype):
             self.evaluation = None
 
-    def _plugin_for(self, setting: PrecisionSetting) -> Precision:
+    def _plugin_for(self, setting: PrecisionSetting) -> Any:
         trainer, old = self._trainer, self._trainer.precision_plugin
         plugins = package_of(trainer).plugins
         if setting.dtype == torch.float32:
@@ -138,14 +142,13 @@ class LivePrecision:
 
     def _widen_weights(self) -> None:
         module = self._trainer.lightning_module
-        for each in module.modules():
-            own = vars(each)
+        for own in map(vars, module.modules()):
             # Tensors that a step carried over, such as a hidden state, are in no module's tables.
             own.update({key: value.float() for key, value in own.items() if _is_half(value)})
         module.float()
         strategies.rebuild_wrapper(self._trainer)
-        for optimizer in (member for each in self._trainer.optimizers for member in family(each)):
-            for state in (each for each in optimizer.state.values() if isinstance(each, dict)):
+        for optimizer in (member for outer in self._trainer.optimizers for member in family(outer)):
+            for state in (state for state in optimizer.state.values() if isinstance(state, dict)):
                 state.update({key: value.float() for key, value in state.items() if _is_half(value)})
 
 

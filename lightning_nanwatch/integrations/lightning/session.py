@@ -1,8 +1,9 @@
 """One call of ``fit``, ``validate``, ``test`` or ``predict``, which all our callbacks on a Trainer share."""
 
-import functools
+import uuid
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,20 +11,20 @@ from lightning.pytorch import Trainer
 
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.guard import Guard
+from lightning_nanwatch.integrations.ddp_comm_hooks import guard_comm_hooks
 from lightning_nanwatch.integrations.lightning import internals, strategies
-from lightning_nanwatch.integrations.lightning.evaluation import Evaluation
-from lightning_nanwatch.integrations.lightning.folders import incident_folder
+from lightning_nanwatch.integrations.lightning.evaluation import EvaluationAdapter
 from lightning_nanwatch.integrations.lightning.loaders import Loaders
 from lightning_nanwatch.integrations.lightning.loop import TrainerLoop
+from lightning_nanwatch.integrations.lightning.lr_finder import guard_the_lr_finder
 from lightning_nanwatch.integrations.lightning.patch_table import replace, wrap
-from lightning_nanwatch.integrations.lightning.sink import TrainerSink, on_the_users_row
-from lightning_nanwatch.integrations.lightning.sweep import guard_a_sweep
-from lightning_nanwatch.integrations.lightning.training import Training
+from lightning_nanwatch.integrations.lightning.trainer_loggers import TrainerSink, incident_folder, on_the_users_row
+from lightning_nanwatch.integrations.lightning.training import TrainingAdapter
 from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.reporting.reporter import Reporter
 
 _RUN_IDS: "weakref.WeakKeyDictionary[Trainer, str]" = weakref.WeakKeyDictionary()
-"""All that one Trainer runs has one directory."""
+"""All that one Trainer runs has one directory. ``uuid4`` draws on no generator that the user seeds."""
 
 
 class Session(Setup):
@@ -37,54 +38,62 @@ class Session(Setup):
                 f"lightning_nanwatch needs torch.distributed, which {type(trainer.strategy).__name__} lacks. "
                 "Choose a DDP, FSDP or model-parallel strategy, or a single device."
             )
-        super().__init__(TrainerLoop(trainer), Reporter(TrainerSink(trainer)))
-        self._trainer, self.run_id = trainer, _RUN_IDS.setdefault(trainer, self.run_id)
+        run_id = _RUN_IDS.setdefault(trainer, uuid.uuid4().hex)
+        super().__init__(TrainerLoop(trainer), Reporter(TrainerSink(trainer)), run_id)
+        self._trainer = trainer
         self._callbacks = set(map(id, internals.callbacks_of(trainer)))
         self._loaders: Loaders | None = None
+        """Once all the callbacks have been set up."""
         self._guard: Guard | None = None
-        self._training: Training | None = None
-        self._evaluation: Evaluation | None = None
+        self._training: TrainingAdapter | None = None
+        self._evaluation: EvaluationAdapter | None = None
         self._install()
 
     @classmethod
-    def of(cls, trainer: Trainer, *, is_running: bool = False) -> "Session":
-        """The first call, from a callback's ``setup``, makes it."""
+    def of(cls, trainer: Trainer) -> "Session":
+        """For a callback's ``setup``. The first call makes it."""
         session: Session | None = internals.session_of(trainer)
-        if session is not None and session.has_begun and not is_running:
-            # It is the last call's: a hook has raised in on_exception, before we could leave.
-            session.leave()
+        if session is not None and session._loaders is not None:
+            session._leave()  # it is the last call's: a hook has raised in on_exception, before we could leave
             session = None
         return session or cls(trainer)
 
-    @property
-    def has_begun(self) -> bool:
-        """Whether all the callbacks have been set up."""
-        return self._loaders is not None
-
-    def leave(self, error: BaseException | None = None) -> None:
+    def _leave(self, error: BaseException | None = None) -> None:
         guard, has_trained = self._guard, self._training is not None
         self._guard = self._training = self._evaluation = None
         self.loop.precision.close()
         self._patches.close()
         if guard is not None and self._trainer.interrupted:
-            guard.crew.tell("training_ended")
-        self.reporter.finish(functools.partial(guard.account.verdict, error) if guard and has_trained else None)
+            guard.hooks.call("training_ended")
+        if guard is not None and has_trained:
+            guard.finish(error)
+        else:
+            self.reporter.finish()
 
     def _install(self) -> None:
-        trainer, patches, fit = self._trainer, self._patches, self._trainer.fit_loop
+        trainer, patches = self._trainer, self._patches
         replace(patches, trainer, "trainer._nanwatch", self)
         wrap(patches, trainer, "trainer.strategy.setup", self._watch_loaders)
         wrap(patches, trainer, "trainer._checkpoint_connector.restore_callbacks", self._restore_callbacks)
-        wrap(patches, trainer, "trainer.fit_loop.run", self._maybe_a_sweep)
-        wrap(patches, trainer, "trainer.fit_loop.on_run_start", self._before(self._start_training))
-        wrap(patches, trainer, "trainer.fit_loop.on_run_end", self._before(self._end_training))
-        for loop in (fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        wrap(patches, trainer, "trainer.fit_loop.run", self._fit_loop)
+        wrap(patches, trainer, "trainer.fit_loop.on_run_start", partial(self._before, self._start_training))
+        wrap(patches, trainer, "trainer.fit_loop.on_run_end", partial(self._before, self._end_training))
+        for loop in (
+            trainer.fit_loop.epoch_loop.val_loop,
+            trainer.validate_loop,
+            trainer.test_loop,
+            trainer.predict_loop,
+        ):
             kind = "predict" if loop is trainer.predict_loop else "evaluation"
-            wrap(patches, loop, f"loop._on_{kind}_start", self._before(self._start_evaluation))
-            wrap(patches, loop, f"loop._on_{kind}_end", self._before(self._end_evaluation))
+            wrap(patches, loop, f"loop._on_{kind}_start", partial(self._before, self._start_evaluation))
+            wrap(patches, loop, f"loop._on_{kind}_end", partial(self._before, self._end_evaluation))
             wrap(patches, loop, f"loop._{kind}_step", self._evaluation_step)
-        joined = functools.partial(on_the_users_row, self.reporter)
-        wrap(patches, trainer, "trainer._logger_connector.update_train_step_metrics", joined)
+        wrap(
+            patches,
+            trainer,
+            "trainer._logger_connector.update_train_step_metrics",
+            partial(on_the_users_row, self.reporter),
+        )
         for name in ("on_exception", "teardown"):
             wrap(patches, trainer, f"trainer.strategy.{name}", self._leaving)
 
@@ -92,36 +101,31 @@ class Session(Setup):
         """False while the Tuner has taken the callbacks away, for its searches diverge on purpose."""
         return not self._callbacks.isdisjoint(map(id, internals.callbacks_of(self._trainer)))
 
-    def _maybe_a_sweep(self, run: Callable[[], None]) -> None:
+    def _fit_loop(self, run: Callable[[], None]) -> None:
         with Patches() as patches:
-            if self.rescues and self._loaders is not None and internals.is_finding_a_rate(self._trainer):
-                arguments = self._trainer, self._loaders, self.policy, patches, self.reporter
-                self.reporter.attempt("guarding the learning rate finder", guard_a_sweep, *arguments)
+            if self.options.rescues and self._loaders is not None and internals.is_finding_a_rate(self._trainer):
+                arguments = self._trainer, self._loaders, self.options.detector, patches, self.reporter
+                self.reporter.attempt("guarding the learning rate finder", guard_the_lr_finder, *arguments)
             run()
 
-    def _before(self, work: Callable[[], None]) -> Callable[..., Any]:
-        def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if self._is_active():
-                work()
-            return original(*args, **kwargs)
-
-        return wrapper
+    def _before(self, work: Callable[[], None], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._is_active():
+            work()
+        return original(*args, **kwargs)
 
     def _leaving(self, original: Callable[..., None], *args: Any) -> None:
-        self.leave(*args)
+        self._leave(*args)
         original(*args)
 
     def _watch_loaders(self, setup: Callable[..., None], *args: Any) -> None:
-        self._loaders = self._loaders or Loaders(self._trainer, self._patches, self.id_key)
+        self._loaders = self._loaders or Loaders(self._trainer, self._patches, self.options.id_key)
         setup(*args)
 
     def _restore_callbacks(self, restore: Callable[[], None]) -> None:
         """Lightning would warn of the state of callbacks that it does not know."""
         checkpoint, trainer = internals.loaded_checkpoint(self._trainer), self._trainer
-        states = checkpoint.get("callbacks")
-        if states is None:
-            restore()
-            return
+        if (states := checkpoint.get("callbacks")) is None:
+            return restore()
         for part in self.hosted:
             part.on_load_checkpoint(trainer, trainer.lightning_module, checkpoint)
             if state := states.get(part.state_key):
@@ -138,24 +142,22 @@ class Session(Setup):
         if self._guard is None:
             trainer = self._trainer
             self.loop.start()
-            folder = self.policy and self.policy.dirpath or incident_folder(trainer)
-            self._guard = self.make_guard(folder, fits=trainer.state.fn == "fit")
-            self._evaluation = Evaluation(self.loop, self._guard, self._loaders, self._patches, self._is_active)
-            internals.send_to_parent(trainer, self.ledger.for_parent)
+            self._guard = self.make_guard(partial(incident_folder, trainer), fits=trainer.state.fn == "fit")
+            self._evaluation = EvaluationAdapter(self.loop, self._guard, self._loaders, self._patches, self._is_active)
+            internals.send_to_parent(trainer, self._guard.ledger.for_parent)
         return self._guard, self._loaders
 
     def _start_training(self) -> None:
         guard, loaders = self._start()
         if self._training is None:
-            self._training = Training(self.loop, guard, loaders, self._patches, self._is_active)
-            strategies.guard_communication_hooks(self._trainer, guard)
-            if guard.crew.detects and guard.crew.drops():
-                poison_in, rescue = guard.soundness.poison_in_checkpoint, lambda: self._catch_up(thorough=True)
-                self.loop.checkpoints.protect(self._patches, self.reporter, guard.directory, poison_in, rescue)
+            self._training = TrainingAdapter(self.loop, guard, loaders, self._patches, self._is_active)
+            guard_comm_hooks(guard, partial(strategies.ddp_wrapper, self._trainer))
+            if guard.drops_updates:
+                self.loop.checkpoints.protect(self._patches, guard, partial(self._catch_up, thorough=True))
 
     def _end_training(self) -> None:
         self._catch_up(thorough=True)
-        self._start()[0].crew.tell("training_ended")
+        self._start()[0].hooks.call("training_ended")
 
     def _start_evaluation(self) -> None:
         self._start()
@@ -163,7 +165,7 @@ class Session(Setup):
 
     def _evaluation_step(self, step: Callable[..., Any], batch: Any, *position: Any, **kwargs: Any) -> Any:
         if self._evaluation is not None:
-            self._evaluation.position = position[:2]
+            self._evaluation.next_batch(*position[:2])
         return step(batch, *position, **kwargs)
 
     def _end_evaluation(self) -> None:
@@ -172,5 +174,5 @@ class Session(Setup):
             self.reporter.flush()
 
     def _catch_up(self, *, thorough: bool) -> None:
-        if self._guard is not None and self._training is not None:
-            self._training.obey(self._guard.catch_up(thorough=thorough))
+        if self._training is not None:
+            self._training.driver.catch_up(thorough=thorough)

@@ -1,17 +1,13 @@
 """What each of Lightning's strategies can do, and what has to be done about its wrapper."""
 
 import dataclasses
-import functools
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations import ddp
-from lightning_nanwatch.integrations.deepspeed import strategy as engine
-from lightning_nanwatch.integrations.hook_state import guard_hook_state
+from lightning_nanwatch.integrations.deepspeed import engine
 from lightning_nanwatch.integrations.lightning import internals
 from lightning_nanwatch.integrations.lightning.flavours import Callback, is_a
 from lightning_nanwatch.replay.loop import Traits
@@ -22,15 +18,15 @@ _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
 def traits_of(trainer: Trainer) -> Traits:
     """Some are known only once the strategy has wrapped the model."""
     strategy, module = trainer.strategy, trainer.lightning_module
-    theirs = [each for each in internals.callbacks_of(trainer) if not isinstance(each, Callback)]
-    hooked = any(internals.overrides_callback_hook(each, hook) for each in theirs for hook in _GRADIENT_HOOKS)
+    theirs = [other for other in internals.callbacks_of(trainer) if not isinstance(other, Callback)]
+    hooked = any(internals.overrides_callback_hook(other, hook) for other in theirs for hook in _GRADIENT_HOOKS)
     traits = Traits(
         name=type(strategy).__name__,
         ranks_on_node=trainer.num_devices,
         shards_the_model=(is_sharded := is_a(strategy, "FSDPStrategy", "ModelParallelStrategy")),
         can_leave_a_pass=not is_sharded or _recoverable_roots(trainer) is not None,
         keeps_weights=is_a(strategy, "FSDPStrategy"),
-        watches_gradients=getattr(_ddp(trainer), "static_graph", False),
+        watches_gradients=getattr(ddp_wrapper(trainer), "static_graph", False),
         is_manual=not module.automatic_optimization,
         is_compiled=internals.is_compiled(module),
         hooks_touch_gradients=hooked or trainer.world_size > 1,
@@ -51,22 +47,9 @@ def flat_shards(trainer: Trainer) -> int:
     return int(getattr(strategy.model, "world_size", trainer.world_size))
 
 
-def needs_its_wrapper(trainer: Trainer) -> bool:
-    """FSDP gathers the outermost weights in its own forward. Any other step is replayed on the bare module."""
-    return is_a(trainer.strategy, "FSDPStrategy")
-
-
-def broadcast_buffers(trainer: Trainer) -> None:
-    ddp.broadcast_buffers(_ddp(trainer))
-
-
-def guard_communication_hooks(trainer: Trainer, guard: Guard) -> None:
-    guard_hook_state(guard, functools.partial(_ddp, trainer))
-
-
 def rebuild_wrapper(trainer: Trainer) -> None:
     """After its parameters have changed dtype, DDP stops reducing their gradients, and says nothing."""
-    if _ddp(trainer) is not None and is_a(trainer.strategy, "DDPStrategy"):
+    if ddp_wrapper(trainer) is not None and is_a(trainer.strategy, "DDPStrategy"):
         trainer.strategy.model = trainer.lightning_module
         trainer.strategy.configure_ddp()  # type: ignore[attr-defined]
 
@@ -87,23 +70,19 @@ def _recoverable_roots(trainer: Trainer) -> list[Any] | None:
         if id(module) not in inside and any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__):
             roots.append(module)
             inside |= set(map(id, module.modules()))
-    return roots if all(hasattr(each, "reset_iter_state") for each in roots) else None
+    return roots if all(hasattr(root, "reset_iter_state") for root in roots) else None
 
 
-def can_go_on_after(trainer: Trainer, where: str) -> bool:
+def can_go_on_after(trainer: Trainer, phase: str) -> bool:
     """Whether the ranks stay in step if this one's ``"forward"``, ``"backward"`` or ``"update"`` has raised."""
     traits = traits_of(trainer)
     if traits.shards_the_model or traits.keeps_update:
         return False
-    if (wrapper := _ddp(trainer)) is None:
+    if (wrapper := ddp_wrapper(trainer)) is None:
         return trainer.world_size == 1
-    return where == "forward" and not traits.is_manual and ddp.takes_a_stand_in(wrapper)
+    return phase == "forward" and not traits.is_manual and ddp.takes_a_placeholder(wrapper)
 
 
-def stand_in_loss(trainer: Trainer) -> Tensor:
-    return ddp.stand_in_loss(trainer.lightning_module, _ddp(trainer), trainer.strategy.root_device)
-
-
-def _ddp(trainer: Trainer) -> DistributedDataParallel | None:
+def ddp_wrapper(trainer: Trainer) -> DistributedDataParallel | None:
     model = trainer.strategy.model
     return model if isinstance(model, DistributedDataParallel) else None

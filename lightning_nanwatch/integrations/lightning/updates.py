@@ -1,21 +1,23 @@
 """Put the check before every update, whichever way it is reached, and keep a dropped one from happening."""
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.base.optimizers import family
+from lightning_nanwatch.base.optimizers import family, hold_schedulers
 from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.guard.driver import StepDriver
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations.lightning.patch_table import wrap
 
 eager = torch.compiler.disable
-"""In manual optimisation our wrappers are called from within a step that may be compiled."""
+"""In manual optimization our wrappers are called from within a step that may be compiled."""
 
 
 class _Dropped(Exception):
@@ -23,37 +25,34 @@ class _Dropped(Exception):
 
 
 class Updates:
-    def __init__(
-        self, trainer: Trainer, guard: Guard, on_drop: Callable[[], None], survives: Callable[[Exception], bool]
-    ) -> None:
-        """``survives`` is asked about an exception between the backward pass and the check."""
-        self.is_watching = False
-        """Whether a guarded batch is running."""
-        self._trainer, self._guard, self._on_drop, self._survives = trainer, guard, on_drop, survives
+    has_ended: bool | None = None
+    """Whether the optimizer step is over. ``None``, since Lightning knows that."""
+
+    def __init__(self, trainer: Trainer, guard: Guard, driver: StepDriver) -> None:
+        self._trainer, self._guard, self._driver = trainer, guard, driver
         self._in_strategy_step = False
         self._drops: dict[int, bool] = {}
         """For the optimizers that have been checked since the last backward pass, whether they may not step."""
         self.gradients_changed = self._drops.clear
-        self.has_ended: bool | None = None
-        """Whether the optimizer step is over. ``None``, since Lightning knows that."""
-        self._scaler: Any = None
+        self._scaler: GradScaler | None = None
 
     def install(self, patches: Patches) -> None:
         wrap(patches, self._trainer, "trainer.strategy.optimizer_step", eager(self._optimizer_step))
         # These catch a plugin, an override or a manual step that goes past Lightning's own way to the update.
         for optimizer in self._trainer.optimizers:
             for member in filter(torch_internals.takes_step_hooks, family(optimizer)):
-                before, after = (eager(functools.partial(each, optimizer)) for each in (self._before, self._after))
-                patches.callback(member.register_step_pre_hook(before).remove)
-                patches.callback(member.register_step_post_hook(after).remove)
+                patches.callback(member.register_step_pre_hook(eager(partial(self._before, optimizer))).remove)
+                patches.callback(member.register_step_post_hook(eager(partial(self._after, optimizer))).remove)
 
-    def install_in_plugin(self, patches: Patches) -> None:
-        wrap(patches, self._trainer, "trainer.precision_plugin._clip_gradients", eager(self._clip))
+    def clip(self, clip: Callable[..., None], module: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        if self._in_strategy_step and self._check(optimizer, self._scaler):
+            raise _Dropped
+        clip(module, optimizer, *args, **kwargs)
 
     def _optimizer_step(
         self, step: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> Any:
-        if not self.is_watching:
+        if not self._driver.is_running:
             return step(optimizer, closure, *args, **kwargs)
         results = []
 
@@ -67,8 +66,8 @@ class Updates:
         try:
             output = step(optimizer, remembering, *args, **kwargs)
         except Exception as error:
-            is_unchecked = bool(results) and id(optimizer) not in self._drops
-            if not isinstance(error, _Dropped) and not (is_unchecked and self._survives(error)):
+            may_go_on = bool(results) and id(optimizer) not in self._drops and not self._guard.loop.traits.is_manual
+            if not isinstance(error, _Dropped) and not (may_go_on and self._driver.handle(error, "update")):
                 raise
             if scaler is not None:
                 torch_internals.forget_scaler_step(scaler)
@@ -78,18 +77,12 @@ class Updates:
         self._guard.after_update(optimizer)
         return output
 
-    def _clip(self, clip: Callable[..., None], module: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        if self._in_strategy_step and self._check(optimizer, self._scaler):
-            raise _Dropped
-        clip(module, optimizer, *args, **kwargs)
-
     def _before(self, outer: Optimizer, member: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self.is_watching or hasattr(member, "found_inf"):  # then its gradients are still scaled
+        if not self._driver.is_running or hasattr(member, "found_inf"):  # then its gradients are still scaled
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            self._ensure_checked(outer)
-            return None
+            return self._ensure_checked(outer)
 
         def checked() -> Any:
             result = closure()
@@ -100,7 +93,7 @@ class Updates:
         return ((args[0], checked, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": checked})
 
     def _after(self, outer: Optimizer, member: Optimizer, args: Any, kwargs: Any) -> None:
-        if self.is_watching and not self._in_strategy_step:
+        if self._driver.is_running and not self._in_strategy_step:
             self._guard.after_update(outer)
 
     def _ensure_checked(self, optimizer: Optimizer) -> None:
@@ -110,8 +103,10 @@ class Updates:
         if drops:  # without gradients an optimizer does nothing
             optimizer.zero_grad(set_to_none=True)
 
-    def _check(self, optimizer: Optimizer, scaler: Any) -> bool:
+    def _check(self, optimizer: Optimizer, scaler: GradScaler | None) -> bool:
         drops = self._drops[id(optimizer)] = self._guard.before_update(optimizer, scaler)[0].drop
-        if drops:
-            self._on_drop()
+        if drops and self._guard.loop.traits.is_manual and self._driver.holds_schedulers:
+            is_last = self._trainer.is_last_batch  # there the user's step may be the epoch's
+            held = [config for config in self._trainer.lr_scheduler_configs if config.interval == "step" or not is_last]
+            hold_schedulers(self._driver.patches, [config.scheduler for config in held])
         return drops

@@ -1,4 +1,4 @@
-"""Tell which records are in the batch that a hand-written loop passes, which it may have moved or repacked."""
+"""Tell which samples are in the batch that a hand-written loop passes, which it may have moved or repacked."""
 
 from operator import is_
 from typing import Any
@@ -10,7 +10,7 @@ from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.data.batch_samples import BatchSamples, LoaderBatch
 from lightning_nanwatch.data.fingerprints import Delivery
 from lightning_nanwatch.data.loader_tap import Tap
-from lightning_nanwatch.integrations.plain.recipe import is_fabrics
+from lightning_nanwatch.integrations.plain.loop_arguments import is_fabrics
 
 _NOT_GIVEN = "LoopWatch was not given the loop's dataloader="
 _NOT_RECOGNISED = (
@@ -33,7 +33,7 @@ class Batches:
     def in_an_epoch(self) -> int | None:
         return len(self._tap) if self._tap is not None else None
 
-    def contents(self, batch: Any) -> BatchSamples:
+    def samples(self, batch: Any) -> BatchSamples:
         delivery, earlier = self._delivery(batch)
         return BatchSamples((LoaderBatch.of(batch, self._loader, delivery, id_key=self._id_key, earlier=earlier),))
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.amp import GradScaler
 
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
-from lightning_nanwatch.integrations.plain.recipe import Recipe
+from lightning_nanwatch.integrations.plain.loop_arguments import LoopArguments
 from lightning_nanwatch.numerics.value_range import HALVES
 from lightning_nanwatch.replay import upcast
 from lightning_nanwatch.replay.loop import Precision
@@ -22,20 +21,16 @@ _BY_PREFIX = {"16": torch.float16, "bf16": torch.bfloat16}
 
 
 class PlainPrecision(Precision):
-    def __init__(self, recipe: Recipe, ranks: Ranks) -> None:
-        module, fabric, self._outermost = recipe.bare_model, recipe.fabric, recipe.model
+    def __init__(self, given: LoopArguments, ranks: Ranks) -> None:
+        module, fabric, self._outermost = given.bare_model, given.fabric, given.model
         self._module, self._device, self._fabric = module, ranks.device, fabric
-        self._autocast, self._scaler, self._layers = recipe.autocast, recipe.scaler, tuple[str, ...]()
+        self._autocast, self._scaler, self._layers = given.autocast, given.scaler, tuple[str, ...]()
         self._layer_patches, self._weights = Patches(), next(module.parameters()).dtype
         if fabric is not None:
             name = str(fabric.strategy.precision.precision)
             self._autocast = _BY_PREFIX[name.partition("-")[0]] if name.endswith("mixed") else None
             self._scaler = getattr(fabric.strategy.precision, "scaler", None)
-        self.has_native_bfloat16 = all(ranks.gather(upcast.has_native_bfloat16(self._device)))
-
-    @property
-    def name(self) -> str:
-        return self.setting.precision.replace("mixed", "true") if self.has_half_weights else self.setting.precision
+        self.ask_devices(ranks)
 
     @property
     def setting(self) -> PrecisionSetting:
@@ -46,10 +41,6 @@ class PlainPrecision(Precision):
     @property
     def has_half_weights(self) -> bool:
         return self._weights in HALVES and self._autocast is None
-
-    @property
-    def can_widen(self) -> bool:
-        return True
 
     @property
     def why_fixed(self) -> str | None:
@@ -87,20 +78,17 @@ class PlainPrecision(Precision):
         else:
             (loss if self.scaler is None else self.scaler.scale(loss)).backward()
 
-    @contextlib.contextmanager
-    def replaying(self, setting: PrecisionSetting | None) -> Iterator[None]:
-        """In this setting or the present one, and without a scaler."""
-        with Patches() as patches:
-            patches.set(self, "_scaler", None)
-            if self._fabric is not None:
-                patches.callback(self._plug_in, self._fabric.strategy.precision)
-                self._plug_in(self._plugin_for(setting))
-            if setting is not None:
-                upcast.widen_layers(patches, self._module, setting.layers, self._device)
-                if self.has_half_weights:
-                    patches.enter_context(upcast.wide_buffers(self._module))
-                patches.set(self, "_autocast", None if setting.dtype == torch.float32 else setting.dtype)
-            yield
+    def impose(self, patches: Patches, setting: PrecisionSetting | None) -> None:
+        """For a replay, until ``patches`` close: this setting or the present one, and no GradScaler."""
+        patches.set(self, "_scaler", None)
+        if self._fabric is not None:
+            patches.callback(self._plug_in, self._fabric.strategy.precision)
+            self._plug_in(self._plugin_for(setting))
+        if setting is not None:
+            upcast.widen_layers(patches, self._module, setting.layers, self._device)
+            if self.has_half_weights:
+                patches.enter_context(upcast.wide_buffers(self._module))
+            patches.set(self, "_autocast", None if setting.dtype == torch.float32 else setting.dtype)
 
     def _plug_in(self, plugin: Any) -> None:
         self._fabric.strategy.precision = plugin

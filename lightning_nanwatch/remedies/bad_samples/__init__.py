@@ -1,0 +1,1 @@
+"""Find the samples that a step fails on, and train without them."""

@@ -1,0 +1,45 @@
+"""Where a series of losses left its course."""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lightning_nanwatch.guard.history import SMOOTHING, margin_above
+
+_SPREADS = 6
+_MOSTLY = 0.7
+
+
+@dataclass(frozen=True)
+class Rise:
+    best_at: int
+    """The position at which the level was at its best."""
+    begins_at: int
+    """That of the first loss of the rise."""
+    best: float
+    margin: float
+    """How far above ``best`` a loss has to be to count."""
+
+
+def rise_in(losses: Sequence[float], first: float) -> Rise | None:
+    """If the last loss is far above the best level, and most have been since some position.
+
+    >>> rise_in([3.0, 2.0] + [1.0] * 12 + [0.9, 4.0, 90.0], first=3.0)
+    Rise(best_at=14, begins_at=15, best=1.0, margin=0.5)
+    >>> rise_in([3.0, 2.0] + [1.0] * 12 + [50.0, 1.0, 1.1], first=3.0) is None
+    True
+    """
+    if len(losses) < 2:
+        return None
+    levels = [statistics.median_low(losses[max(at + 1 - SMOOTHING, 0) : at + 1]) for at in range(len(losses) - 1)]
+    best_at = min(range(len(levels)), key=lambda at: (levels[at], -at))
+    best, around = levels[best_at], losses[max(best_at + 1 - 4 * SMOOTHING, 0) : best_at + 1]
+    steps = [abs(later - earlier) for earlier, later in itertools.pairwise(around)]
+    noise = statistics.median_low(steps) if len(steps) >= SMOOTHING else 0.0  # a normal's sigma, whatever the trend
+    margin = max(margin_above(best, first), _SPREADS * noise)
+    is_high = [loss > best + margin for loss in losses]
+    start = max(best_at + 1 - SMOOTHING // 2, 1)  # a median lags
+    begins = (at for at in range(start, len(losses)) if is_high[at] and statistics.fmean(is_high[at:]) >= _MOSTLY)
+    begins_at = next(begins, None) if is_high[-1] else None
+    return None if begins_at is None else Rise(min(best_at, begins_at - 1), begins_at, best, margin)
