@@ -73,7 +73,7 @@ def test_a_change_survives_a_resume():
 
 def test_without_adapt_it_only_advises_once(capsys):
     assert_same(fit(Toy(faint), batches(count=40), AdamEpsTuner(adapt=False)), fit(Toy(faint), batches(count=40)))
-    assert capsys.readouterr().err.count("smothers the updates") == 1
+    assert capsys.readouterr().err.count("so the updates are too small") == 1
 
 
 def test_rows_that_are_no_longer_read_do_not_fool_it():

@@ -136,7 +136,7 @@ def test_a_resumed_loop_goes_on_as_if_it_had_never_stopped(trouble):
 
 
 def test_when_it_gives_up_it_saves_the_last_good_state():
-    with pytest.raises(NonFiniteError, match="the data is the problem".replace(" ", r"\s+")):
+    with pytest.raises(NonFiniteError, match="too many samples are bad".replace(" ", r"\s+")):
         by_hand("missing values", callbacks=[NanWatch(), SampleFilter(0.001)])
     assert torch.load("nanwatch/last-good.ckpt")["state_dict"]["layers.0.weight"].isfinite().all()
 

@@ -364,7 +364,7 @@ def test_validation_leaves_bad_records_out_and_says_how_many(spoil, size, caplog
     assert watched.current_epoch == 3
     assert_same(watched, bare)
     assert (watch.incidents[-1].records, watch.incidents[-1].outcome) == ((1, 20, 21), "filtered")
-    assert caplog.text.count("validation's values leave out 3 records") == 1
+    assert caplog.text.count("validation's values leave out 3 samples") == 1
 
 
 def test_a_validation_step_that_raises_is_rescued():
@@ -393,8 +393,8 @@ def test_it_is_announced_logged_listed_and_summed_up(caplog, capsys):
     with caplog.at_level(logging.WARNING):
         run(Undropped(), DataLoader(table(BAD, blank), 8), watch := NanWatch(), **options)
     assert watch.incidents[0].line == marked_line(Scaled)
-    assert caplog.text.count("done    the step was taken again without 2 of its 8 records") == 1
-    assert "records were left out of training 22 times; 12 are known to be bad" in caplog.text
+    assert caplog.text.count("done    the step was taken again without 2 of its 8 samples") == 1
+    assert "samples were left out of training 22 times; 12 are known to be bad" in caplog.text
     assert scalars("run/version_0", "nanwatch/filtered_records")[23] == 22
     assert [(int(row["record"]), int(row["first_step"])) for row in listed_records()] == [(at, at // 8) for at in BAD]
     assert cli.main(["show", "run"]) == 0

@@ -165,4 +165,4 @@ def mostly_bad_on_one_rank(rank):
 
 
 def test_all_ranks_stop_when_the_data_is_the_problem(job):
-    assert all("the data is the problem" in action for action in job.run(mostly_bad_on_one_rank))
+    assert all("too many samples are bad" in action for action in job.run(mostly_bad_on_one_rank))

@@ -51,7 +51,7 @@ def test_the_learning_rate_finder_goes_without_bad_samples_and_the_fit_starts_af
     clean, *_ = sweep([], num_training=30)
     losses, made, model, data = sweep(slice(20, None, 10), watch := NanWatch(), num_training=30)
     torch.testing.assert_close(losses, clean, rtol=0.1, atol=0)
-    assert "went without the bad records 20, 30" in caplog.text
+    assert "went without the bad samples 20, 30" in caplog.text
     assert not watch.incidents
     made.fit(model, data)
     assert (watch.incidents[0].outcome, is_finite(model)) == ("filtered", True)

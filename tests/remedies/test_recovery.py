@@ -61,7 +61,7 @@ def test_the_report_has_the_onset_the_losses_the_rate_and_the_layers_without_any
     assert incident.kind == "divergence" and 10 < incident.onset < incident.step
     assert re.fullmatch(r"from step \d+, at a learning rate of \S+ the loss went .* grow were net.*", incident.cause)
     assert 0.01 < float(re.search(r"peak learning rate of ([\d.]+)", incident.advice)[1]) < 0.3
-    assert "what gave way in the end was" in incident.notes[0] and "float32" not in str(incident)
+    assert "the operator that failed in the end was" in incident.notes[0] and "float32" not in str(incident)
 
 
 def test_the_ceiling_is_logged_and_leaves_the_schedule_as_it_is(caplog):
@@ -126,7 +126,7 @@ def test_the_ceiling_rises_after_a_long_calm_and_falls_back_for_good_if_that_fai
     callbacks = (watch := NanWatch()), (rollback := Rollback()), LambdaCallback(on_train_batch_start=set_rate)
     finished = learn(functools.partial(Learner, sgd(0.05)), *callbacks, max_epochs=25)
     ceiling = rollback.state_dict()["ceiling"]
-    assert "ceiling rises to" in caplog.text and ceiling["rates"][0][2] > 0.05
+    assert "the cap on the learning rate rises to" in caplog.text and ceiling["rates"][0][2] > 0.05
     free_rollbacks = sum(each.count for each in watch.incidents) - rollback.rollbacks
     assert (free_rollbacks, ceiling["is_final"]) == ((0, False) if is_passing else (1, True))
     assert finished.lightning_module.accuracy() > 0.9
