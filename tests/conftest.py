@@ -1,11 +1,18 @@
 import logging
+import os
+import subprocess
+import tempfile
+from pathlib import Path
 
 import hardware
 import pytest
+import swallowed
 import torch
 from jobs import Job
 
-collect_ignore = ["simulator.py"]  # importing it registers a device for the whole process
+collect_ignore = ["simulator.py", "startup"]  # importing them changes the whole process
+
+TESTS = Path(__file__).parent
 
 
 @pytest.fixture(autouse=True)
@@ -16,13 +23,33 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
         logging.getLogger(name).setLevel(logging.ERROR)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _listen_in_every_process():
+    """They all import the package beside these tests too, whichever copy is installed."""
+    run, ours = subprocess.run, [str(TESTS / "startup"), str(TESTS.parent)]
+
+    def listening(environment):
+        path = os.pathsep.join(filter(None, [*ours, environment.get("PYTHONPATH")]))
+        return {"PYTHONPATH": path, swallowed.VARIABLE: file.name}
+
+    def run_listening(*args, env=None, **kwargs):
+        return run(*args, env=None if env is None else {**env, **listening(env)}, **kwargs)
+
+    with tempfile.NamedTemporaryFile() as file, pytest.MonkeyPatch.context() as patch:
+        for name, value in listening(os.environ).items():
+            patch.setenv(name, value)
+        patch.setattr(subprocess, "run", run_listening)
+        swallowed.collect()
+        yield
+
+
 @pytest.fixture(autouse=True)
-def _our_own_work_never_fails(request, caplog):
+def _our_own_work_never_fails(request):
     """The product turns its own errors into warnings, which would hide them from every other test."""
     yield
-    if not request.node.get_closest_marker("own_failure"):
-        messages = [record.getMessage() for record in caplog.get_records("call")]
-        assert not [text for text in messages if "failed, and the run goes on" in text or "diagnosis itself" in text]
+    messages = swallowed.take()
+    if messages and not request.node.get_closest_marker("own_failure"):
+        pytest.fail("\n".join(["the product swallowed an error of its own:", *messages]), pytrace=False)
 
 
 @pytest.fixture(scope="module")
