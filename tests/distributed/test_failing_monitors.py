@@ -89,6 +89,7 @@ def failing_everywhere_in_turn(rank, setup, on):
     return healthy, runs
 
 
+@pytest.mark.own_failure
 @pytest.mark.parametrize(("setup", "on"), [("numerics", 1), ("numerics", 0), ("norms", 1), ("inf", 0), ("inf", 1)])
 def test_wherever_one_rank_fails_the_run_goes_on_and_what_is_logged_is_true(job, setup, on):
     results, truth = job.run(failing_everywhere_in_turn, setup, on), points("healthy")

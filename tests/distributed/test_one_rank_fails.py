@@ -34,6 +34,7 @@ def with_a_broken_part(rank, part, broken_rank):
         return rescued_and_clean(rank, Toy)
 
 
+@pytest.mark.own_failure
 @pytest.mark.parametrize("broken_rank", [0, 1])
 @pytest.mark.parametrize(
     "part",
