@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import logging.handlers
+import os
 
 import pytest
 import torch
@@ -17,7 +18,13 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 from lightning_nanwatch import AdamEpsTuner, NanWatch, NonFiniteError, PrecisionFallback, Rollback, StepSkipper
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs the deepspeed extra")
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("deepspeed") and not os.environ.get("NANWATCH_REQUIRE_DEEPSPEED"),
+    reason="needs the deepspeed extra",
+)
+
+BEHIND_THE_SCALER = {"power": 1, "bad": (BAD - 1, BAD)}
+"""In float16, bad gradients are routine until the scale is 1. The first of these batches takes it there."""
 
 
 class OnCpu(DeepSpeedStrategy):
@@ -60,7 +67,8 @@ def too_steep(model, x, y):
 
 def train(rank, name, spoil, *callbacks, stage=2, precision="16-mixed", power=4, without_bad=False, **options):
     model = Toy(globals()[name], functools.partial(torch.optim.Adam, lr=1e-2))
-    data = own_batches(rank, spoil, without_bad=without_bad, count=options.pop("count", 8))
+    bad = options.pop("bad", (BAD,))
+    data = own_batches(rank, spoil, bad=bad, without_bad=without_bad, count=options.pop("count", 8))
     strategy = OnCpu(stage=stage, initial_scale_power=power, hysteresis=1)
     return fit(model, data, *callbacks, precision=precision, **spread(strategy), **options)
 
@@ -85,7 +93,7 @@ def skip_one(rank, name, **options):
     [
         (contrastive, "matmul", {}),
         (loss_alone, "log", {}),
-        (singular, "sqrt", {}),
+        (singular, "sqrt", BEHIND_THE_SCALER),
         (loss_alone, "log", {"stage": 1}),
         (singular, "sqrt", {"precision": "bf16-mixed"}),
         (singular, "sqrt", {"stage": 0, "precision": "32-true"}),
@@ -116,7 +124,8 @@ def collapse(rank):
 
 def test_a_collapsing_scale_is_explained_before_deepspeed_gives_up(job):
     incident, _ = job.run(collapse)
-    assert (incident.step, incident.phase, incident.kind) == (0, "backward", "overflow")
+    assert incident.step == 4  # the scale has fallen from 2**4 to 1
+    assert (incident.phase, incident.kind) == ("backward", "overflow")
     assert (incident.line, incident.finite_in) == (marked_line(too_steep), ("bfloat16", "float32"))
 
 
@@ -169,7 +178,8 @@ def spoil_one(rank, fault, **options):
 def test_a_step_that_is_reported_as_skipped_left_the_weights_alone(job, stage, precision, fault):
     if (stage, precision, fault) == (3, "16-mixed", "gradient"):
         pytest.skip("without a replay, this is the scaler's routine overflow")
-    for incidents, watched, clean in job.run(spoil_one, fault, stage=stage, precision=precision):
+    options = BEHIND_THE_SCALER if (precision, fault) == ("16-mixed", "gradient") else {}
+    for incidents, watched, clean in job.run(spoil_one, fault, stage=stage, precision=precision, **options):
         assert [(each.step, each.count, each.outcome) for each in incidents] == [(BAD, 1, "skipped")]
         assert_equal(watched, clean)
 
