@@ -5,7 +5,14 @@ OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-draws test-models test-versions lint bench screenshot
+EXTRAS_demo := demo
+EXTRAS_dev := dev
+ifeq ($(shell uname -s),Linux)
+EXTRAS_dev := dev,deepspeed
+test: export NANWATCH_REQUIRE_DEEPSPEED := 1
+endif
+
+.PHONY: demo test test-draws test-models test-versions lint bench screenshot constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -49,12 +56,23 @@ test-versions:
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	nice $(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# A local tag such as +cpu is not on PyPI. An older Python may lack these releases, and gets only the pin of torch.
+constraints: $(VENV)/.dev
+	$(BIN)/python -m pip list --format=freeze --exclude lightning-nanwatch --exclude pip > $(VENV)/installed.txt
+	echo '# What CI installs. To change it, upgrade in the environment, then run `make test constraints`.' > constraints.txt
+	echo '# For development only. The package itself has no upper pins.' >> constraints.txt
+	python=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())') && \
+		sed -e 's/+.*//' -e "/^torch==/!s/$$/; python_version >= '$$python'/" $(VENV)/installed.txt >> constraints.txt
+	touch $(VENV)/.dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# pip would compile on one core. As with pip, a file that does not compile is no error: some are for a newer Python.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -c constraints.txt torch -e ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt torch -e ".[$(EXTRAS_$*)]"
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' $(VENV)/lib lightning_nanwatch || true
 	touch $@
