@@ -127,6 +127,7 @@ def test_a_collapsing_scale_is_explained_before_deepspeed_gives_up(job):
     assert incident.step == 4  # the scale has fallen from 2**4 to 1
     assert (incident.phase, incident.kind) == ("backward", "overflow")
     assert (incident.line, incident.finite_in) == (marked_line(too_steep), ("bfloat16", "float32"))
+    assert os.path.exists("nanwatch/last-good.ckpt")
 
 
 def healthy(rank):
