@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
+from xml.etree import ElementTree
 
 import hardware
 import pytest
@@ -17,6 +19,12 @@ ALSO = [
     "diagnosis/test_causes.py::test_true_half_is_tried_wider_without_casting_the_parameters",
 ]
 """Trainer tests whose own models mix no devices."""
+MAY_SKIP = (
+    "needs NANWATCH_DEVICE=cuda",
+    "this run is on a device already",
+    "torch's scaler uses float64 on any device that is not named mps",
+)
+"""What the simulator cannot stand in for. A skip for another reason is a failure."""
 
 
 @pytest.mark.timeout(600)
@@ -28,6 +36,11 @@ ALSO = [
 def test_the_simulated_device_passes():
     paths = [str(TESTS / each) for each in ("device", *ALSO)]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *paths]
+    command.append("--junitxml=results.xml")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     run = subprocess.run(command, env=environment | {"NANWATCH_DEVICE": "simulated"}, capture_output=True, text=True)
-    assert run.returncode == 0 and " passed" in run.stdout, run.stdout[-8000:] + run.stderr[-2000:]
+    assert run.returncode == 0, run.stdout[-8000:] + run.stderr[-2000:]
+    tests = list(ElementTree.parse("results.xml").iter("testcase"))
+    skips = Counter(skip.get("message") for test in tests for skip in test.iter("skipped"))
+    assert set(skips) <= set(MAY_SKIP)
+    assert skips.total() < len(tests) / 4, skips
