@@ -2,10 +2,12 @@ import logging
 import os
 import subprocess
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import hardware
 import pytest
+import quick
 import swallowed
 import torch
 from jobs import Job
@@ -13,6 +15,26 @@ from jobs import Job
 collect_ignore = ["simulator.py", "startup"]  # importing them changes the whole process
 
 TESTS = Path(__file__).parent
+LONGEST = ["test_simulated.py", "test_filtering.py", "test_failing_monitors.py", "test_benchmarks.py"]
+"""Files that take long for their number of tests. One that started last would leave the other cores idle."""
+
+
+def pytest_configure(config):
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the processes to come
+    config.option.loadscopereorder = False  # or xdist would undo the order below
+    quick.collect_less()
+    quick.read_entry_points_once()
+
+
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        counts = Counter(item.path for item in items)
+        items.sort(key=lambda item: (item.path.name not in LONGEST, -counts[item.path], item.path))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _with_a_small_heap():
+    quick.freeze_survivors()
 
 
 @pytest.fixture(autouse=True)

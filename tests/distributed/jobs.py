@@ -1,5 +1,6 @@
 """Run a function in several real processes, which stay up for a whole test module."""
 
+import gc
 import multiprocessing
 import os
 import queue
@@ -10,11 +11,14 @@ import warnings
 
 import lightning.pytorch as pl
 import pytest
+import quick
 import torch
 from kit import batches
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 TIMEOUT = 120
+PRELOADED = ["lightning_nanwatch", "pytest", "tensorboard.backend.event_processing.event_accumulator"]
+"""Imported once for all ranks of all jobs, as that takes longer than most tests."""
 
 
 class Started(LightningEnvironment):
@@ -54,7 +58,7 @@ class Job:
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["lightning_nanwatch"])  # the import takes longer than most tests
+        context.set_forkserver_preload(PRELOADED)
         self._tasks, self._results = [context.Queue() for _ in range(self.size)], context.Queue()
         port = free_port()
         for rank, tasks in enumerate(self._tasks):
@@ -75,6 +79,8 @@ def serve(rank, size, port, tasks, results):
     )
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    quick.read_entry_points_once()
+    gc.freeze()  # a collection would also copy the pages that are shared with the fork server
     while True:
         module, name, folder, args, kwargs = tasks.get()
         try:

@@ -2,7 +2,9 @@
 
 import os
 
+import quick
 import swallowed
 
+quick.collect_less()
 if os.path.exists(os.environ.get(swallowed.VARIABLE, "")):
     swallowed.collect()
