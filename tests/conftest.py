@@ -1,3 +1,4 @@
+import functools
 import logging
 import os
 import subprocess
@@ -30,6 +31,10 @@ def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):
         counts = Counter(item.path for item in items)
         items.sort(key=lambda item: (item.path.name not in LONGEST, -counts[item.path], item.path))
+
+
+def pytest_runtest_setup(item):
+    item.runtest = functools.partial(quick.on_a_roomy_stack, item.runtest)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -86,7 +86,8 @@ def serve(rank, size, port, tasks, results):
         try:
             os.chdir(folder)
             with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-                torch.save(getattr(__import__(module), name)(rank, *args, **kwargs), file)
+                function = getattr(__import__(module), name)
+                torch.save(quick.on_a_roomy_stack(function, rank, *args, **kwargs), file)
             results.put((rank, None, file.name))
         except BaseException:
             results.put((rank, traceback.format_exc(), None))

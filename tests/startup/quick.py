@@ -26,3 +26,14 @@ def read_entry_points_once():
 
     if hasattr(registry, "entry_points"):
         registry.entry_points = functools.cache(registry.entry_points)
+
+
+def on_a_roomy_stack(function, *args, **kwargs):
+    """Since 3.11, Python maps and unmaps memory whenever a call crosses the end of a 16 KB chunk of frames.
+
+    This frame asks for just over 1 MB, and so gets a chunk of 2 MB, in which all frames above it have room.
+    """
+    return function(*args, **kwargs)
+
+
+on_a_roomy_stack.__code__ = on_a_roomy_stack.__code__.replace(co_stacksize=2**17)
