@@ -137,7 +137,7 @@ class Inventory:
                     leaves = list(leaves_in(value, prefix + key, stop_at=_is_machinery))
                     found |= _of_other_models(leaves, inside)
                     found |= shapes.like_weights({name: each for name, each in leaves if isinstance(each, Tensor)})
-        return {name: each for name, each in found.items() if _address(each) not in taken}
+        return {name: each for name, each in found.items() if not each.is_meta and _address(each) not in taken}
 
 
 class Shapes:
