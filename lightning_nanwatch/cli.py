@@ -5,16 +5,15 @@ import os
 import sys
 from collections.abc import Sequence
 
-from lightning_nanwatch.commands import replay
-from lightning_nanwatch.commands.inspect import inspect
-from lightning_nanwatch.commands.output import show
+from lightning_nanwatch.base.text import show
+from lightning_nanwatch.commands import inspect, replay
 from lightning_nanwatch.reporting import incident_files, records_csv
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        status = _run(options)
+        status = options.run(options)
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # as under `| head`. Python would complain again when it flushes at exit.
@@ -26,35 +25,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
 
 
-def _run(options: argparse.Namespace) -> int:
-    if options.command == "show":
-        return _show(options.dir)
-    if options.command == "inspect":
-        return inspect(options.file)
-    wishes = replay.Wishes(options.precision, options.device, options.pdb, options.repair)
-    return replay.replay(options.dir, options.model, options.config, wishes)
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nanwatch", description=__doc__.replace("``", ""))
     commands = parser.add_subparsers(dest="command", required=True)
     listing = commands.add_parser("show", help="list and print a run's incidents")
     listing.add_argument("dir", help="an incident's folder, or any folder above it")
-    again = commands.add_parser("replay", help="run an incident's step again; exits with 1 if the fault is still there")
-    again.add_argument("dir", help="the folder of an incident saved with save='replay', or a folder above it")
-    again.add_argument("--model", metavar="MODULE:NAME", help="a function or class that makes the LightningModule")
-    again.add_argument("--config", metavar="YAML", help="a LightningCLI file whose 'model' section makes it")
-    again.add_argument("--precision", choices=replay.PRECISIONS, help="default: as it ran")
-    again.add_argument("--device", default="cpu", choices=["cpu", "cuda", "mps"], help="default: cpu")
-    again.add_argument("--pdb", action="store_true", help="stop in the debugger at the culprit")
-    again.add_argument("--repair", action="store_true", help="try the stable form; exits with 0 if that cures the step")
-    inspect = commands.add_parser("inspect", help="list a checkpoint's non-finite and near-limit tensors")
-    inspect.add_argument("file", help="a file of torch.save, such as a Lightning checkpoint, or a safetensors file")
+    listing.set_defaults(run=lambda options: _show(options.dir))
+    rerun = commands.add_parser("replay", help="run an incident's step again; exits with 1 if the fault is still there")
+    rerun.add_argument("dir", help="the folder of an incident saved with save='replay', or a folder above it")
+    rerun.add_argument("--model", metavar="MODULE:NAME", help="a function or class that makes the LightningModule")
+    rerun.add_argument("--config", metavar="YAML", help="a LightningCLI file whose 'model' section makes it")
+    rerun.add_argument("--precision", choices=replay.PRECISIONS, help="default: as it ran")
+    rerun.add_argument("--device", default="cpu", choices=["cpu", "cuda", "mps"], help="default: cpu")
+    rerun.add_argument("--pdb", action="store_true", help="stop in the debugger at the culprit")
+    rerun.add_argument("--repair", action="store_true", help="try the stable form; exits with 0 if that cures the step")
+    rerun.set_defaults(run=replay.replay)
+    scan = commands.add_parser("inspect", help="list a checkpoint's non-finite and near-limit tensors")
+    scan.add_argument("file", help="a file of torch.save, such as a Lightning checkpoint, or a safetensors file")
+    scan.set_defaults(run=lambda options: inspect.inspect(options.file))
     return parser
 
 
 def _show(path: str) -> int:
-    incidents, status = {}, 0
+    incidents = {}
+    status = 0
     for folder in incident_files.incident_folders(path):
         try:
             incidents[folder] = incident_files.read_incident(folder)
@@ -64,8 +58,8 @@ def _show(path: str) -> int:
     if incidents or not status:
         noun = "incident" if len(incidents) == 1 else "incidents"
         show(f"{len(incidents) or 'No'} {noun} under {path}")
-    for each in incidents.values():
-        show(f"  step {each.step}: {each.count} x {each.culprit} ({each.stage}, {each.kind}): {each.outcome}")
+    for found in incidents.values():
+        show(f"  step {found.step}: {found.count} x {found.culprit} ({found.stage}, {found.kind}): {found.outcome}")
     for folder, incident in incidents.items():
         title = f"{folder} (can be replayed)" if incident_files.has_replay(folder) else folder
         show(f"\n{title}\n{incident}")

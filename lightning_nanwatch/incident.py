@@ -1,9 +1,9 @@
-"""The record of one fault, its report, and the error that carries both."""
+"""``Incident``, which describes one fault and prints as its report, and the error that carries it."""
 
 import dataclasses
 import os
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +33,7 @@ KINDS = {
     "unknown": "cause unknown",
 }
 NOT_REPLAYED = "some of the repeats were not replayed, but counted because their symptoms were the same"
-_PLACES = {
+_PHASES = {
     "input": " in the batch",
     "parameter": " in a parameter",
     "buffer": " in the model's state",
@@ -43,8 +43,6 @@ _PLACES = {
     "setup": ", found before any harm",
     "unknown": "",
 }
-_WIDTH = 110
-_MARGIN = " " * 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +50,7 @@ class Incident:
     """One culprit and what became of it. What is unknown or does not apply is ``None`` or ``()``.
 
     ``str(incident)`` is the report. Position fields (``step``, ``batch_idx``, ``samples``...) describe the first time
-    the culprit struck; ``count``, ``outcome`` and ``action`` follow the latest.
+    the culprit caused a failure; ``count``, ``outcome`` and ``action`` follow the latest.
     """
 
     step: int
@@ -60,9 +58,8 @@ class Incident:
     stage: str = "train"
     """``"train"``, ``"validate"``, ``"test"``, ``"predict"`` or ``"sanity_check"``."""
     rank: int | None = None
-    """The global rank on which the value was born."""
+    """The global rank on which the value first appeared."""
     ranks: int = 1
-    """How many ranks the job has."""
     epoch: int | None = None
     batch_idx: int | None = None
     dataloader_idx: int | None = None
@@ -71,7 +68,7 @@ class Incident:
     symptom: str | None = None
     """What the check saw, such as ``"NaN loss"``."""
     phase: str = "unknown"
-    """Where the value was born: input, parameter, buffer, forward, backward, optimizer, setup or unknown."""
+    """Where the value first appeared: input, parameter, buffer, forward, backward, optimizer, setup or unknown."""
     module: str | None = None
     """The innermost module, as ``named_modules()`` spells it."""
     op: str | None = None
@@ -87,7 +84,7 @@ class Incident:
     samples: tuple[int, ...] = ()
     """The rows of the batch that are involved."""
     records: tuple[int | str, ...] = ()
-    """The dataset indices, or ``id_key`` values, of the records that have struck as this culprit, sorted."""
+    """The dataset indices, or ``id_key`` values, of the samples that have failed with this culprit, sorted."""
     about_records: str | None = None
     """Where the first of them lies and what it holds, or why they cannot be named."""
     onset: int | None = None
@@ -95,13 +92,13 @@ class Incident:
     patch: str | None = None
     """The stable form of the line, if a replay has confirmed one."""
     path: tuple[str, ...] = ()
-    """The operators that carried the value from its birth to the symptom."""
+    """The operators that carried the value from its origin to the symptom."""
     kind: str = "unknown"
     """A code for the cause: a key of ``KINDS``."""
     outcome: str | None = None
     """A code for what was done."""
     count: int = 1
-    """How often this culprit has struck."""
+    """How often this culprit has caused a failure."""
     finite_in: tuple[str, ...] = ()
     """The wider dtypes in which a replay of the step was finite."""
     fails_in: tuple[str, ...] = ()
@@ -114,26 +111,24 @@ class Incident:
 
     def __str__(self) -> str:
         lines = [printable(self.headline)]
-        for label, paragraphs in self._sections():
-            body = [printable(line, keep="\t") for paragraph in paragraphs for line in paragraph]
-            lines += [f"  {label:<8}{line}" for line in body[:1]] + [_MARGIN + line for line in body[1:]]
+        for label, section in self._sections().items():
+            for index, line in enumerate(section):
+                lines.append(f"  {'' if index else label:<8}" + printable(line, keep="\t"))
         return "\n".join(lines)
 
     @property
     def headline(self) -> str:
-        """The report's first line."""
         stage = "" if self.stage == "train" else f" ({self.stage})"
         repeats = f" ({self.count} times)" if self.count > 1 else ""
         cause = KINDS.get(self.kind, self.kind)
         if self.onset is None:
-            cause += _PLACES.get(self.phase, "")
+            cause += _PHASES.get(self.phase, "")
         elif self.onset != self.step:
             cause += f", from step {self.onset}"
         return f"{self.symptom or 'Fault'} at step {self.step}{stage}: {cause}{repeats}."
 
     @property
     def culprit(self) -> str:
-        """A few words that name the culprit."""
         if self.kind == "outlier" and self.tensor is None:
             return "the batch"
         module = "the model" if self.module == "" else self.module
@@ -151,28 +146,29 @@ class Incident:
         file = self.file and os.path.basename(self.file)  # all that a checkpoint keeps
         return self.stage, self.phase, self.kind, self.module, self.op, file, self.line, self.tensor, unplaced
 
-    def _sections(self) -> Iterator[tuple[str, list[list[str]]]]:
-        # Locations are never wrapped, so that terminals and editors can follow them.
-        where = [self.culprit]
+    def _sections(self) -> dict[str, list[str]]:
+        where = [self.culprit]  # locations are never wrapped, so that terminals and editors can follow them
         if self.file:
             where.append(f"{self.file}:{self.line}   {self.source or ''}".rstrip())
         if self.caller:
             where.append(f"called from {self.caller}")
-        yield "where", [where]
-        yield "batch", [_wrap(self._position())]
-        yield "records", [_wrap(listed([repr(each) for each in self.records], most=12)), _wrap(self.about_records)]
-        yield "what", [_wrap(self.cause)]
-        yield "path", [_wrap(" -> ".join(self.path))]
         tried = [f"is finite in {listed(self.finite_in)}"] if self.finite_in else []
         tried += [f"fails in {listed(self.fails_in)} too"] if self.fails_in else []
-        yield "tried", [_wrap("the same step " + ", and ".join(tried) if tried else None)]
         notes = list(self.notes)
         if self.kind == "not_reproduced" and self.count > 1 and self.device:
             notes.append(f"all {self.count} were on this one device, which is how faulty hardware looks")
-        yield "note", [_wrap(note) for note in notes]
-        yield "fix", [_wrap(self.advice)]
-        yield "patch", [self.patch.splitlines() if self.patch else []]
-        yield "done", [_wrap(self.action)]
+        return {
+            "where": where,
+            "batch": _wrap(self._position()),
+            "records": _wrap(listed(list(map(repr, self.records)), most=12), self.about_records),
+            "what": _wrap(self.cause),
+            "path": _wrap(" -> ".join(self.path)),
+            "tried": _wrap("the same step " + ", and ".join(tried) if tried else None),
+            "note": _wrap(*notes),
+            "fix": _wrap(self.advice),
+            "patch": self.patch.splitlines() if self.patch else [],
+            "done": _wrap(self.action),
+        }
 
     def _position(self) -> str:
         fields = {"epoch": self.epoch, "batch": self.batch_idx, "dataloader": self.dataloader_idx or None}
@@ -198,16 +194,13 @@ class NonFiniteError(RuntimeError):
 
 
 def to_primitives(incident: Incident) -> dict[str, Any]:
-    """The incident as it is stored."""
     return dataclasses.asdict(incident)
 
 
 def from_primitives(stored: Mapping[str, Any]) -> Incident:
     """The inverse of ``to_primitives``, also after a trip through JSON."""
     known = {field.name for field in dataclasses.fields(Incident)}
-    fields: dict[str, Any] = {
-        name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()
-    }
+    fields: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
     return Incident(**{name: value for name, value in fields.items() if name in known})
 
 
@@ -223,5 +216,6 @@ def listed(items: Sequence[object], most: int = 8) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
-def _wrap(text: str | None) -> list[str]:
-    return textwrap.wrap(text or "", _WIDTH - len(_MARGIN), break_long_words=False, break_on_hyphens=False)
+def _wrap(*paragraphs: str | None) -> list[str]:
+    wrapper = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
+    return [line for paragraph in paragraphs for line in wrapper.wrap(paragraph or "")]

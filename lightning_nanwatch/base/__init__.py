@@ -1,1 +1,1 @@
-"""Small things that know nothing of a step."""
+"""Building blocks that know nothing of a training step."""

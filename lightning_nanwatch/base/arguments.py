@@ -15,16 +15,14 @@ def boolean(name: str, value: object) -> None:
 
 
 def integer(name: str, value: object, *, least: int, optional: bool = False) -> None:
-    if optional and value is None:
-        return
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+    is_valid = not isinstance(value, bool) and isinstance(value, Integral) and int(value) >= least
+    if not is_valid and not (optional and value is None):
         raise ValueError(f"{name} must be an integer of at least {least}{_or_none(optional)}, but is {value!r}")
 
 
 def number(name: str, value: object, *, least: float, optional: bool = False) -> None:
-    if optional and value is None:
-        return
-    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= least:
+    is_valid = not isinstance(value, bool) and isinstance(value, Real) and float(value) >= least
+    if not is_valid and not (optional and value is None):
         raise ValueError(f"{name} must be a number of at least {least:g}{_or_none(optional)}, but is {value!r}")
 
 

@@ -1,6 +1,7 @@
 """How much memory is free. Running out on the host cannot be caught, so it has to be foreseen."""
 
 import os
+import re
 from pathlib import Path
 
 import torch
@@ -21,7 +22,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def has_room_beside_a_step(device: torch.device, size: int) -> bool:
-    """Whether the device is known to hold that much more than it ever has, twice over."""
+    """Whether the device is known to have room for its peak use so far, plus twice ``size``."""
     if device.type != "cuda":
         return False
     return free_bytes(device) > torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device) + 2 * size
@@ -29,32 +30,27 @@ def has_room_beside_a_step(device: torch.device, size: int) -> bool:
 
 def free_host_bytes(root: Path = Path("/")) -> int:
     """The least of what the machine has available and what each cgroup above this process has left."""
-    available = _entry(root / "proc/meminfo", "MemAvailable:")
-    found = [_free_elsewhere() if available is None else available * 1024]
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controller, path = line.split(":", 2)
-        if controller in _CGROUP_FILES:
-            limit, used, cache = _CGROUP_FILES[controller]
-            group = Path(path.lstrip("/"))
-            for folder in (root / "sys/fs/cgroup" / controller / each for each in (group, *group.parents)):
-                most, now = _text(folder / limit).strip(), _text(folder / used).strip()
-                if most.isdigit() and now.isdigit():
-                    found.append(int(most) - int(now) + (_entry(folder / "memory.stat", cache) or 0))
-    return max(min(found), 0)
-
-
-def _free_elsewhere() -> int:
+    available = _read_number(root / "proc/meminfo", "MemAvailable:")
     try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if available is None else available * 1024
     except (AttributeError, ValueError, OSError):
-        return _ASSUMED_FREE
+        free = _ASSUMED_FREE
+    for controller, path in re.findall(r"^\d+:(|memory):/*(.*)", _read(root / "proc/self/cgroup"), re.MULTILINE):
+        limit_file, use_file, cache_key = _CGROUP_FILES[controller]
+        for group in (Path(path), *Path(path).parents):
+            folder = root / "sys/fs/cgroup" / controller / group
+            limit, used = _read_number(folder / limit_file), _read_number(folder / use_file)
+            if limit is not None and used is not None:
+                free = min(free, limit - used + (_read_number(folder / "memory.stat", cache_key) or 0))
+    return max(free, 0)
 
 
-def _entry(file: Path, key: str) -> int | None:
-    return next((int(line.split()[1]) for line in _text(file).splitlines() if line.split()[:1] == [key]), None)
+def _read_number(file: Path, key: str = "") -> int | None:
+    found = re.search(rf"^\s*{key}\s*(\d+)", _read(file), re.MULTILINE)
+    return int(found[1]) if found else None
 
 
-def _text(file: Path) -> str:
+def _read(file: Path) -> str:
     try:
         return file.read_text()
     except OSError:

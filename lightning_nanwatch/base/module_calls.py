@@ -1,4 +1,4 @@
-"""Take part in the calls of modules, while leaving nothing in them that a copy or a file could take along.
+"""Intercept the calls of modules, without leaving anything in them that could be copied or saved.
 
 Torch's own hooks will not do. A module's hooks are copied and saved with it, and take encoder layers off their fused
 path. Global hooks are compiled into other people's graphs, and make ``torch.compile(module)`` warn.
@@ -8,7 +8,6 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -16,24 +15,11 @@ from torch import nn
 from lightning_nanwatch.base import torch_internals
 
 _LOCK = threading.Lock()
+_INTERCEPTORS: list[tuple[Callable[[nn.Module], bool], Callable[..., Any], int]] = []
 
 
-@dataclass(frozen=True, eq=False)
-class _Interceptor:
-    wants: Callable[[nn.Module], bool]
-    around: Callable[..., Any]
-    thread: int
-
-    def applies_to(self, module: nn.Module) -> bool:
-        # An accelerator's backward pass, and so the recomputation of a checkpoint, has a thread of its own.
-        return self.wants(module) and (self.thread == threading.get_ident() or bool(torch_internals.running_node()))
-
-
-class _Switchboard:
+class _CallOverride:
     """A descriptor on ``nn.Module``, in place of the ``None`` that says that a module has not been compiled."""
-
-    def __init__(self) -> None:
-        self.interceptors: tuple[_Interceptor, ...] = ()
 
     @torch_internals.never_compiled
     def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
@@ -42,33 +28,31 @@ class _Switchboard:
         call = module.__dict__.get(torch_internals.CALL_OVERRIDE)
         if torch_internals.in_compiled_code():
             return call
-        for each in self.interceptors:
-            if each.applies_to(module):
-                call = functools.partial(each.around, module, call or torch_internals.plain_call(module))
+        for wants, around, thread in tuple(_INTERCEPTORS):
+            # An accelerator's backward pass, and so the recomputation of a checkpoint, has a thread of its own.
+            if wants(module) and (thread == threading.get_ident() or torch_internals.running_node()):
+                call = functools.partial(around, module, call or torch_internals.plain_call(module))
         return call
 
-    if torch_internals.TRACES_DATA_DESCRIPTORS:  # without this, a module that is compiled in place goes past us
+    if torch_internals.TRACES_DATA_DESCRIPTORS:  # without this, a module that is compiled in place bypasses us
 
         def __set__(self, module: nn.Module, call: Any) -> None:
             vars(module)[torch_internals.CALL_OVERRIDE] = call
 
 
-_SWITCHBOARD = _Switchboard()
+_OVERRIDE = _CallOverride()
 
 
 @contextlib.contextmanager
 def intercepting(wants: Callable[[nn.Module], bool], around: Callable[..., Any]) -> Iterator[None]:
     """This thread's uncompiled calls of the wanted modules go to ``around(module, call, *args, **kwargs)``."""
-    own = _Interceptor(wants, around, threading.get_ident())
+    interceptor = wants, around, threading.get_ident()
+    with _LOCK:
+        _INTERCEPTORS.append(interceptor)
+        setattr(nn.Module, torch_internals.CALL_OVERRIDE, _OVERRIDE)
     try:
-        with _LOCK:
-            _install((*_SWITCHBOARD.interceptors, own))
         yield
     finally:
         with _LOCK:
-            _install(tuple(each for each in _SWITCHBOARD.interceptors if each is not own))
-
-
-def _install(interceptors: tuple[_Interceptor, ...]) -> None:
-    _SWITCHBOARD.interceptors = interceptors
-    setattr(nn.Module, torch_internals.CALL_OVERRIDE, _SWITCHBOARD if interceptors else None)
+            _INTERCEPTORS.remove(interceptor)
+            setattr(nn.Module, torch_internals.CALL_OVERRIDE, _OVERRIDE if _INTERCEPTORS else None)

@@ -1,4 +1,4 @@
-"""What an optimizer owns, and the optimizers that it wraps."""
+"""An optimizer's parameters, gradients and state, and the optimizers that it wraps."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -29,19 +29,31 @@ def named_gradients(parameters: Iterable[tuple[str, Tensor]], optimizer: Optimiz
     }
 
 
-def family(optimizer: Optimizer) -> list[Optimizer]:
+def with_inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     """The optimizer, and those that do its work: the inner one of Lookahead, SAM or ZeRO, or several in a list."""
     found = [optimizer]
-    for member in found:
-        for value in vars(member).values():
-            for each in _few_items(value):
-                if isinstance(each, Optimizer) and not any(each is known for known in found):
-                    found.append(each)
+    for outer in found:
+        for value in vars(outer).values():
+            items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+            found += (item for item in items if isinstance(item, Optimizer) and id(item) not in map(id, found))
+    return found
+
+
+def inner_groups(optimizer: Optimizer, inner: Optimizer) -> list[tuple[int, dict[str, Any]]]:
+    """The groups of ``inner``, each with the index of the group of ``optimizer`` whose work it does."""
+    if inner is optimizer:
+        return list(enumerate(optimizer.param_groups))
+    indices = {id(param): index for index, group in enumerate(optimizer.param_groups) for param in group["params"]}
+    # A shard may be empty, and a wrapper may give its optimizer float32 copies of the weights.
+    is_parallel = len(inner.param_groups) == len(optimizer.param_groups) and inner in with_inner_optimizers(optimizer)
+    found = []
+    for own_index, group in enumerate(inner.param_groups):
+        shared = {indices[id(param)] for param in group["params"] if id(param) in indices}
+        found += [(index, group) for index in shared or ([own_index] if is_parallel else [])]
     return found
 
 
 def reset_state(optimizer: Optimizer) -> None:
-    """As before its first step."""
     if not isinstance(optimizer, Adagrad):
         optimizer.state.clear()
         return
@@ -50,40 +62,19 @@ def reset_state(optimizer: Optimizer) -> None:
         state["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
 
 
-def inner_groups(optimizer: Optimizer, member: Optimizer) -> list[tuple[int, dict[str, Any]]]:
-    """The groups of ``member`` that do the work of ``optimizer``'s, each after the position of that one."""
-    if member is optimizer:
-        return list(enumerate(optimizer.param_groups))
-    positions = {id(param): at for at, group in enumerate(optimizer.param_groups) for param in group["params"]}
-    # A shard may be empty, and a wrapper may give its optimizer float32 copies of the weights.
-    is_parallel = len(member.param_groups) == len(optimizer.param_groups) and member in family(optimizer)
-    found = []
-    for at, group in enumerate(member.param_groups):
-        shared = {positions[id(param)] for param in group["params"] if id(param) in positions}
-        found += [(position, group) for position in shared or ([at] if is_parallel else [])]
-    return found
-
-
 def hold_schedulers(patches: Patches, schedulers: Iterable[Any]) -> None:
-    """Until ``patches`` close, their ``step`` does nothing."""
     for scheduler in schedulers:
         patches.set(scheduler, "step", lambda *args, **kwargs: None)
 
 
-def _few_items(value: Any) -> Iterable[Any]:
-    if isinstance(value, dict):
-        return value.values()
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def has_a_line_search(optimizer: Optimizer | None) -> bool:
+def has_line_search(optimizer: Optimizer | None) -> bool:
     """After its first closure it tries weights that it may reject by itself, so a failure there is left to it."""
     return isinstance(optimizer, LBFGS) and bool(optimizer.param_groups[0]["line_search_fn"])
 
 
-def without_momentum(optimizer: Optimizer | None) -> list[dict[str, Any]]:
+def states_without_momentum(optimizer: Optimizer | None) -> list[dict[str, Any]]:
     """The states in which fused SGD leaves a momentum buffer of arbitrary bits, if a scaler skips its first step."""
-    fused = [each for each in (family(optimizer) if optimizer else ()) if isinstance(each, SGD)]
-    groups = [(each, group) for each in fused for group in each.param_groups if group["fused"] and group["momentum"]]
-    states = [each.state[param] for each, group in groups for param in group["params"] if param.grad is not None]
+    sgds = [inner for inner in (with_inner_optimizers(optimizer) if optimizer else ()) if isinstance(inner, SGD)]
+    groups = [(sgd, group) for sgd in sgds for group in sgd.param_groups if group["fused"] and group["momentum"]]
+    states = [sgd.state[param] for sgd, group in groups for param in group["params"] if param.grad is not None]
     return [state for state in states if state.get("momentum_buffer") is None]

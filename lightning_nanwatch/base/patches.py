@@ -1,24 +1,26 @@
-"""Changes to what all threads share. Two Trainers in two threads may begin and end them in any order.
-
-Temporary attributes on other people's objects, all of which come off again.
-"""
+"""Temporary changes to other people's objects, and to state that all threads share."""
 
 import contextlib
 import functools
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-_ABSENT = object()
+_LOCK = threading.RLock()
+_USERS: Counter[Hashable] = Counter()
+_UNDO: dict[Hashable, contextlib.ExitStack] = {}
 
 
 class Patches(contextlib.ExitStack):
-    """``close()`` takes them off, the newest first."""
+    """``close()`` removes them, the newest first."""
 
     def set(self, target: object, name: str, value: object) -> None:
         table = vars(target)
-        old = table.get(name, _ABSENT)
-        self.callback(lambda: table.pop(name, None) if old is _ABSENT else table.update({name: old}))
+        if name in table:
+            self.callback(table.__setitem__, name, table[name])
+        else:
+            self.callback(table.pop, name, None)
         table[name] = value
 
     def wrap(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
@@ -27,25 +29,19 @@ class Patches(contextlib.ExitStack):
         self.set(target, name, functools.wraps(original)(functools.partial(wrapper, original)))
 
 
-_LOCK = threading.RLock()
-_HOLDERS: dict[Hashable, tuple[int, contextlib.ExitStack]] = {}
-"""For each change, how many need it and what undoes it."""
-
-
 @contextlib.contextmanager
 def shared(key: Hashable, change: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
-    """The first to come with this ``key`` enters its ``change``, and the last to go leaves it."""
+    """The first user of ``key`` enters its ``change`` and the last one exits it: Trainers in threads may overlap."""
     with _LOCK:
-        count, undo = _HOLDERS.get(key, (0, contextlib.ExitStack()))
-        if not count:
-            undo.enter_context(change)
-        _HOLDERS[key] = count + 1, undo
+        if not _USERS[key]:
+            _UNDO[key] = contextlib.ExitStack()
+            _UNDO[key].enter_context(change)
+        _USERS[key] += 1
     try:
         yield
     finally:
         with _LOCK:
-            count, undo = _HOLDERS.pop(key)
-            if count > 1:
-                _HOLDERS[key] = count - 1, undo
-            else:
-                undo.close()
+            _USERS[key] -= 1
+            if not _USERS[key]:
+                del _USERS[key]
+                _UNDO.pop(key).close()

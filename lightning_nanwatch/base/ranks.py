@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -19,30 +18,21 @@ class OutOfStep(BaseException):
     """The ranks' collectives can no longer be matched, so the job has to end. Nothing of ours catches it."""
 
 
-@dataclass(frozen=True)
-class _Failed:
-    """What a rank sends in place of its next item, when it has left a section by an exception."""
-
-    depth: int
-    message: str
-
-
 class _PeerFailed(BaseException):
-    """Leaves a section through any ``except Exception``, also one of the user's in a replay."""
+    """Sent in place of a rank's next item, and raised on the others, through any ``except Exception`` of a replay."""
 
-    def __init__(self, failed: _Failed) -> None:
-        self.failed = failed
+    def __init__(self, depth: int, message: str) -> None:
+        self.depth, self.message = depth, message
 
 
 class Ranks:
-    """They run on the default process group. A strategy's ``reduce`` is not used, for it begins with a barrier."""
+    """Uses the default process group. A strategy's ``reduce`` is not used, since it begins with a barrier."""
 
     def __init__(self, device: torch.device, rank: int = 0, world_size: int = 1, flat_shards: int = 1) -> None:
         self.device, self.rank, self.world_size = device, rank, world_size
-        self.size = world_size
-        """How many take part in a collective."""
-        self.flat_shards = flat_shards
-        """Into how many plain tensors each gradient is cut. A DTensor knows that by itself."""
+        self.size = world_size  # how many take part in a collective
+        self.has_peers = world_size > 1
+        self.flat_shards = flat_shards  # into how many plain tensors each gradient is cut; a DTensor knows by itself
         self._depth = 0
 
     def alone(self) -> "Ranks":
@@ -51,11 +41,7 @@ class Ranks:
         single.size = 1
         return single
 
-    @property
-    def has_peers(self) -> bool:
-        return self.world_size > 1
-
-    def together(self, work: Callable[..., T], *args: Any) -> T:
+    def all_ranks(self, work: Callable[..., T], *args: Any) -> T:
         """Do work that holds collectives. If it raises on one rank it raises on all, and none is left waiting."""
         if self.size == 1:
             return work(*args)
@@ -64,36 +50,31 @@ class Ranks:
             try:
                 result = work(*args)
             except Exception as error:
-                self._exchange(_Failed(self._depth, f"on rank {self.rank}, {errors.described(error)}"), error)
+                self.gather(_PeerFailed(self._depth, f"on rank {self.rank}, {errors.describe(error)}"))
                 raise
-            self.meet()
+            self.barrier()
             return result
         except _PeerFailed as peer:
-            if peer.failed.depth < self._depth:
+            if peer.depth < self._depth:
                 raise
-            raise errors.PeerError(peer.failed.message) from None
+            raise errors.PeerError(peer.message) from None
         finally:
             self._depth -= 1
 
-    def meet(self) -> None:
-        """Within ``together``, this comes before any collective but ``gather``, to learn whether all are there."""
+    def barrier(self) -> None:
+        """Within ``all_ranks``, this comes before any collective but ``gather``, to learn whether a rank has failed."""
         if self._depth:
             self.gather(None)
 
     def mean(self, values: Tensor) -> Tensor:
-        if self.size == 1:
-            return values
-        values = values.to(self.device) / self.size
-        self.meet()
-        dist.all_reduce(values)
-        return values
+        return values if self.size == 1 else self._all_reduce(values.to(self.device) / self.size, dist.ReduceOp.SUM)
 
     def largest(self, values: Tensor) -> Tensor:
-        if self.size == 1:
-            return values
-        values = values.to(self.device, copy=True)
-        self.meet()
-        dist.all_reduce(values, dist.ReduceOp.MAX)
+        return values if self.size == 1 else self._all_reduce(values.to(self.device, copy=True), dist.ReduceOp.MAX)
+
+    def _all_reduce(self, values: Tensor, op: Any) -> Tensor:
+        self.barrier()
+        dist.all_reduce(values, op)
         return values
 
     def whole_norms(self, parts: Tensor, order: float) -> list[float]:
@@ -104,30 +85,25 @@ class Ranks:
 
     def gather(self, item: T) -> list[T]:
         """Every rank's ``item``. Only for failures and sampled steps: it pickles, and waits for the device."""
-        return [item] if self.size == 1 else self._exchange(item, None)
+        if self.size == 1:
+            return [item]
+        items: list[Any] = [None] * self.size
+        # NCCL sends objects from the current device. In a loop that never sets it, that is GPU 0 on every rank.
+        select = getattr(getattr(torch, self.device.type, None), "device", None)
+        with contextlib.nullcontext() if select is None or self.device.index is None else select(self.device):
+            dist.all_gather_object(items, item)
+        failures = [sent for sent in items if isinstance(sent, _PeerFailed)]
+        outermost = min(failures, key=lambda failure: failure.depth, default=None)
+        if outermost is not None and (not isinstance(item, _PeerFailed) or outermost.depth < self._depth):
+            raise outermost
+        return items
 
     def first(self, item: T | None) -> T | None:
-        """The lowest rank's that is not ``None``."""
-        return next((each for each in self.gather(item) if each is not None), None)
+        """The lowest rank's item that is not ``None``."""
+        return next((sent for sent in self.gather(item) if sent is not None), None)
 
     def union(self, names: list[str]) -> list[str]:
-        """Those of any rank, each once."""
-        return list(dict.fromkeys(name for own in self.gather(names) for name in own))
+        return list(dict.fromkeys(name for sent in self.gather(names) for name in sent))
 
     def any(self, flag: bool) -> bool:
         return any(self.gather(flag))
-
-    def _exchange(self, item: Any, own_error: Exception | None) -> list[Any]:
-        items: list[Any] = [None] * self.size
-        with _as_current(self.device):
-            dist.all_gather_object(items, item)
-        outermost = min((each for each in items if isinstance(each, _Failed)), key=lambda it: it.depth, default=None)
-        if outermost is not None and (own_error is None or outermost.depth < self._depth):
-            raise _PeerFailed(outermost)
-        return items
-
-
-def _as_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """NCCL sends objects from the current device. In a loop that never sets it, that is GPU 0 on every rank."""
-    select = getattr(getattr(torch, device.type, None), "device", None)
-    return contextlib.nullcontext() if select is None or device.index is None else select(device)

@@ -1,122 +1,121 @@
-"""The state of the random generators at one moment."""
+"""Save and restore the state of the random number generators."""
 
-import contextlib
-import ctypes
+import pickle
 import random
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-_TWISTER_BYTES = 625 * 4  # its key, and the position in it
+_WARM_UP = 32
+_CHECK_EVERY = 128
 
 
-class TorchRandomness:
-    """torch's default generators on the CPU and on ``devices``, and any others."""
+class TorchRngState:
+    """torch's default generators on the CPU and on ``devices``, and any other ``generators``."""
 
     def __init__(self, devices: Iterable[torch.device], generators: Iterable[torch.Generator] = ()) -> None:
-        self._generators = {torch.default_generator: torch.default_generator.get_state()}
-        self._devices: dict[torch.device, torch.Tensor] = {}
+        self.generators = {torch.default_generator: torch.default_generator.get_state()}
+        self.devices: dict[torch.device, torch.Tensor] = {}
         for generator in generators:
-            self._generators[generator] = generator.get_state()
+            self.generators[generator] = generator.get_state()
         for device in devices:
-            if device.type not in ("cpu", "meta"):
-                self._devices[device] = _state_on(device)
+            if device.type == "cuda" and device.index is not None and torch.cuda.is_initialized():
+                self.devices[device] = torch.cuda.default_generators[device.index].get_state()
+            elif device.type not in ("cpu", "meta"):
+                self.devices[device] = torch.get_device_module(device).get_rng_state(device)
 
     def restore(self) -> None:
-        for generator, state in self._generators.items():
+        for generator, state in self.generators.items():
             generator.set_state(state)
-        for device, state in self._devices.items():
-            _set_state_on(device, state)
-
-    def states(self) -> dict[str, torch.Tensor]:
-        """The default generators', by the type of their device. Of several devices, the first's."""
-        others = {device.type: state for device, state in reversed(self._devices.items())}
-        return {"cpu": self._generators[torch.default_generator], **others}
-
-    @contextlib.contextmanager
-    def revisited(self) -> Iterator[None]:
-        """Go back to this state for a while."""
-        now = TorchRandomness(self._devices, self._generators)
-        self.restore()
-        try:
-            yield
-        finally:
-            now.restore()
+        for device, state in self.devices.items():
+            _set_device_state(device, state)
 
 
-class Randomness:
+class HostRngCache:
+    """NumPy's and Python's states take 40 to 125 µs to copy, and most runs draw from neither.
+
+    They are copied for the first batches, and for every batch once they have been seen to change. Until then the last
+    copy is reused, and is checked from time to time and before it is restored.
+    """
+
+    restored: "HostRngCache | None" = None  # the cache whose outdated copy the generators were last set to
+
+    def __init__(self) -> None:
+        self.state = _host_state()
+        self.newer: tuple[Any, Any] | None = None  # the first state that differed from it
+        self.is_drawn_from = False  # whether a replay has drawn from the outdated copy
+        self._calls = 0
+
+    def is_reusable(self) -> bool:
+        self._calls += 1
+        if self._calls == 1:
+            self.state = _host_state()  # set-up may have drawn, once
+        elif self._calls % _CHECK_EVERY == _WARM_UP:
+            self.check()
+        return self.newer is None and self._calls >= _WARM_UP
+
+    def check(self) -> None:
+        if self.newer is None and not _is_current(self.state):
+            self.newer = _host_state()
+
+
+class RngState:
     """The global generators of torch, NumPy and Python."""
 
-    def __init__(self, *devices: torch.device, host: "HostStates | None" = None) -> None:
-        self._torch = TorchRandomness(devices)
-        self._numpy = np.random.get_state(legacy=False) if host is None else host.of_numpy()
-        self._python = random.getstate() if host is None else host.of_python()
+    def __init__(self, *devices: torch.device, host: HostRngCache | None = None) -> None:
+        self._torch = TorchRngState(devices)
+        self._cache = host if host is not None and host.is_reusable() else None
+        self._host = _host_state() if self._cache is None else self._cache.state
 
     def restore(self) -> None:
+        if self._cache is not None:
+            self._cache.check()
+            self._host = self._cache.state
+        HostRngCache.restored = self._cache if self._cache and self._cache.newer else None
         self._torch.restore()
-        np.random.set_state(self._numpy)
-        random.setstate(self._python)
+        np.random.set_state(self._host[0])
+        random.setstate(self._host[1])
 
     def states(self) -> dict[str, Any]:
-        return {"torch": self._torch.states(), "numpy": self._numpy, "python": self._python}
+        """As they are stored: torch's by device type, and of several devices the first."""
+        devices = {device.type: state for device, state in reversed(self._torch.devices.items())}
+        cpu = self._torch.generators[torch.default_generator]
+        return {"torch": {"cpu": cpu, **devices}, "numpy": self._host[0], "python": self._host[1]}
 
     @staticmethod
     def impose(states: dict[str, Any], device: torch.device) -> None:
         """Set the generators from another process's ``states()``."""
         torch.set_rng_state(states["torch"]["cpu"])
         if device.type != "cpu" and device.type in states["torch"]:
-            _set_state_on(device, states["torch"][device.type])
+            _set_device_state(device, states["torch"][device.type])
         np.random.set_state(states["numpy"])
         random.setstate(states["python"])
 
 
-class HostStates:
-    """NumPy and Python copy their states word by word, which shows in a small model's step.
-
-    Most steps leave both as they were, and a look at their memory tells that.
-    """
-
-    def __init__(self) -> None:
-        self._generator: Any = None
-        self._memory: Any = None
-        self._bytes = b""
-        self._state: Any = None
-        self._python, self._python_memory = random.random.__self__, None  # type: ignore[attr-defined]
-        self._python_mark: object = None
-        self._python_state: Any = None
-        if sys.implementation.name == "cpython":  # where an id is an address
-            begins, ends = object.__basicsize__, random.Random.__mro__[1].__basicsize__
-            self._python_memory = (ctypes.c_char * (ends - begins)).from_address(id(self._python) + begins)
-
-    def of_python(self) -> Any:
-        mark = None if self._python_memory is None else (self._python_memory.raw, self._python.gauss_next)
-        if mark is None or mark != self._python_mark:
-            self._python_mark, self._python_state = mark, random.getstate()
-        return self._python_state
-
-    def of_numpy(self) -> Any:
-        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        if generator is not self._generator:
-            self._generator, self._memory, self._state = generator, None, None
-            if type(generator) is np.random.MT19937:
-                self._memory = (ctypes.c_char * _TWISTER_BYTES).from_address(generator.ctypes.state_address)
-        now = None if self._memory is None else self._memory.raw
-        # The second of a pair of normal numbers is handed out without a word of the state changing.
-        if now is None or now != self._bytes or self._state is None or self._state["has_gauss"]:
-            self._bytes, self._state = now or b"", np.random.get_state(legacy=False)
-        return self._state
+def may_have_drawn_other_numbers() -> bool:
+    """After a replay: whether it drew from an outdated copy, and did not end where the step had."""
+    cache = HostRngCache.restored
+    if cache is None or cache.newer is None:
+        return False
+    if not _is_current(cache.state):
+        cache.is_drawn_from = True
+        return not _is_current(cache.newer)
+    if not cache.is_drawn_from:  # it was not the step that drew, so a retry must not rewind the generators
+        cache.state = cache.newer
+    return False
 
 
-def _state_on(device: torch.device) -> torch.Tensor:
-    if device.type == "cuda" and device.index is not None and torch.cuda.is_initialized():
-        return torch.cuda.default_generators[device.index].get_state()
-    return torch.get_device_module(device).get_rng_state(device)
+def _host_state() -> tuple[Any, Any]:
+    return np.random.get_state(legacy=False), random.getstate()
 
 
-def _set_state_on(device: torch.device, state: torch.Tensor) -> None:
+def _is_current(state: tuple[Any, Any]) -> bool:
+    return pickle.dumps(state) == pickle.dumps(_host_state())  # NumPy's is a nested dict with arrays
+
+
+def _set_device_state(device: torch.device, state: torch.Tensor) -> None:
     if device.type != "cuda":
         torch.get_device_module(device).set_rng_state(state, device)
         return

@@ -1,4 +1,4 @@
-"""Keep signal handlers waiting while the model holds a trial's weights. A handler may save a checkpoint."""
+"""Defer signal handlers while the model holds a replay's weights, since a handler may save a checkpoint."""
 
 import contextlib
 import functools
@@ -11,33 +11,32 @@ from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
-HELD: dict[int, Any] = {}
-"""The handlers that have been set aside, by signal."""
-_waiting: list[int] = []
+HELD: dict[int, Any] = {}  # the deferred handlers, by signal
+_pending: list[int] = []
 _SIGNALS = sorted(map(int, signal.valid_signals()))
 
 
 def hold() -> None:
-    """Until ``release``, which the guard calls as it hands back to the loop: there all ranks are at one point."""
+    """Until ``release``, which the guard calls as it returns to the loop: there all ranks are at one point."""
     if not HELD and threading.current_thread() is threading.main_thread():
         for number in _SIGNALS:
             if callable(handler := signal.getsignal(number)):
                 HELD[number] = handler
-                signal.signal(number, _wait)
+                signal.signal(number, _defer)
 
 
 def release() -> None:
-    """Each signal that has come is handled now, also if an earlier one's handler raises."""
+    """Handle every pending signal now, even if an earlier one's handler raises."""
     if threading.current_thread() is not threading.main_thread():
         return
     handlers = dict(HELD)
     for number, handler in handlers.items():
-        if signal.getsignal(number) is _wait:
+        if signal.getsignal(number) is _defer:
             signal.signal(number, handler)
     HELD.clear()
     with contextlib.ExitStack() as due:
-        while _waiting:
-            number = _waiting.pop()
+        while _pending:
+            number = _pending.pop()
             due.callback(handlers[number], number, sys._getframe())
 
 
@@ -53,9 +52,9 @@ def releasing(function: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
-def _wait(number: int, frame: FrameType | None) -> None:
-    if number not in _waiting:
-        _waiting.append(number)
+def _defer(number: int, frame: FrameType | None) -> None:
+    if number not in _pending:
+        _pending.append(number)
     elif number == signal.SIGINT:  # a second Ctrl-C gets out of a replay that hangs
-        _waiting.remove(number)
+        _pending.remove(number)
         raise KeyboardInterrupt

@@ -1,6 +1,7 @@
-"""Users' text on its way to a terminal, a logger or a file that may be published."""
+"""Make users' text safe for a terminal, a logger or a file that may be published."""
 
 import re
+from typing import TextIO
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _QUOTED = re.compile(r"`.*`", re.DOTALL)  # from the first to the last, since what is quoted may hold backticks
@@ -33,8 +34,9 @@ def publishable(text: str) -> str:
 
 
 def is_absolute_path(value: object) -> bool:
-    """
-    >>> is_absolute_path("/data/7.png"), is_absolute_path("data/7.png"), is_absolute_path(7)
-    (True, False, False)
-    """
     return isinstance(value, str) and _FOLDERS_OF_A_PATH.match(value) is not None
+
+
+def show(text: str, file: TextIO | None = None) -> None:
+    """Print text that comes from a file, and so may hold any character."""
+    print(printable(text, keep="\n\t"), file=file)

@@ -64,7 +64,7 @@ class NumericsLogger(NanWatchCallback):
         modules, parameters = ([name for name in names if name in chosen] for names in (modules, parameters))
         # Only rank 0 writes, so it may be the only one with a logger. The others' readings are needed all the same.
         logs, modules, parameters = loop.ranks.gather((bool(reporter.sink.loggers()), modules, parameters))[0]
-        replayer = guard.together.replayer if self.side_pass else None
+        replayer = guard.all_ranks.replayer if self.side_pass else None
         settings = modules, parameters, self.every_n_steps, self.max_layers
         make = functools.partial(LayerLogging, loop, guard.survey, reporter, replayer, *settings, logs=logs)
         guard.crew.add_monitor(make, loop.ranks)

@@ -36,8 +36,8 @@ class OperatorRepair(StatefulCallback):
 
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
         self._continue(guard)
-        guard.together.replayer.repairs = guard.alone.replayer.repairs = self._repairs
-        guard.crew.add(StableForms(self._repairs, Reach(guard.loop, intercepting), guard.together, guard.reporter))
+        guard.all_ranks.replayer.repairs = guard.alone.replayer.repairs = self._repairs
+        guard.crew.add(StableForms(self._repairs, Reach(guard.loop, intercepting), guard.all_ranks, guard.reporter))
         guard.reporter.counters.append(lambda: {"nanwatch/repairs": len(self._repairs)} if self._repairs else {})
         guard.account.settings.append(lambda: "; ".join(f"{each.spots[0]} is repaired" for each in self._repairs))
         if asked_for:  # NanWatch(without=["StepSkipper"]) asks for no skips, and so gets a repair at the first failure
@@ -47,7 +47,7 @@ class OperatorRepair(StatefulCallback):
         """Keep the repairs of an earlier run whose lines are still what they were, on every rank."""
         stored, self._repairs[:] = guard.loop.ranks.gather(self.repairs)[0], []
         for repair in stored:
-            found = guard.reporter.attempt("finding a repair's line", repair.found_again)
+            found = guard.reporter.attempt("finding a repair's line", repair.relocated)
             if guard.loop.ranks.any(found is None or found.form not in FORMS) or found is None:
                 guard.reporter.notice(
                     f"the repair of {repair.spots[0]} is dropped, since that code has changed or is not imported."
@@ -70,4 +70,4 @@ class OperatorRepair(StatefulCallback):
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         super().__setstate__(stored)
-        self._repairs[:] = [repair.found_again() or repair for repair in self._repairs]
+        self._repairs[:] = [repair.relocated() or repair for repair in self._repairs]

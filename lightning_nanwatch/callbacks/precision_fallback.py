@@ -11,7 +11,7 @@ from lightning_nanwatch.callbacks.base import StatefulCallback
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations.lightning.session import Session
 from lightning_nanwatch.integrations.setup import Setup
-from lightning_nanwatch.numerics.value_range import HALVES
+from lightning_nanwatch.numerics.value_range import HALF_DTYPES
 from lightning_nanwatch.remedies.precision import Fallen, WiderPrecision
 from lightning_nanwatch.remedies.skip import Skip, Skips
 from lightning_nanwatch.replay.upcast import Setting, wider_than
@@ -52,7 +52,7 @@ class PrecisionFallback(StatefulCallback):
 
     def _join(self, guard: Guard, stage: str, *, asked_for: bool) -> None:
         fallen, settings = self._fallen, (self.to, self.patience, self.window)
-        wider = WiderPrecision(guard.loop, guard.together, guard.take_precaution, fallen, *settings)
+        wider = WiderPrecision(guard.loop, guard.all_ranks, guard.take_precaution, fallen, *settings)
         guard.crew.add(wider, first=True)  # the others are to see the weights that it makes
         guard.account.settings.append(lambda: f"training runs in {fallen.training}" if fallen.training else None)
         guard.account.settings.append(lambda: f"evaluation runs in {fallen.evaluation}" if fallen.evaluation else None)
@@ -79,7 +79,7 @@ class PrecisionFallback(StatefulCallback):
         """Before the plugin casts the model, and with the checkpoint at hand in case it was made in 16 bits."""
         if state := checkpoint["callbacks"].get(self.state_key):
             self.load_state_dict(state)
-            rounded = any(parameter.dtype in HALVES for parameter in pl_module.parameters())
+            rounded = any(parameter.dtype in HALF_DTYPES for parameter in pl_module.parameters())
             self.resume(Session.of(trainer, is_running=True))
             if rounded and self._fallen.training:
                 pl_module.load_state_dict(checkpoint.get("current_model_state", checkpoint["state_dict"]), strict=False)

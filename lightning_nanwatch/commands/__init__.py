@@ -1,1 +1,1 @@
-"""What the subcommands of ``nanwatch`` do."""
+"""The subcommands of ``nanwatch``."""

@@ -398,7 +398,7 @@ class BatchSamples:
         try:
             parts = tuple(part if _is_whole(part, kept) else part.only(kept) for part, kept in self._kept(positions))
         except Exception as error:
-            return BatchSamples.unknown(f"the records could not be fetched again ({errors.described(error)})")
+            return BatchSamples.unknown(f"the records could not be fetched again ({errors.describe(error)})")
         return dataclasses.replace(self, parts=parts) if parts else self
 
     @functools.cached_property
@@ -408,7 +408,7 @@ class BatchSamples:
             try:
                 ids = part.ids()
             except Exception as error:
-                ids = f"the ids could not be read ({errors.described(error)})"
+                ids = f"the ids could not be read ({errors.describe(error)})"
             if isinstance(ids, str):
                 return ids if part.name is None else f"in loader {part.name!r}, {ids}"
             found += ids

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_nanwatch.base.rng import Randomness
+from lightning_nanwatch.base.rng import RngState
 from lightning_nanwatch.data.sample_id import LoaderName, SampleId, look_underneath
 
 
@@ -116,7 +116,7 @@ def plain_ids(values: Any) -> list[int | str] | None:
 @contextlib.contextmanager
 def forked_randomness(device: torch.device | None = None) -> Iterator[None]:
     """Leave the global generators of Python, NumPy and torch as they were, on the CPU and on ``device``."""
-    before = Randomness(*filter(None, [device]))
+    before = RngState(*filter(None, [device]))
     try:
         yield
     finally:

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import leaves_in, tensors_in, unexpanded
 from lightning_nanwatch.data.fetching import Draw
-from lightning_nanwatch.numerics.value_range import worst_of
+from lightning_nanwatch.numerics.value_range import non_finite_kind
 
 EXTREME = 1000
 """A sample's own values are at fault if they are this many times larger than the other samples'."""
@@ -49,7 +49,7 @@ def samples_in(tensors: Sequence[Tensor]) -> list[Sample]:
 
 
 def has_a_flaw(sample: Sample) -> bool:
-    return any(map(worst_of, sample))
+    return any(map(non_finite_kind, sample))
 
 
 def matches(sample: Sample, candidates: Sequence[Sample]) -> list[int]:
@@ -64,13 +64,15 @@ def matches(sample: Sample, candidates: Sequence[Sample]) -> list[int]:
     >>> [matches(sample, samples_in([x, y])) for sample in samples_in([x * 2, y])]
     [[], [1], []]
     """
-    decisive, *others = sorted((values.cpu() for values in sample), key=lambda it: (not worst_of(it), -it.numel()))
+    decisive, *others = sorted(
+        (values.cpu() for values in sample), key=lambda it: (not non_finite_kind(it), -it.numel())
+    )
     found = _holding(decisive, candidates)
-    if not found and worst_of(decisive):
+    if not found and non_finite_kind(decisive):
         found = _holding(~decisive.isfinite(), [[~values.isfinite() for values in other] for other in candidates])
     for values in others if len(found) > 1 else ():
         found = found & _holding(values, candidates) or found
-    are_alike = len(found) < 2 or worst_of(decisive) or len({fingerprint(candidates[at]) for at in found}) == 1
+    are_alike = len(found) < 2 or non_finite_kind(decisive) or len({fingerprint(candidates[at]) for at in found}) == 1
     return sorted(found) if are_alike else []
 
 

@@ -172,7 +172,7 @@ class Tap:
             self._failed(error)
 
     def _failed(self, error: Exception) -> None:
-        self._why_unseen = f"the loader's sampler could not be observed ({errors.described(error)})"
+        self._why_unseen = f"the loader's sampler could not be observed ({errors.describe(error)})"
 
 
 def _name_on_this_rank(loader: DataLoader, name: LoaderName) -> LoaderName:

@@ -1,165 +1,118 @@
-"""Who last wrote each tensor of a traced replay, and the origins of its non-finite elements.
-
-Which birth each non-finite element descends from.
+"""Label each non-finite element of a traced replay with its origin, and tell a fault from a mask.
 
 No operator's data flow is written down here. To learn which inputs an output element depends on, the operator is
 run again with the non-finite elements of all origins but one replaced by a harmless number.
 """
 
-import dataclasses
 import math
 import weakref
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from lightning_nanwatch.base.nesting import unexpanded
-from lightning_nanwatch.diagnosis.graph import Value
-from lightning_nanwatch.diagnosis.operator_call import Call, cut
-from lightning_nanwatch.numerics.value_range import Piece, non_finite, real_values, worst_of
+from lightning_nanwatch.diagnosis.graph import Evidence, Origin, Value
+from lightning_nanwatch.diagnosis.operator_call import Call, cut, fully_masked_rows, has_word, measure
+from lightning_nanwatch.diagnosis.step_inputs import StepTensor
+from lightning_nanwatch.numerics import value_range
+from lightning_nanwatch.numerics.value_range import count_non_finite, non_finite, non_finite_kind, real_values
 
 HARMLESS = 0.5  # inside the domain of log, sqrt, acos, atanh and logit
 _ALSO_HARMLESS = 1.5  # for acosh, and for log(x - 0.5)
-BORN = -1
-"""The label of an element that no input accounts for."""
+MATMULS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "convolution"})
+_SUMS = frozenset({"sum", "mean", "linalg_vector_norm", "mm", "bmm"})
+_NEW = -1  # the label of an element that no input accounts for
+_MAX_SENT_LABELS = 2**20
 
 Labels = int | Tensor
 """The origin of a tensor's non-finite elements: one for all, or one each. Labels of finite ones mean nothing."""
 
 
-@dataclass(frozen=True)
-class Taint:
-    """The non-finite elements of one argument."""
+def origins_in(labels: Labels | None, values: Tensor) -> frozenset[int]:
+    if isinstance(labels, Tensor):
+        return frozenset(labels[non_finite(values)].unique().tolist())
+    return frozenset(() if labels is None else [labels])
 
-    position: int
+
+@dataclass(frozen=True)
+class BadArgument:
     labels: Labels
     origins: frozenset[int]
-    total: bool
-    """Whether the argument has no finite element."""
-
-    def cut(self, shape: torch.Size, piece: Piece) -> "Taint":
-        """To go with ``Call.cut``."""
-        return dataclasses.replace(self, labels=cut(self.labels, shape, piece))
+    has_finite: bool
 
 
-def origins_in(labels: Labels, values: Tensor) -> frozenset[int]:
-    if isinstance(labels, int):
-        return frozenset({labels})
-    return frozenset(labels[non_finite(values)].unique().tolist())
-
-
-class Experiments:
-    """The runs of one operator that tell its inputs' origins apart. They are shared by all its results."""
-
-    def __init__(self, call: Call, taints: list[Taint], origins: list[int]) -> None:
-        """Where several origins would each spoil an element, the first in ``origins`` is blamed."""
-        self._call, self._taints, self._origins = call, {taint.position: taint for taint in taints}, origins
-        self._spoiled: dict[tuple[int | None, float], list[Tensor | None]] = {}
-
-    def labels(self, position: int, values: Tensor) -> Labels:
-        """The labels of result ``position``, whose real values are ``values``."""
-        if not self._origins:
-            return BORN
-        if len(pieces := self._call.pieces(values.shape)) > 1:
-            return self._labels_by_pieces(position, values, pieces)
-        return self._labels_at_once(position, values)
-
-    def _labels_by_pieces(self, position: int, values: Tensor, pieces: list[Piece]) -> Labels:
-        """An experiment copies the operands and the result, which for an embedding's gradient is too much memory."""
-        labels: Labels | None = None
-        for piece in (piece for piece in pieces if worst_of(values[piece])):
-            taints = [taint.cut(values.shape, piece) for taint in self._taints.values()]
-            experiments = Experiments(self._call.cut(values.shape, piece), taints, self._origins)
-            own = experiments.labels(position, values[piece])
-            if labels is None:
-                labels = own if isinstance(own, int) else BORN
-            if isinstance(labels, int) and (isinstance(own, Tensor) or own != labels):
-                labels = torch.full(values.shape, labels, dtype=torch.int32, device=values.device)
-            if isinstance(labels, Tensor):
-                labels[piece] = own
-        return BORN if labels is None else labels
-
-    def _labels_at_once(self, position: int, values: Tensor) -> Labels:
-        born = None
-        if not any(taint.total for taint in self._taints.values()):
-            born = self._spoiled_by(None, position, values)
-            if born is not None and born.any():
-                again = self._spoiled_by(None, position, values, _ALSO_HARMLESS)
-                born = born & non_finite(values) & (True if again is None else again)
-            born = born if born is not None and born.any() else None
-        if born is None and len(self._origins) == 1:
-            return self._origins[0]
-        labels = torch.full(values.shape, self._origins[-1], dtype=torch.int32, device=values.device)
-        for origin in reversed(self._origins[:-1]):
-            spoiled = self._spoiled_by(origin, position, values)
-            labels[... if spoiled is None else spoiled] = origin
-        return labels if born is None else labels.masked_fill_(born, BORN)
-
-    def _spoiled_by(self, origin: int | None, position: int, like: Tensor, fill: float = HARMLESS) -> Tensor | None:
-        if (origin, fill) not in self._spoiled:
-            results = self._call.repeat(lambda index, leaf: self._healed(index, leaf, origin, fill))
-            values = [real_values(result) for result in results or ()]
-            self._spoiled[origin, fill] = [None if each is None else non_finite(each) for each in values]
-        masks = self._spoiled[origin, fill]
-        mask = masks[position] if masks else None
-        return mask if mask is not None and mask.shape == like.shape else None
-
-    def _healed(self, position: int, leaf: object, spared: int | None, fill: float) -> object:
-        taint = self._taints.get(position)
-        if taint is None or taint.origins == {spared}:
-            return leaf
-        if not isinstance(leaf, Tensor):
-            return fill
-        stored = leaf if spared in taint.origins else unexpanded(leaf)
-        healed = stored.clone()
-        values = real_values(healed)
-        assert values is not None
-        if spared in taint.origins:
-            values.masked_fill_(non_finite(values) & (taint.labels != spared), fill)
-        else:
-            values.nan_to_num_(fill, fill, fill)
-        return healed if stored is leaf else healed.expand(leaf.shape)
-
-
-def is_infinite_constant(call: Call) -> bool:
-    return any(map(math.isinf, call.scalars))
-
-
-@dataclass
-class _Entry:
-    maker: Value
-    whole: bool
-    """Whether ``maker.span`` describes all of the storage."""
+def label_result(call: Call, bad: dict[int, BadArgument], origins: list[int], result: int, values: Tensor) -> Labels:
+    """Label the ``values`` of one result. Where several ``origins`` would each do the harm, the first is blamed."""
+    if not origins:
+        return _NEW
+    if len(pieces := call.pieces(values.shape)) == 1:
+        return _label_whole(call, bad, origins, result, values)
+    # A rerun copies the operands and the result, which for an embedding's gradient is too much memory.
     labels: Labels | None = None
+    for piece in (piece for piece in pieces if non_finite_kind(values[piece])):
+        bad_part = {index: replace(arg, labels=cut(arg.labels, values.shape, piece)) for index, arg in bad.items()}
+        own = _label_whole(call.cut(values.shape, piece), bad_part, origins, result, values[piece])
+        if labels is None:
+            labels = own if isinstance(own, int) else _NEW
+        if isinstance(labels, int) and (isinstance(own, Tensor) or own != labels):
+            labels = torch.full(values.shape, labels, dtype=torch.int32, device=values.device)
+        if isinstance(labels, Tensor):
+            labels[piece] = own
+    return _NEW if labels is None else labels
+
+
+def _label_whole(call: Call, bad: dict[int, BadArgument], origins: list[int], result: int, values: Tensor) -> Labels:
+    def non_finite_with_only(kept: int | None, fill: float = HARMLESS) -> Tensor | None:
+        again = call.repeat(lambda index, leaf: _filled(leaf, bad.get(index), kept, fill), result, values.shape)
+        return None if again is None else non_finite(again)
+
+    new = non_finite_with_only(None) if all(arg.has_finite for arg in bad.values()) else None
+    if new is not None and new.any():
+        still_new = non_finite_with_only(None, _ALSO_HARMLESS)
+        new = new & non_finite(values) & (True if still_new is None else still_new)
+    if len(origins) == 1 and (new is None or not new.any()):
+        return origins[0]
+    labels = torch.full(values.shape, origins[-1], dtype=torch.int32, device=values.device)
+    for origin in reversed(origins[:-1]):
+        reached = non_finite_with_only(origin)
+        labels[... if reached is None else reached] = origin
+    return labels if new is None else labels.masked_fill_(new, _NEW)
+
+
+def _filled(leaf: object, bad: BadArgument | None, kept: int | None, fill: float) -> object:
+    """The argument with ``fill`` in place of its non-finite elements, except those of the origin ``kept``."""
+    if bad is None or bad.origins == {kept}:
+        return leaf
+    if not isinstance(leaf, Tensor):
+        return fill
+    stored = leaf if kept in bad.origins else unexpanded(leaf)
+    (values,) = value_range.real_values_of([filled := stored.clone()])
+    if kept in bad.origins:
+        values.masked_fill_(non_finite(values) & (bad.labels != kept), fill)
+    else:
+        values.nan_to_num_(fill, fill, fill)
+    return filled if stored is leaf else filled.expand(leaf.shape)
 
 
 class Provenance:
-    """Entries belong to storages, so that every view of a tensor shares them, and they die with the storage."""
+    """Who last wrote each storage, and its labels. Every view of a tensor shares them, and they die with it."""
 
     def __init__(self) -> None:
-        self._entries: weakref.WeakKeyDictionary[torch.UntypedStorage, _Entry] = weakref.WeakKeyDictionary()
+        # The flag says whether the producer's range describes all of the storage.
+        self._entries = weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Value, bool, Labels | None]]()
 
-    def maker(self, values: Tensor) -> Value | None:
-        entry = self._entries.get(values.untyped_storage())
-        return entry.maker if entry else None
+    def read(self, values: Tensor) -> tuple[Value | None, bool, Labels | None]:
+        """The producer, whether these are exactly the elements that its range describes, and their labels."""
+        producer, is_whole, labels = self._entries.get(values.untyped_storage(), (None, False, None))
+        if isinstance(labels, Tensor):  # of another length if the storage was resized, or is read as another dtype
+            labels = _view_like(values, labels) if len(labels) == _capacity(values) else int(labels.max())
+        return producer, is_whole and _is_whole(values), labels
 
-    def is_as_made(self, values: Tensor) -> bool:
-        """Whether these are exactly the elements that their maker's span describes."""
-        entry = self._entries.get(values.untyped_storage())
-        return entry is not None and entry.whole and _is_whole(values)
-
-    def labels(self, values: Tensor) -> Labels | None:
-        entry = self._entries.get(values.untyped_storage())
-        if entry is None or not isinstance(entry.labels, Tensor):
-            return entry.labels if entry else None
-        if len(entry.labels) != _capacity(values):  # resized, or read as another dtype
-            return int(entry.labels.max())
-        return _view(entry.labels, values)
-
-    def write(self, values: Tensor, maker: Value, labels: Labels | None, *, measured: bool = True) -> None:
-        storage, whole = values.untyped_storage(), _is_whole(values)
-        old = None if whole or storage not in self._entries else self._entries[storage].labels
+    def write(self, values: Tensor, producer: Value, labels: Labels | None, *, is_measured: bool = True) -> None:
+        storage, is_whole = values.untyped_storage(), _is_whole(values)
+        old = None if is_whole or storage not in self._entries else self._entries[storage][2]
         if labels is None:
             labels = old
         elif isinstance(labels, Tensor) or isinstance(old, Tensor) or old not in (None, labels):
@@ -167,9 +120,9 @@ class Provenance:
                 start = old if isinstance(old, int) else int(torch.as_tensor(labels).max())
                 old = torch.full((_capacity(values),), start, dtype=torch.int32, device=values.device)
             index = tuple(slice(None) if stride else slice(1) for stride in values.stride())  # expanded dimensions
-            _view(old, values)[index] = labels[index] if isinstance(labels, Tensor) else labels
+            _view_like(values, old)[index] = labels[index] if isinstance(labels, Tensor) else labels
             labels = old
-        self._entries[storage] = _Entry(maker, whole and measured, labels)
+        self._entries[storage] = producer, is_whole and is_measured, labels
 
 
 def _capacity(values: Tensor) -> int:
@@ -180,5 +133,124 @@ def _is_whole(values: Tensor) -> bool:
     return values.numel() == _capacity(values) and (values.is_contiguous() or 0 not in values.stride())
 
 
-def _view(labels: Tensor, values: Tensor) -> Tensor:
+def _view_like(values: Tensor, labels: Tensor) -> Tensor:
     return labels.as_strided(values.shape, values.stride(), values.storage_offset())
+
+
+@dataclass(frozen=True, eq=False)
+class SentLabels:
+    """What a rank says about the non-finite elements that it is about to send in a collective."""
+
+    origins: dict[int, bool]  # their numbers on that rank, the most to blame first, and whether each is a mask
+    labels: Tensor | None  # the origin of each element, unless there are too many
+
+    @classmethod
+    def of(cls, parts: Sequence[tuple[Tensor, Labels | None]], origins: dict[int, bool]) -> "SentLabels":
+        if sum(values.numel() for values, _ in parts) > _MAX_SENT_LABELS:
+            return cls(origins, None)
+        labels = [torch.where(values.isfinite(), _NEW, _NEW if own is None else own) for values, own in parts]
+        return cls(origins, torch.cat([part.flatten().int().cpu() for part in labels]))
+
+
+class Origins(list[Origin]):
+    """All origins of one replay, by number."""
+
+    def __init__(self, excused: frozenset[str]) -> None:
+        self.batch_size: int | None = None
+        self.newest: list[Origin] = []  # those of the call that the user's code is making
+        self.senders: dict[int, tuple[int, int]] = {}  # for those that were received, their rank and number there
+        self._excused = excused
+        self._named: dict[tuple[int, str, bool], int] = {}
+
+    def by_blame(self, numbers: Iterable[int]) -> list[int]:
+        """Faults before masks, then the earliest first."""
+        return sorted(numbers, key=lambda n: (self[n].value.name in self._excused, self[n].is_intended, n))
+
+    def _add(self, value: Value, worst: str | None, count: int, *, is_intended: bool = False) -> Origin:
+        self.append(origin := Origin(len(self), value, Evidence(worst or "nan", count), is_intended))
+        value.origins |= {origin.number}
+        return origin
+
+    def from_operator(self, call: Call, result: int, value: Value, values: Tensor, labels: Labels) -> Labels:
+        """Give the elements that this operator is to blame for an origin, and note all origins in ``value``."""
+        present = origins_in(labels, values)
+        misused_mask = None
+        for number in sorted(present - {_NEW}):
+            misused = _misused(self[number], call, values)
+            if misused is not None and (misused := misused & (labels == number)).any():
+                misused_mask = misused_mask or self[number]
+                labels = torch.where(misused, _NEW, labels).int()
+        if misused_mask or _NEW in present:
+            new = non_finite(values) & (labels == _NEW)
+            worst = value_range.range_where(new, values).worst
+            is_intended = not misused_mask and worst in ("inf", "-inf") and any(map(math.isinf, call.scalars))
+            origin = self._add(value, worst, value_range.count_marked(new), is_intended=is_intended)
+            origin.misused_mask = misused_mask
+            if not is_intended:
+                measure(origin.evidence, call, result, values, new)
+            # A weight's gradient may have as many rows as the batch by chance.
+            if values.dim() and len(values) == self.batch_size and (value.phase != "backward" or call.is_pointwise):
+                origin.rows = tuple(new.reshape(len(new), -1).any(1).nonzero().flatten().tolist())
+            elif not is_intended and value.phase == "forward" and not present - {_NEW}:
+                self.newest.append(origin)
+            labels = origin.number if isinstance(labels, int) else labels.masked_fill_(new, origin.number)
+            present = origins_in(labels, values)
+        value.origins = present
+        return next(iter(present)) if len(present) == 1 else labels
+
+    def from_outside(self, value: Value, values: Tensor, named: StepTensor | None) -> Labels:
+        """Label elements that no traced operator wrote. NaN and infinities often mean different things there."""
+        if named is None or (whole := real_values(named.tensor)) is None:
+            is_mask = value.range.worst == "-inf" and (values.numel() == 1 or value_range.is_additive_mask(values))
+            return self._add(value, value.range.worst, count_non_finite(values), is_intended=is_mask).number
+        has_rows = named.tensor.layout == torch.strided and not named.tensor.is_nested
+        is_mask = value_range.is_additive_mask(whole) and not (
+            named.phase == "parameter" and named.tensor.requires_grad
+        )
+        stored = unexpanded(whole)
+        numbers = []
+        for is_nan in (True, False):
+            key = (value.micro_batch if named.phase == "input" else 0, named.name, is_nan)
+            part = stored.nan_to_num(math.nan, 0.0, 0.0) if is_nan else stored.where(~stored.isnan(), 0.0)
+            if key not in self._named and (worst := non_finite_kind(part := part.expand(whole.shape))):
+                origin = self._add(value, worst, count_non_finite(part), is_intended=is_mask)
+                origin.rows = value_range.bad_rows(part) if has_rows else ()
+                self._named[key] = origin.number
+            if key in self._named:
+                numbers.append(self._named[key])
+        if not numbers:  # the operator that reads it has overwritten it already
+            return self._add(value, value.range.worst, count_non_finite(values)).number
+        value.origins = frozenset(numbers)
+        return numbers[0] if len(numbers) == 1 else torch.where(values.isnan(), numbers[0], numbers[1]).int()
+
+    def from_ranks(self, value: Value, outputs: list[Tensor], sent: list[SentLabels | None]) -> list[Labels | None]:
+        """Label a collective's outputs. Where ranks are mixed, as in a sum, the lowest is blamed."""
+        senders = {rank: message for rank, message in enumerate(sent) if message is not None}
+        received = {}
+        for rank, message in senders.items():
+            for number, is_mask in message.origins.items():
+                received[rank, number] = self._add(value, "nan", 0, is_intended=is_mask).number
+                self.senders[received[rank, number]] = rank, number
+        first = next(iter(self.by_blame(received.values())), None)
+        sizes = [output.numel() for output in outputs]
+        if first is None or len(received) == 1 or sum(sizes) > _MAX_SENT_LABELS * len(sent):
+            return [first] * len(outputs)
+        flat = torch.full((sum(sizes),), first, dtype=torch.int32)
+        is_all_to_all = "to_all" in value.kernel or "toall" in value.kernel
+        for (rank, number), own_number in reversed(received.items()):
+            if (labels := senders[rank].labels) is None:
+                continue
+            if "gather" in value.kernel and len(labels) * len(sent) == len(flat):
+                flat.view(len(sent), -1)[rank][labels == number] = own_number
+            elif len(labels) == len(flat) and not is_all_to_all:
+                flat[labels == number] = own_number
+        return [part.view(out.shape).to(out.device) for part, out in zip(flat.split(sizes), outputs, strict=True)]
+
+
+def _misused(origin: Origin, call: Call, values: Tensor) -> Tensor | None:
+    """The elements for which this operator, and not the infinity that it was given, is at fault."""
+    if (masked := fully_masked_rows(call)) is not None and origin.value.kernel not in MATMULS:
+        return masked & values.isnan()
+    if not origin.is_intended:
+        return None
+    return non_finite(values) if call.kernel in _SUMS or has_word(call.kernel, "loss") else values.isnan()

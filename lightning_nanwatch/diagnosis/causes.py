@@ -1,5 +1,6 @@
 """From evidence to a cause and advice. A new cause is one rule in ``RULES``; the first that applies is taken."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,14 +8,25 @@ from dataclasses import dataclass
 import torch
 
 from lightning_nanwatch.base.text import quoted
-from lightning_nanwatch.diagnosis.custom_kernels import CUSTOM_KERNEL
-from lightning_nanwatch.diagnosis.evidence import SPREADS, farthest, has_word, is_far_outside, so_many, source_of
-from lightning_nanwatch.diagnosis.graph import Evidence, Origin, Value
-from lightning_nanwatch.diagnosis.origins import PRODUCTS
+from lightning_nanwatch.diagnosis.blame import MATMULS
+from lightning_nanwatch.diagnosis.graph import Origin, Value
+from lightning_nanwatch.diagnosis.operator_call import VARIANCES, counted, has_word
+from lightning_nanwatch.diagnosis.tracer import CUSTOM_KERNEL
 from lightning_nanwatch.numerics.value_range import dtype_name, number
 
+UNTRIED = "suggestion, not tried"
+STARTS_AT_MINUS_INFINITY = (
+    "initialise it with a finite value (the log of 0 is -inf), or keep it in a buffer if it is meant as a mask"
+)
+# A zero may pass through any weights, as a blank input's does, so the trace cannot tell if the batch is to blame.
+ZERO_KINDS = ("division_by_zero", "singular_derivative", "discarded_branch")
 MOVES = frozenset({"to_copy", "clone", "copy", "index", "index_select", "gather", "masked_select", "unsafe_view"})
 _KEEP_ZERO = MOVES | {"add", "sub", "rsub", "neg", "mul", "abs", "sqrt", "pow", "clamp", "clamp_min", "clamp_max"}
+_DIFFERENCES = frozenset({"add", "sub", "rsub", "addmm", "baddbmm"})
+_KEEP_ERROR = _DIFFERENCES | {"to_copy", "clone", "index", "gather", "mul", "div", "neg", "sum", "mean"}
+_DIVISIONS = frozenset({"div", "reciprocal", "remainder", "fmod"})
+_INDEXING = {"index", "index_put", "index_select", "gather", "masked_select", "nll_loss"}
+_SELECTING = _INDEXING | {"where", "masked_fill", "nan_to_num", "nansum", "nanmean"}
 _PROBABILITIES = {
     "softmax": "take log_softmax of the logits (or pass them to cross_entropy) instead of going through softmax",
     "sigmoid": "use logsigmoid or binary_cross_entropy_with_logits on the logits instead of going through sigmoid",
@@ -22,24 +34,23 @@ _PROBABILITIES = {
     "prod": "add logarithms instead of multiplying probabilities",
     "tanh": "work with the value before tanh: log(1 - tanh(x)**2) is 2 * (log(2) - x - softplus(-2 * x))",
 }
-_POSITIVE = "x > 0", "keep the argument positive, with clamp_min(eps) or softplus, or mask those elements first"
-_NOT_NEGATIVE = "x >= 0", "clamp the argument with clamp_min(eps); rounding can take a variance or a distance below 0"
-_UNIT = "-1 <= x <= 1", "clamp the argument to [-1 + eps, 1 - eps]; rounding can take a cosine past 1"
+_KEEP_POSITIVE = "keep the argument positive, with clamp_min(eps) or softplus, or mask those elements first"
+_CLAMP_TO_UNIT = "clamp the argument to [-1 + eps, 1 - eps]; rounding can take a cosine past 1"
 _DOMAINS = {
-    **dict.fromkeys(["log", "log2", "log10", "rsqrt"], _POSITIVE),
-    **dict.fromkeys(["acos", "asin"], _UNIT),
-    "sqrt": _NOT_NEGATIVE,
+    **dict.fromkeys(["log", "log2", "log10", "rsqrt"], ("x > 0", _KEEP_POSITIVE)),
+    **dict.fromkeys(["acos", "asin"], ("-1 <= x <= 1", _CLAMP_TO_UNIT)),
+    **dict.fromkeys(["atanh", "erfinv"], ("-1 < x < 1", _CLAMP_TO_UNIT)),
+    **dict.fromkeys(["lgamma", "digamma"], ("x other than 0, -1, -2...", _KEEP_POSITIVE)),
+    "sqrt": ("x >= 0", "clamp the argument with clamp_min(eps); rounding can take a variance or a distance below 0"),
     "log1p": ("x > -1", "keep the argument above -1 with clamp_min, and check the data for negative counts"),
     "pow": ("a base >= 0 (> 0 for a negative power)", "clamp the base with clamp_min(eps), or use sign(x) * abs(x)**p"),
-    "atanh": ("-1 < x < 1", _UNIT[1]),
-    "erfinv": ("-1 < x < 1", _UNIT[1]),
     "acosh": ("x >= 1", "clamp the argument with clamp_min(1 + eps)"),
     "logit": ("0 < x < 1", "pass eps to logit"),
     "xlogy": ("y > 0 wherever x is not 0", "clamp y with clamp_min(eps), or work with log-probabilities"),
-    "lgamma": ("x other than 0, -1, -2...", _POSITIVE[1]),
-    "digamma": ("x other than 0, -1, -2...", _POSITIVE[1]),
 }
-_DIVISIONS = frozenset({"div", "reciprocal", "remainder", "fmod"})
+_BOUNDS = {"log1p": (-1.0, math.inf), "acosh": (1.0, math.inf), "logit": (0.0, 1.0)}
+_BOUNDS |= dict.fromkeys(["log", "log2", "log10", "sqrt", "rsqrt", "pow"], (0.0, math.inf))
+_BOUNDS |= dict.fromkeys(["acos", "asin", "atanh", "erfinv"], (-1.0, 1.0))
 _SMOOTH_FORMS = {
     **dict.fromkeys(["sqrt", "pow", "rsqrt"], "add eps inside the root, as in sqrt(x + 1e-8), or use vector_norm"),
     **dict.fromkeys(["acos", "asin", "atanh"], "clamp the argument to [-1 + eps, 1 - eps] first"),
@@ -49,52 +60,6 @@ _SMOOTH_FORMS = {
     "linalg_svd": "singular vectors have no derivative at repeated singular values: use svdvals, or add jitter",
     "logsumexp": "leave rows that are all -inf out, or mask with a finite value such as finfo.min",
 }
-_SELECTING = frozenset(
-    {"where", "index", "masked_select", "masked_fill", "gather", "nan_to_num", "index_select", "nll_loss"}
-    | {"index_put", "nansum", "nanmean"}
-)
-STARTS_AT_MINUS_INFINITY = (
-    "initialise it with a finite value (the log of 0 is -inf), or keep it in a buffer if it is meant as a mask"
-)
-_MASK_FIRST = "mask before the operator, not after it: f(torch.where(keep, x, safe_value)), or f(x[keep])"
-
-
-@dataclass(frozen=True)
-class Clues:
-    """What the rules may look at."""
-
-    origin: Origin
-    forward: Value
-    """The operator as it ran in the forward pass, also when its derivative is the culprit."""
-    finite_in: tuple[str, ...]
-
-    @property
-    def value(self) -> Value:
-        return self.origin.value
-
-    @property
-    def evidence(self) -> Evidence:
-        return self.origin.evidence
-
-    @property
-    def op(self) -> str:
-        name = self.value.site.op if self.value.site else self.value.kernel
-        return name if self.forward is self.value else f"the derivative of {name}"
-
-    @property
-    def seen(self) -> str:
-        """What the operator did, at the first bad element where that can be told."""
-        arguments = ", ".join(map(number, self.evidence.arguments))
-        if arguments and self.forward is self.value:
-            return f"{self.value.kernel}({arguments}) is {self.evidence.worst}"
-        return f"{self.op} is {self.evidence.worst}"
-
-    @property
-    def at_a_pole(self) -> bool:
-        """Whether the operator met an exact zero, or the like, where it has no finite value in any dtype."""
-        poles = self.forward.kernel in _DOMAINS or self.forward.kernel in _DIVISIONS or self.forward is not self.value
-        edge = not self.evidence.arguments or any(abs(argument) in (0, 1) for argument in self.evidence.arguments)
-        return poles and edge and self.evidence.exact is None
 
 
 @dataclass(frozen=True)
@@ -104,233 +69,293 @@ class Explanation:
     advice: str | None
 
 
-def explain(clues: Clues) -> Explanation:
-    for rule in RULES:
-        if explanation := rule(clues):
-            return explanation
-    return Explanation("unknown", f"{clues.seen}, for no reason that is known here", None)
+def suggestion(advice: str | None) -> str | None:
+    return advice and f"{UNTRIED}: {advice}"
 
 
-def behind_a_mask(clues: Clues, plain: Explanation) -> Explanation:
-    """The explanation for a value that the loss never showed, and that came back in the gradients."""
-    hider = clues.origin.hidden_in.site if clues.origin.hidden_in else None
-    where = f"{hider} hides it" if hider else "it is left out of the loss"
-    cause = f"{plain.cause}; {where}, and the backward pass multiplies it by that element's zero gradient, giving NaN"
-    if not is_selected_away(clues.origin):
-        return Explanation(plain.kind, cause, plain.advice)
-    kind = plain.kind if plain.kind.endswith("underflow") or plain.kind == "bad_data" else "discarded_branch"
-    return Explanation(kind, cause, "; or ".join(filter(None, [_MASK_FIRST, plain.advice])))
+class MatchContext:
+    """What the rules here, and the matchers of the stable forms, may look at."""
 
+    def __init__(self, origin: Origin, forward: Value, finite_in: tuple[str, ...], *, is_hidden: bool) -> None:
+        self.origin, self.value, self.evidence = origin, origin.value, origin.evidence
+        self.forward = forward  # the operator as it ran in the forward pass, also when its derivative is the culprit
+        self.finite_in = finite_in
+        self.is_hidden = is_hidden  # the loss never showed the value, which came back in the gradients
+        self.hider = origin.hidden_in.site if origin.hidden_in else None
+        self.is_derivative = forward is not origin.value
+        name = self.value.site.op if self.value.site else self.value.kernel
+        self.op = f"the derivative of {name}" if self.is_derivative else name
+        self.call = f"{self.value.kernel}({', '.join(map(number, self.evidence.arguments))})"
+        has_arguments = self.evidence.arguments and not self.is_derivative
+        self.seen = f"{self.call if has_arguments else self.op} is {self.evidence.worst}"
+        has_poles = forward.kernel in _DOMAINS or forward.kernel in _DIVISIONS or self.is_derivative
+        at_edge = not self.evidence.arguments or any(abs(argument) in (0, 1) for argument in self.evidence.arguments)
+        self.at_a_pole = has_poles and at_edge and self.evidence.exact is None  # no dtype has a finite value there
 
-def is_selected_away(origin: Origin) -> bool:
-    """Whether the step leaves the elements out on purpose, as against losing them in arithmetic."""
-    hider = origin.hidden_in.site if origin.hidden_in else None
-    return hider is None or hider.op in _SELECTING or has_word(hider.op, "clamp")
+    @functools.cached_property
+    def explanation(self) -> Explanation:
+        unknown = Explanation("unknown", f"{self.seen}, for no reason that is known here", None)
+        plain = next(filter(None, (rule(self) for rule in RULES)), unknown)
+        if not self.is_hidden:
+            return plain
+        cause = f"{plain.cause}; {self.hider} hides it" if self.hider else f"{plain.cause}; it is left out of the loss"
+        cause += ", and the backward pass multiplies it by that element's zero gradient, giving NaN"
+        if not self.is_selected_away():
+            return Explanation(plain.kind, cause, plain.advice)
+        kind = plain.kind if plain.kind.endswith("underflow") or plain.kind == "bad_data" else "discarded_branch"
+        advice = "mask before the operator, not after it: f(torch.where(keep, x, safe_value)), or f(x[keep])"
+        return Explanation(kind, cause, f"{advice}; or {plain.advice}" if plain.advice else advice)
 
+    def is_selected_away(self) -> bool:
+        """Whether the step leaves the elements out on purpose, as against losing them in arithmetic."""
+        return self.hider is None or self.hider.op in _SELECTING or has_word(self.hider.op, "clamp")
 
-def infinite_parameter(clues: Clues) -> str | None:
-    """The name of one whose -inf has become the zero, or the fully masked row, that the operator failed on."""
-    if not clues.at_a_pole and not clues.evidence.masked_rows:
+    def is_independent_of_weights(self) -> bool:
+        if not self.value.kernel:
+            return self.value.phase == "input"
+        forward, kind = self.forward, self.explanation.kind
+        if kind in ("empty_reduction", "ctc_lengths", "masked_softmax"):  # a mask, a label or a length is what fails
+            mask = self.origin.misused_mask.value if self.origin.misused_mask else forward
+            return not (forward.weights_select or mask.weights_select)
+        if forward.kernel == "div" and kind != "overflow" and len(forward.from_weights) == 2:
+            return not forward.from_weights[1]
+        return not any(forward.from_weights)
+
+    def infinite_parameter(self) -> str | None:
+        """The name of one whose -inf has become the zero, or the fully masked row, that the operator failed on."""
+        if self.at_a_pole or self.evidence.masked_rows:
+            for value in self.forward.ancestors(_KEEP_ZERO | {"exp", "softplus", "sigmoid"}, 4):
+                explains = not self.evidence.masked_rows or not value.range.has_finite
+                if value.phase == "parameter" and value.range.worst == "-inf" and explains:
+                    return value.name
         return None
-    way = clues.forward.ancestors(_KEEP_ZERO | {"exp", "softplus", "sigmoid"}, 4)
-    found = (each for each in way if each.phase == "parameter" and each.span.worst == "-inf")
-    return next((each.name for each in found if not clues.evidence.masked_rows or not each.span.has_finite), None)
 
-
-def lost_eps(clues: Clues) -> tuple[Value, float] | None:
-    """The operator that applies an eps which its dtype cannot hold, and that eps."""
-    for value in [clues.forward, *clues.forward.ancestors(_KEEP_ZERO)]:
-        guards = value.kernel in ("add", "sub", "rsub") or has_word(value.kernel, "clamp") or _is_norm(value.kernel)
-        for scalar in value.scalars if guards else ():
-            stored = torch.tensor(scalar, dtype=value.dtype).item()
-            # Either eps itself rounds to 0, or 1 - eps and 1 + eps round to 1.
-            if stored != scalar and abs(stored) in (0, 1):
-                return value, scalar
-    return None
-
-
-def _outside_tensor(clues: Clues) -> Explanation | None:
-    value, evidence = clues.value, clues.evidence
-    if value.name is None:
+    def lost_eps(self) -> tuple[Value, float, float] | None:
+        """The operator that applies an eps which its dtype cannot hold, that eps, and what it is rounded to."""
+        for value in [self.forward, *self.forward.ancestors(_KEEP_ZERO)]:
+            guards = value.kernel in ("add", "sub", "rsub") or has_word(value.kernel, "clamp") or _is_norm(value)
+            for scalar in value.scalars if guards else ():
+                stored = torch.tensor(scalar, dtype=value.dtype).item()
+                if stored != scalar and abs(stored) in (0, 1):  # eps rounds to 0, or 1 - eps and 1 + eps round to 1
+                    return value, scalar, stored
         return None
-    return outside_tensor(value.phase, value.name, value.dtype, evidence.worst, evidence.count, clues.origin.rows)
+
+    def far_outside(self) -> float | None:
+        """The argument that lies farthest outside the operator's domain, if rounding cannot account for it."""
+        value = self.value
+        if (
+            value.kernel not in _BOUNDS
+            or not value.operands
+            or self.evidence.worst != "nan"
+            or value.phase == "backward"
+        ):
+            return None
+        (low, high), found = _BOUNDS[value.kernel], value.operands[0].range
+        below, above = low - found.low, found.high - high
+        if not found.has_finite or max(below, above) <= rounding_slack(value):
+            return None
+        return found.low if below > above else found.high
 
 
-def outside_tensor(
+def coarsest_dtype(value: Value) -> torch.dtype:
+    """Of the dtypes that an operator's argument has lately been through."""
+    dtypes = {value.dtype, *(ancestor.dtype for ancestor in value.ancestors(_KEEP_ERROR, 4))}
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+
+
+def rounding_slack(value: Value) -> float:
+    """How far rounding can take the argument of this operator past the edge of its domain."""
+    scale = 1.0
+    if _BOUNDS.get(value.kernel) == (0, math.inf) and value.operands:
+        scale = min(value.operands[0].range.peak, 1.0)
+        for difference in value.ancestors(_KEEP_ERROR, 4):  # it is as wrong as the two terms that cancel in it
+            peaks = [operand.range.peak for operand in difference.operands]
+            if difference.kernel in ("addmm", "baddbmm"):
+                scale = max([scale, *peaks[:1]])
+            elif difference.kernel in _DIFFERENCES:
+                scale = max(scale, min(peaks if len(peaks) > 1 else [*peaks, *map(abs, difference.scalars or [1.0])]))
+    # Sums of many terms are kept in float32, and so add up their errors only where the result is float32 too.
+    dtype = coarsest_dtype(value)
+    return (4 if dtype.itemsize < 4 else 64) * torch.finfo(dtype).eps * scale
+
+
+def explain_bad_tensor(
     phase: str, name: str, dtype: torch.dtype, worst: str, count: int, rows: tuple[int, ...]
 ) -> Explanation:
-    """The explanation for a tensor that was non-finite before the step read it."""
-    held = f"{name} ({dtype_name(dtype)}) held {so_many(count, f'{worst} value')} when the step began"
+    """For a tensor that was non-finite before the step read it."""
+    held = f"{name} ({dtype_name(dtype)}) held {counted(count, f'{worst} value')} when the step began"
     if phase == "input":
-        advice = "repair or remove these records in the dataset; if NaN marks a missing value, select around it first"
+        advice = "repair or remove these samples in the dataset; if NaN marks a missing value, select around it first"
         if worst != "nan" and dtype == torch.float16:
             advice += "; data beyond 65,504 becomes inf when it is cast to float16, so normalise it before"
         return Explanation("bad_data", held, advice)
     held += f", first in row {rows[0]}" if rows else ""
     advice = "check how it is initialised or loaded (torch.empty leaves arbitrary bits), and what else writes to it"
-    if phase == "parameter" and worst == "-inf":
-        advice = STARTS_AT_MINUS_INFINITY
-    return Explanation("bad_state", held, advice)
+    return Explanation(
+        "bad_state", held, STARTS_AT_MINUS_INFINITY if (phase, worst) == ("parameter", "-inf") else advice
+    )
 
 
-def _assigned(clues: Clues) -> Explanation | None:
+def _bad_tensor(ctx: MatchContext) -> Explanation | None:
+    if (name := ctx.value.name) is None:
+        return None
+    worst, count = ctx.evidence.worst, ctx.evidence.count
+    return explain_bad_tensor(ctx.value.phase, name, ctx.value.dtype, worst, count, ctx.origin.rows)
+
+
+def _assigned(ctx: MatchContext) -> Explanation | None:
     """``x[mask] = inf``, which is also how ``torch.distributions`` answers a probability of 0."""
-    if clues.value.kernel != "lift_fresh" or clues.op != "index_put" or clues.origin.meant:
+    if ctx.value.kernel != "lift_fresh" or ctx.op != "index_put" or ctx.origin.is_intended:
         return None
-    tested = next((each.selected_by for each in clues.origin.carried_by if each.kernel == "index_put"), None)
+    tested = next((value.selected_by for value in ctx.origin.carried_by if value.kernel == "index_put"), None)
     if tested is None or not (rounded := _rounded_probability(tested)):
-        return _python_number(clues)
+        return _python_number(ctx)
     advice = "compute this term from log-probabilities, or leave it out while its weight is 0: 0 * inf is NaN"
-    return Explanation("probability_underflow", f"{clues.evidence.worst} is written where {rounded}", advice)
+    return Explanation("probability_underflow", f"{ctx.evidence.worst} is written where {rounded}", advice)
 
 
-def _outside_torch(clues: Clues) -> Explanation | None:
-    if clues.value.kernel not in ("", "lift_fresh") or clues.origin.meant:
+def _outside_torch(ctx: MatchContext) -> Explanation | None:
+    site, worst = ctx.value.site, ctx.evidence.worst
+    if ctx.value.kernel not in ("", "lift_fresh") or ctx.origin.is_intended:
         return None
-    if clues.value.site and clues.value.site.op == CUSTOM_KERNEL:
-        return Explanation(
-            "outside_torch",
-            f"no torch operator wrote the {clues.evidence.worst} into the tensor that this line allocates, and no "
-            "other tensor of that code held a fault",
-            "check the kernel that fills it, and that it writes every element: torch.empty leaves arbitrary bits",
-        )
-    reader = f", and {clues.value.site} was the first to read it" if clues.value.site else ""
-    return Explanation(
-        "outside_torch",
-        f"no torch operator of this step wrote the {clues.evidence.worst}{reader}",
-        "check what made that tensor: NumPy or Python code, a custom kernel, torch.empty, or an earlier step",
-    )
+    if site and site.op == CUSTOM_KERNEL:
+        cause = f"no torch operator wrote the {worst} into the tensor that this line allocates"
+        advice = "check the kernel that fills it, and that it writes every element: torch.empty leaves arbitrary bits"
+        return Explanation("outside_torch", f"{cause}, and no other tensor of that code held a fault", advice)
+    reader = f", and {site} was the first to read it" if site else ""
+    advice = "check what made that tensor: NumPy or Python code, a custom kernel, torch.empty, or an earlier step"
+    return Explanation("outside_torch", f"no torch operator of this step wrote the {worst}{reader}", advice)
 
 
-def _ctc_lengths(clues: Clues) -> Explanation | None:
-    if clues.evidence.lengths is None:
-        return None
+def _ctc_lengths(ctx: MatchContext) -> Explanation | None:
     advice = "filter such samples or downsample the input less; zero_infinity=True leaves them out of the loss"
-    return Explanation("ctc_lengths", clues.evidence.lengths, advice)
+    return Explanation("ctc_lengths", ctx.evidence.ctc_lengths, advice) if ctx.evidence.ctc_lengths else None
 
 
-def _masked_softmax(clues: Clues) -> Explanation | None:
-    rows, mask = clues.evidence.masked_rows, clues.origin.fed_by
-    fused = mask is not None and has_word(clues.value.kernel, "attention")
-    if not rows and not fused:
+def _masked_softmax(ctx: MatchContext) -> Explanation | None:
+    rows, mask = ctx.evidence.masked_rows, ctx.origin.misused_mask
+    if not rows and not (mask and has_word(ctx.value.kernel, "attention")):
         return None
-    cause = f"{so_many(rows, 'row')} of the softmax" if rows else "a row of the attention"
-    return Explanation(
-        "masked_softmax",
-        f"{cause} held nothing but -inf{_from(mask)}",
-        "keep at least one position of each row unmasked (drop sequences that are all padding), or mask with "
-        "torch.finfo(dtype).min and zero those rows afterwards",
-    )
+    what = f"{counted(rows, 'row')} of the softmax" if rows else "a row of the attention"
+    advice = "keep at least one position of each row unmasked (drop sequences that are all padding), or mask with "
+    advice += "torch.finfo(dtype).min and zero those rows afterwards"
+    return Explanation("masked_softmax", f"{what} held nothing but -inf{_from(mask)}", advice)
 
 
-def _empty_reduction(clues: Clues) -> Explanation | None:
-    if clues.evidence.too_few is None:
+def _empty_reduction(ctx: MatchContext) -> Explanation | None:
+    if (why := ctx.evidence.empty_reduction) is None:
         return None
     advice = "take the sum and divide it by count.clamp_min(1), or leave the term out when there is nothing to reduce"
-    if clues.value.kernel in SPREADS:
+    if ctx.value.kernel in VARIANCES:
         advice = "pass correction=0, or set drop_last=True if a short last batch is the reason"
-    return Explanation("empty_reduction", f"{clues.op} is {clues.evidence.worst}: {clues.evidence.too_few}", advice)
+    return Explanation("empty_reduction", f"{ctx.op} is {ctx.evidence.worst}: {why}", advice)
 
 
-def _masked_value_used(clues: Clues) -> Explanation | None:
-    if clues.origin.fed_by is None and not (
-        clues.evidence.worst == "nan" and any(map(math.isinf, clues.value.scalars))
-    ):
+def _masked_value_used(ctx: MatchContext) -> Explanation | None:
+    mask = ctx.origin.misused_mask
+    if mask is None and not (ctx.evidence.worst == "nan" and any(map(math.isinf, ctx.value.scalars))):
         return None
-    return Explanation(
-        "masked_value_used",
-        f"{clues.seen}, because it computes with a deliberate infinity{_from(clues.origin.fed_by)}",
-        "select the unmasked elements before this operator, or mask with a finite value such as finfo(dtype).min; "
-        "a target must not be a masked class",
-    )
+    cause = f"{ctx.seen}, because it computes with a deliberate infinity{_from(mask)}"
+    advice = "select the unmasked elements before this operator, or mask with a finite value such as finfo(dtype).min"
+    return Explanation("masked_value_used", cause, f"{advice}; a target must not be a masked class")
 
 
-def _constant(clues: Clues) -> Explanation | None:
-    if not clues.origin.meant and all(map(math.isfinite, clues.value.scalars)) or _is_norm(clues.value.kernel):
-        return None
-    return _python_number(clues)
+def _constant(ctx: MatchContext) -> Explanation | None:
+    is_constant = ctx.origin.is_intended or not all(map(math.isfinite, ctx.value.scalars))
+    return _python_number(ctx) if is_constant and not _is_norm(ctx.value) else None
 
 
-def _python_number(clues: Clues) -> Explanation:
-    cause = f"{clues.op} was given {clues.evidence.worst} as a Python number, and nothing masks it afterwards"
+def _python_number(ctx: MatchContext) -> Explanation:
+    cause = f"{ctx.op} was given {ctx.evidence.worst} as a Python number, and nothing masks it afterwards"
     return Explanation("constant", cause, "use a finite value, or leave these elements out of the loss")
 
 
-def _lost_eps(clues: Clues) -> Explanation | None:
-    normalises = _is_norm(clues.forward.kernel) and clues.evidence.worst == "nan"
-    if not clues.at_a_pole and not normalises or not (found := lost_eps(clues)):
-        return None
-    value, scalar = found
-    stored, dtype, limits = (
-        torch.tensor(scalar, dtype=value.dtype).item(),
-        dtype_name(value.dtype),
-        torch.finfo(value.dtype),
-    )
-    advice = f"use an eps that {dtype} can hold: at least {number(limits.eps if stored else limits.tiny)}"
-    return Explanation(
-        "eps_underflow",
-        f"{clues.seen}: {scalar!r} in {value.site} rounds to {stored:g} in {dtype}",
-        f"compute this in float32, or {advice}" if value.dtype.itemsize < 4 else advice,
-    )
-
-
-def _far_outside(clues: Clues) -> Explanation | None:
+def _far_outside(ctx: MatchContext) -> Explanation | None:
     """A clamp would hide the mistake, and can leave a finite loss of 1e14."""
-    if not is_far_outside(clues.origin):
+    if (argument := ctx.far_outside()) is None:
         return None
-    source, value = source_of(clues.value), number(farthest(clues.value) or 0.0)
-    cause = f"{clues.seen}: it needs {_DOMAINS[clues.value.kernel][0]}, and {value} is too far outside for rounding"
+    source = _source_of_argument(ctx.value)
+    cause = (
+        f"{ctx.seen}: it needs {_DOMAINS[ctx.value.kernel][0]}, and {number(argument)} is too far outside for rounding"
+    )
     advice = "correct the formula or the data that gives this argument; forcing it into range would hide the mistake"
-    if source is not None and source.name is not None:
+    if source and source.name:
         cause += f". The argument comes from {source.name}"
         advice = f"find out why {source.name} holds such values; forcing them into range would hide the mistake"
-    elif source is not None and source.site is not None:
-        cause += f". The argument comes from {source.site}" + (
-            f": {quoted(source.site.source)}" if source.site.source else ""
-        )
-        advice = f"check the formula, from {source.site} on; forcing its result into range would hide the mistake"
-    if source is not None and source.name is None and source.from_weights:
+    elif source and (site := source.site):
+        cause += f". The argument comes from {site}" + (f": {quoted(site.source)}" if site.source else "")
+        advice = f"check the formula, from {site} on; forcing its result into range would hide the mistake"
+    if source and not source.name and any(source.from_weights):
         cause += ". It is computed from the weights"
     return Explanation("domain", cause, advice)
 
 
-def _lost_probability(clues: Clues) -> Explanation | None:
-    if not clues.at_a_pole:
+def _source_of_argument(value: Value) -> Value | None:
+    """Where the operator's first argument came from: a named tensor, or the last operator on another line."""
+    found = value.operands[0].producer
+    while found.name is None:
+        is_same_line = (
+            found.site and value.site and (found.site.file, found.site.line) == (value.site.file, value.site.line)
+        )
+        if not is_same_line and found.kernel != "to_copy":
+            break
+        if (largest := found.largest_operand) is None:
+            return None
+        leaves_the_weights = largest.producer.name is not None or not any(largest.producer.from_weights)
+        if any(found.from_weights) and len(found.operands) > 1 and leaves_the_weights:
+            break  # here the weights meet another tensor, and neither holds the result
+        found = largest.producer
+    return found
+
+
+def _lost_eps(ctx: MatchContext) -> Explanation | None:
+    normalises = _is_norm(ctx.forward) and ctx.evidence.worst == "nan"
+    if not ctx.at_a_pole and not normalises or not (found := ctx.lost_eps()):
         return None
-    for value in clues.forward.ancestors(_KEEP_ZERO | {"sum", "div"}):
-        if rounded := _rounded_probability(value):
-            return Explanation("probability_underflow", f"{clues.seen}: {rounded}", _PROBABILITIES[value.kernel])
+    value, scalar, stored = found
+    dtype, limits = dtype_name(value.dtype), torch.finfo(value.dtype)
+    advice = f"use an eps that {dtype} can hold: at least {number(limits.eps if stored else limits.tiny)}"
+    advice = f"compute this in float32, or {advice}" if value.dtype.itemsize < 4 else advice
+    return Explanation(
+        "eps_underflow", f"{ctx.seen}: {scalar!r} in {value.site} rounds to {stored:g} in {dtype}", advice
+    )
+
+
+def _lost_probability(ctx: MatchContext) -> Explanation | None:
+    for value in ctx.forward.ancestors(_KEEP_ZERO | {"sum", "div"}):
+        if ctx.at_a_pole and (rounded := _rounded_probability(value)):
+            return Explanation("probability_underflow", f"{ctx.seen}: {rounded}", _PROBABILITIES[value.kernel])
     return None
 
 
 def _rounded_probability(value: Value) -> str | None:
-    if value.kernel not in _PROBABILITIES or any(operand.span.worst for operand in value.operands):
+    if value.kernel not in _PROBABILITIES or any(operand.range.worst for operand in value.operands):
         return None
-    rounds_to_one = value.span.high == 1 and all(operand.span.high < 0 for operand in value.operands)
-    near = {"tanh": value.span.peak == 1, "exp": value.span.low == 0 or rounds_to_one, "prod": value.span.low == 0}
-    if not near.get(value.kernel, value.span.low == 0 or value.span.high == 1):
+    has_zero, has_one = value.range.low == 0, value.range.high == 1
+    rounds_to_one = has_one and all(operand.range.high < 0 for operand in value.operands)
+    is_rounded = {"tanh": value.range.peak == 1, "exp": has_zero or rounds_to_one, "prod": has_zero}
+    if not is_rounded.get(value.kernel, has_zero or has_one):
         return None
-    return f"{value.site} was rounded to exactly {0 if value.span.low == 0 else 1} in {dtype_name(value.dtype)}"
+    return f"{value.site} was rounded to exactly {0 if has_zero else 1} in {dtype_name(value.dtype)}"
 
 
-def _overflow(clues: Clues) -> Explanation | None:
-    exact, dtype, kernel = clues.evidence.exact, clues.value.dtype, clues.forward.kernel
-    grows = kernel in ("exp", "exp2", "expm1", "sinh", "cosh", "prod", "cumprod") or kernel in PRODUCTS
-    if exact is None and not grows:
+def _overflow(ctx: MatchContext) -> Explanation | None:
+    exact, dtype, kernel = ctx.evidence.exact, ctx.value.dtype, ctx.forward.kernel
+    if exact is None and kernel not in MATMULS | {"exp", "exp2", "expm1", "sinh", "cosh", "prod", "cumprod"}:
         return None
     limit = f"{dtype_name(dtype)} ends at {number(torch.finfo(dtype).max)}"
     if exact is None:
-        cause = f"{clues.seen}, and {limit}"
+        cause = f"{ctx.seen}, and {limit}"
     elif exact > torch.finfo(dtype).max:
-        cause = f"the result of {clues.op} would reach {number(exact)}, and {limit}"
+        cause = f"the result of {ctx.op} would reach {number(exact)}, and {limit}"
     else:
-        cause = f"{clues.op} is finite in a wider dtype, so a value inside it leaves the range; {limit}"
-    multiplies_activations = kernel in ("mm", "bmm", "baddbmm", "dot") and clues.op.rpartition(" ")[2] != "linear"
+        cause = f"{ctx.op} is finite in a wider dtype, so a value inside it leaves the range; {limit}"
+    multiplies_activations = kernel in ("mm", "bmm", "baddbmm", "dot") and ctx.op.rpartition(" ")[2] != "linear"
     if kernel in ("exp", "exp2", "expm1"):
         advice = "use logsumexp, log_softmax or softplus, subtract the maximum first, or clamp the exponent"
     elif multiplies_activations or has_word(kernel, "attention"):
         advice = "scale before the product, as in (q * scale) @ k, or normalise its inputs"
-    elif kernel in PRODUCTS:
+    elif kernel in MATMULS:
         advice = "normalise this layer's input" + (", or run the layer in float32" if dtype.itemsize < 4 else "")
     elif kernel in _DIVISIONS:
         advice = "keep the denominator away from zero with clamp_min(eps)"
@@ -342,74 +367,51 @@ def _overflow(clues: Clues) -> Explanation | None:
     return Explanation("overflow", cause, advice)
 
 
-def _underflow(clues: Clues) -> Explanation | None:
-    if not clues.at_a_pole or not clues.finite_in:
+def _underflow(ctx: MatchContext) -> Explanation | None:
+    if not ctx.at_a_pole or not ctx.finite_in:
         return None
-    return Explanation(
-        "underflow",
-        f"{clues.seen}: its argument was rounded to that value, for the step is finite in {clues.finite_in[0]}",
-        "compute the argument in float32 (call .float() before squaring or subtracting), and guard it with an eps",
-    )
+    cause = f"{ctx.seen}: its argument was rounded to that value, for the step is finite in {ctx.finite_in[0]}"
+    advice = "compute the argument in float32 (call .float() before squaring or subtracting), and guard it with an eps"
+    return Explanation("underflow", cause, advice)
 
 
-def _singular_derivative(clues: Clues) -> Explanation | None:
-    if clues.value.phase != "backward":
+def _singular_derivative(ctx: MatchContext) -> Explanation | None:
+    if ctx.value.phase != "backward":
         return None
-    if clues.value.site and clues.value.site.in_derivative:
-        cause = f"{clues.value.kernel}({', '.join(map(number, clues.evidence.arguments))}) is {clues.evidence.worst} "
-        cause += f"in the custom backward or hook of {clues.forward.site}"
+    if ctx.value.site and ctx.value.site.in_derivative:
+        cause = f"{ctx.call} is {ctx.evidence.worst} in the custom backward or hook of {ctx.forward.site}"
         return Explanation("singular_derivative", cause, "guard this line with an eps or a mask, as the forward is")
-    advice = _SMOOTH_FORMS.get(clues.forward.kernel, "keep the argument away from that point with an eps")
-    return Explanation(
-        "singular_derivative",
-        f"{clues.seen}, though its value is finite",
-        f"{advice}. Masking the result afterwards does not help, since 0 x inf is NaN",
-    )
+    advice = _SMOOTH_FORMS.get(ctx.forward.kernel, "keep the argument away from that point with an eps")
+    advice += ". Masking the result afterwards does not help, since 0 x inf is NaN"
+    return Explanation("singular_derivative", f"{ctx.seen}, though its value is finite", advice)
 
 
-def _domain(clues: Clues) -> Explanation | None:
-    if clues.value.kernel not in _DOMAINS:
+def _domain(ctx: MatchContext) -> Explanation | None:
+    domain, advice = _DOMAINS.get(ctx.value.kernel, (None, None))
+    return Explanation("domain", f"{ctx.seen}: it needs {domain}", advice) if domain else None
+
+
+def _division_by_zero(ctx: MatchContext) -> Explanation | None:
+    value, arguments = ctx.value, ctx.evidence.arguments
+    if value.kernel not in _DIVISIONS and not _is_norm(value):
         return None
-    domain, advice = _DOMAINS[clues.value.kernel]
-    return Explanation("domain", f"{clues.seen}: it needs {domain}", advice)
-
-
-def _division_by_zero(clues: Clues) -> Explanation | None:
-    flat = _is_norm(clues.value.kernel)
-    if clues.value.kernel not in _DIVISIONS and not flat:
-        return None
-    arguments = clues.evidence.arguments
-    cause = f"{number(arguments[0])}/0 is {clues.evidence.worst}" if arguments[1:2] == (0,) else clues.seen
-    makers = clues.value.operands[-1:]
-    cause += "".join(
-        f"; the denominator comes from {each.maker.name or each.maker.site}" for each in makers if not flat
-    )
+    cause = f"{number(arguments[0])}/0 is {ctx.evidence.worst}" if arguments[1:2] == (0,) else ctx.seen
+    if value.operands and not _is_norm(value):
+        cause += f"; the denominator comes from {value.operands[-1].producer.name or value.operands[-1].producer.site}"
     return Explanation("division_by_zero", cause, "add an eps to the denominator, or give it a floor with clamp_min")
 
 
-def _is_norm(kernel: str) -> bool:
-    return has_word(kernel, "norm", "renorm")
+def _is_norm(value: Value) -> bool:
+    return has_word(value.kernel, "norm", "renorm")
 
 
 def _from(origin: Origin | None) -> str:
     return "" if origin is None else f", from {origin.value.name or origin.value.site}"
 
 
-RULES: tuple[Callable[[Clues], Explanation | None], ...] = (
-    _outside_tensor,
-    _assigned,
-    _outside_torch,
-    _ctc_lengths,
-    _masked_softmax,
-    _empty_reduction,
-    _masked_value_used,
-    _constant,
-    _far_outside,
-    _lost_eps,
-    _lost_probability,
-    _overflow,
-    _underflow,
-    _singular_derivative,
-    _domain,
-    _division_by_zero,
+RULES: tuple[Callable[[MatchContext], Explanation | None], ...] = (
+    *(_bad_tensor, _assigned, _outside_torch),  # no operator computed the value
+    *(_ctc_lengths, _masked_softmax, _empty_reduction, _masked_value_used, _constant, _far_outside),  # wrong arguments
+    *(_lost_eps, _lost_probability, _overflow, _underflow),  # the dtype is too narrow
+    *(_singular_derivative, _domain, _division_by_zero),  # the function has no finite value there
 )

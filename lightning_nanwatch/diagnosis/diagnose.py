@@ -1,14 +1,8 @@
-"""Tell whether non-finite values are what makes a step raise.
+"""Fill in the incident of a failed step: by replaying it under the tracer, or else by looking at its inputs."""
 
-What can be said about a failed step without running it again.
-
-Replay a failed step, and fill in its incident.
-"""
-
-import dataclasses
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 import torch
@@ -16,158 +10,134 @@ from torch import Tensor, nn
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import map_stored, tensors_in
-from lightning_nanwatch.diagnosis import advice, causes
-from lightning_nanwatch.diagnosis.advice import suggestion
 from lightning_nanwatch.diagnosis.blame import HARMLESS
-from lightning_nanwatch.diagnosis.collectives import births
+from lightning_nanwatch.diagnosis.causes import explain_bad_tensor, suggestion
 from lightning_nanwatch.diagnosis.culprit import Finding
 from lightning_nanwatch.diagnosis.graph import Value
-from lightning_nanwatch.diagnosis.protocols import Outcome, Replay, Symptom
-from lightning_nanwatch.diagnosis.stable_ops import verify
-from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
-from lightning_nanwatch.diagnosis.step_inputs import Named, owner_of
+from lightning_nanwatch.diagnosis.replay_protocol import Outcome, Replay, Symptom
+from lightning_nanwatch.diagnosis.stable_ops import table
+from lightning_nanwatch.diagnosis.stable_ops.mode import Trial
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, patch_of
+from lightning_nanwatch.diagnosis.step_inputs import StepTensor, owner_of
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.incident import Incident, listed
-from lightning_nanwatch.numerics.value_range import (
-    bad_rows,
-    count_non_finite,
-    dtype_name,
-    is_additive_mask,
-    real_values,
-    worst_of,
-)
+from lightning_nanwatch.numerics import value_range
+from lightning_nanwatch.numerics.value_range import dtype_name, non_finite_kind
 
-_MOST_ROW_REPLAYS = 10
+_MAX_ROW_REPLAYS = 10
+_MAX_REPAIRED_LINES = 4
+_MAX_TRIALS = 8
 _LOSS_TOLERANCE = 0.02
+_CONFIRMED = "tried in a replay, where it removed the fault"
 _NOT_REPRODUCED = (
     "the same step was finite when it was replayed. That points to something that a replay cannot repeat: "
     "state outside the modules, a compiled or nondeterministic kernel, or faulty hardware"
 )
 
 T = TypeVar("T")
-Known = Callable[[Incident], Incident | None]
-"""Finds an earlier incident with the same culprit."""
+FindKnown = Callable[[Incident], Incident | None]  # finds an earlier incident with the same culprit
 
 
 @dataclass(frozen=True)
-class Original:
+class OriginalStep:
     """What is known of the step as it first ran."""
 
     symptom: Symptom
-    here: Incident
-    """A blank incident for this rank."""
+    here: Incident  # a blank incident for this rank
     batch_indices: tuple[int, ...]
-    losses: tuple[float, ...] | None = None
-    """Given if weights have moved since: a replay is then trusted only if it comes to the same losses."""
-    changed: frozenset[str] = frozenset()
-    """Tensors that the step changed, and of which there is no earlier copy."""
-    spoiled: frozenset[str] = frozenset()
-    """Those of the symptom's kind that were non-finite. It is empty if they could not be seen."""
-    may_have_spread: bool = False
-    """Whether a loss scale or a hook that is not replayed may have spoiled more gradients than the fault did."""
-    restored: frozenset[str] = frozenset()
-    """Parameters that are as they were before the step, whatever it writes to them."""
-
-
-class Untrusted(Exception):
-    """The replay says nothing about the step, for the reason that is its message. All ranks raise it."""
+    losses: tuple[float, ...] | None = None  # if weights have moved since: a replay has to come to the same losses
+    changed: frozenset[str] = frozenset()  # tensors that the step changed, and of which there is no earlier copy
+    spoiled: frozenset[str] = frozenset()  # as in an Outcome; empty if they could not be seen
+    may_have_spread: bool = False  # a loss scale, or a hook that is not replayed, may have added bad gradients
+    restored: frozenset[str] = frozenset()  # parameters that are as they were before the step, whatever it writes
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     incident: Incident
-    candidates: tuple[Repair, ...] = ()
-    """The stable forms that the culprit calls for."""
-    is_of_the_batch: bool = False
-    """Whether the failing value owes nothing to the weights."""
+    candidates: tuple[Repair, ...] = ()  # the stable forms that the culprit calls for
+    is_of_the_batch: bool = False  # the failing value does not depend on the weights
 
 
-def diagnose(replay: Replay, original: Original, blank: Incident, known: Known) -> Diagnosis:
-    """``blank`` with the findings added, the same on every rank.
-
-    A known culprit that no wider dtype cures costs one replay only.
-    """
-    tracer, outcome = _trace(replay, original)
-    if how := _first(replay.gather(_other_way(tracer, outcome, original))):
-        replay.went_another_way(how)
-    if reason := _first(replay.gather(_distrust(tracer, outcome, original))):
-        raise Untrusted(reason)
-    if outcome.finite:
-        return Diagnosis(dataclasses.replace(unknown(blank, _NOT_REPRODUCED), kind="not_reproduced"))
-    born = _births(replay, tracer, outcome)
-    if not born:
-        return Diagnosis(unknown(blank, "the replay failed too, but read no non-finite tensor on the way"))
-    (owner, number), ranks = born[0], sorted({rank for rank, _ in born})
-    symptom, changed = outcome.symptom or original.symptom, original.changed | outcome.written - original.restored
-    finding = Finding(tracer, tracer.origins[number], symptom, changed) if owner == replay.rank else None
-
-    def from_owner(work: Callable[[Finding], T]) -> T:
-        return cast(T, replay.gather(work(finding) if finding else None)[owner])
-
-    first_look = from_owner(lambda it: it.explained(it.located(original.here, original.batch_indices, replay.module)))
-    if first_look.phase == "unknown":
-        return Diagnosis(first_look)
-    is_of_the_batch = from_owner(Finding.is_of_the_batch)
-    if (earlier := known(first_look)) and not earlier.finite_in:
-        repeat = dataclasses.replace(first_look, fails_in=earlier.fails_in, advice=earlier.advice, patch=earlier.patch)
-        return Diagnosis(repeat, from_owner(Finding.candidates), is_of_the_batch)
-    notes = (f"ranks {listed(ranks)} each had such a fault",) if len(ranks) > 1 else ()
-    incident = dataclasses.replace(first_look, notes=notes)
-    if incident.tensor is None:
-        incident = _try_wider(replay, incident, from_owner(lambda it: it.origin.value.dtype))
-    elif incident.phase == "input" and len(incident.samples) > 1 and original.symptom.kind != "exception":
-        rows = _harmful_rows(replay, incident.samples, finding.origin.value if finding else None, symptom)
-        incident = dataclasses.replace(incident, samples=rows)
-    explained, candidates, fields = from_owner(
-        lambda it: (it.explained(incident), it.candidates(incident.finite_in), it.fields())
-    )
-    proven = () if known(explained) else prove(replay, candidates, explained)
-    return Diagnosis(advice.complete(explained, proven, fields), candidates, is_of_the_batch)
-
-
-def prove(replay: Replay, candidates: Sequence[Repair], incident: Incident) -> tuple[Repair, ...]:
-    """The repairs with which the step is finite: one of the ``candidates``, and one for each line that fails next."""
-
-    def of_the_next_culprit(repairs: tuple[Repair, ...]) -> tuple[Repair, ...]:
-        outcome = replay.run(observer=(tracer := Tracer(replay.module)), repairs=repairs)
-        born = _births(replay, tracer, outcome)
-        if not born or outcome.finite:
-            return ()
-        (owner, number), symptom = born[0], outcome.symptom or Symptom("exception", "")
-        finding = Finding(tracer, tracer.origins[number], symptom, frozenset()) if owner == replay.rank else None
-        return replay.gather(finding.candidates() if finding else ())[owner]
-
-    return verify.prove(replay, candidates, of_the_next_culprit, (incident.file, incident.line))
-
-
-def _births(replay: Replay, tracer: Tracer, outcome: Outcome) -> list[tuple[int, int]]:
-    culprit = tracer.culprit() if outcome.symptom is not None or outcome.raised_here else None
-    return births(replay.gather(culprit.number if culprit else None), replay.gather(tracer.origins.senders))
+class UntrustedReplay(Exception):
+    """The replay says nothing about the step, for the reason that is its message. All ranks raise it."""
 
 
 def unknown(blank: Incident, reason: str) -> Incident:
-    return dataclasses.replace(blank, phase="unknown", kind="unknown", cause=reason)
+    return replace(blank, phase="unknown", kind="unknown", cause=reason)
 
 
-def _trace(replay: Replay, original: Original) -> tuple[Tracer, Outcome]:
-    kind = original.symptom.kind
+def diagnose(replay: Replay, original: OriginalStep, blank: Incident, known: FindKnown) -> Diagnosis:
+    """``blank`` with the findings added, on every rank. A known culprit that no wider dtype cures costs one replay."""
+    tracer, outcome = _trace(replay, original)
+    if how := replay.ranks.first(_how_it_differed(tracer, outcome, original)):
+        replay.mark_unrepeatable(how)
+    if reason := replay.ranks.first(_why_untrusted(tracer, outcome, original)):
+        raise UntrustedReplay(reason)
+    if outcome.finite:
+        return Diagnosis(replace(unknown(blank, _NOT_REPRODUCED), kind="not_reproduced"))
+    symptom = outcome.symptom or original.symptom
+    finding, ranks = _find(replay, tracer, outcome, symptom, original.changed | outcome.written - original.restored)
+    if not ranks:
+        return Diagnosis(unknown(blank, "the replay failed too, but read no non-finite tensor on the way"))
+
+    def from_owner(work: Callable[[Finding], T]) -> T:
+        return cast(T, replay.ranks.first(work(finding) if finding else None))
+
+    incident = from_owner(lambda it: it.explained(it.located(original.here, original.batch_indices, replay.module)))
+    if incident.phase == "unknown":
+        return Diagnosis(incident)
+    is_of_the_batch = from_owner(lambda it: it.context().is_independent_of_weights())
+    if (earlier := known(incident)) and not earlier.finite_in:
+        repeat = replace(incident, fails_in=earlier.fails_in, advice=earlier.advice, patch=earlier.patch)
+        return Diagnosis(repeat, from_owner(lambda it: table.candidates(it.context())), is_of_the_batch)
+    incident = replace(incident, notes=(f"ranks {listed(ranks)} each had such a fault",) if len(ranks) > 1 else ())
+    if incident.tensor is None:
+        incident = _try_wider_dtypes(replay, incident, from_owner(lambda it: it.origin.value.dtype))
+    elif incident.phase == "input" and len(incident.samples) > 1 and original.symptom.kind != "exception":
+        rows = _harmful_rows(replay, incident.samples, finding.origin.value if finding else None, symptom)
+        incident = replace(incident, samples=rows)
+    explained, candidates, fields = from_owner(
+        lambda it: (it.explained(incident), table.candidates(it.context(incident.finite_in)), it.batch_fields())
+    )
+    proven = () if known(explained) else prove(replay, candidates, explained)
+    advice = _advice(explained, proven, fields)
+    return Diagnosis(replace(explained, advice=advice, patch=patch_of(proven)), candidates, is_of_the_batch)
+
+
+def _trace(replay: Replay, original: OriginalStep) -> tuple[Tracer, Outcome]:
     tracer = Tracer(replay.module, excused=original.changed)
-    outcome = replay.run(looking_for=kind, observer=tracer)
+    outcome = replay.run(looking_for=original.symptom.kind, observer=tracer)
     culprit = tracer.culprit()
-    # Watching the spelling switches torch's fused inference paths off, and the fault may be theirs.
+    # The function mode that names operators switches torch's fused inference paths off, and the fault may be theirs.
     missed = outcome.finite and not replay.module.training
     written = outcome.written - original.restored
-    if missed or any(replay.gather(culprit is not None and culprit.value.name in written)):
-        tracer = Tracer(replay.module, spelling=not missed, excused=original.changed | written)
-        outcome = replay.run(looking_for=kind, observer=tracer)
+    if missed or replay.ranks.any(culprit is not None and culprit.value.name in written):
+        tracer = Tracer(replay.module, names_ops=not missed, excused=original.changed | written)
+        outcome = replay.run(looking_for=original.symptom.kind, observer=tracer)
     return tracer, outcome
 
 
-def _distrust(tracer: Tracer, outcome: Outcome, original: Original) -> str | None:
-    if outcome.is_void:
+def _how_it_differed(tracer: Tracer, outcome: Outcome, original: OriginalStep) -> str | None:
+    """How the step's own code did not repeat itself. Gradients also depend on code that is not replayed."""
+    started_elsewhere = original.changed or outcome.written - original.restored or original.losses is not None
+    is_invalid = tracer.failure or tracer.drew_other_numbers or outcome.is_refused
+    if started_elsewhere or is_invalid or original.symptom.kind == "exception":
+        return None
+    if outcome.error is not None:
+        return None if "memory" in outcome.error.lower() else f"it raised {outcome.error.partition(' at ')[0]}"
+    if original.symptom.kind == "gradient":
+        return None if all(map(math.isfinite, outcome.losses)) else "its loss was no longer finite"
+    return "it was finite" if outcome.finite else None
+
+
+def _why_untrusted(tracer: Tracer, outcome: Outcome, original: OriginalStep) -> str | None:
+    if outcome.is_refused:
         return outcome.error
     if tracer.failure is not None:
         return f"the step could not be traced ({tracer.failure})"
+    if tracer.drew_other_numbers:
+        return "the step drew from random or numpy.random, whose state is saved only from now on"
     if outcome.error is not None and original.symptom.kind != "exception":
         return f"the replay raised {outcome.error}"
     if outcome.finite:
@@ -184,90 +154,128 @@ def _distrust(tracer: Tracer, outcome: Outcome, original: Original) -> str | Non
     return None
 
 
-def _other_way(tracer: Tracer, outcome: Outcome, original: Original) -> str | None:
-    """How the step's own code did not repeat itself. Gradients also hang on code that is not replayed."""
-    has_an_excuse = original.changed or outcome.written - original.restored or original.losses is not None
-    if has_an_excuse or tracer.failure or outcome.is_void or original.symptom.kind == "exception":
-        return None
-    if outcome.error is not None:
-        return None if "memory" in outcome.error.lower() else f"it raised {outcome.error.partition(' at ')[0]}"
-    if original.symptom.kind == "gradient":
-        return None if all(map(math.isfinite, outcome.losses)) else "its loss was no longer finite"
-    return "it was finite" if outcome.finite else None
+def _find(
+    replay: Replay, tracer: Tracer, outcome: Outcome, symptom: Symptom, changed: frozenset[str] = frozenset()
+) -> tuple[Finding | None, list[int]]:
+    """Follow each rank's culprit back through the collectives. The lowest rank at the start of one gets a finding."""
+    culprit = tracer.culprit() if outcome.symptom is not None or outcome.raised_here else None
+    senders = replay.ranks.gather(tracer.origins.senders)
+    starts = set()
+    for rank, number in enumerate(replay.ranks.gather(culprit.number if culprit else None)):
+        while number is not None and number in senders[rank]:
+            rank, number = senders[rank][number]
+        if number is not None:
+            starts.add((rank, number))
+    is_owner = starts and (replay.ranks.size == 1 or min(starts)[0] == replay.ranks.rank)
+    finding = Finding(tracer, tracer.origins[min(starts)[1]], symptom, changed) if is_owner else None
+    return finding, sorted({rank for rank, _ in starts})
 
 
-def _first(reasons: list[str | None]) -> str | None:
-    return next(filter(None, reasons), None)
-
-
-def _try_wider(replay: Replay, incident: Incident, narrow: torch.dtype) -> Incident:
-    outcomes = {dtype_name(dtype): replay.run(dtype=dtype) for dtype in replay.wider_dtypes}
-    errors = [f"the step could not be tried in {name}: {each.error}" for name, each in outcomes.items() if each.error]
+def _try_wider_dtypes(replay: Replay, incident: Incident, narrow: torch.dtype) -> Incident:
+    tried = {dtype_name(dtype): replay.run(dtype=dtype) for dtype in replay.wider_dtypes}
+    notes = [f"the step could not be tried in {name}: {run.error}" for name, run in tried.items() if run.error]
+    finite_in = tuple(name for name, run in tried.items() if run.finite)
+    fails_in = tuple(name for name, run in tried.items() if run.symptom)
     # Where the step chooses the culprit's dtype itself, a wider replay that fails is no test of the wider dtype.
-    pinned = narrow.itemsize < 4 and any(each.symptom and narrow in each.dtypes for each in [*outcomes.values()][-1:])
-    errors += [f"the step casts to {dtype_name(narrow)} itself, so no precision setting widens it"] if pinned else []
-    return dataclasses.replace(
-        incident,
-        finite_in=tuple(name for name, outcome in outcomes.items() if outcome.finite),
-        fails_in=tuple(name for name, outcome in outcomes.items() if outcome.symptom and not pinned),
-        notes=(*incident.notes, *errors),
-    )
+    if narrow.itemsize < 4 and any(run.symptom and narrow in run.dtypes for run in [*tried.values()][-1:]):
+        notes.append(f"the step casts to {dtype_name(narrow)} itself, so no precision setting widens it")
+        fails_in = ()
+    return replace(incident, finite_in=finite_in, fails_in=fails_in, notes=(*incident.notes, *notes))
 
 
 def _harmful_rows(replay: Replay, suspects: tuple[int, ...], value: Value | None, symptom: Symptom) -> tuple[int, ...]:
-    """Leave out the rows whose non-finite values the step masks, as far as a few replays can tell.
-
-    ``value`` is the bad input, on the rank that has it.
-    """
-    replays = 0
+    """Leave out the rows whose non-finite values the step masks. ``value`` is the input, on the rank that has it."""
 
     def fails_with(rows: tuple[int, ...]) -> bool:
-        nonlocal replays
-        replays += 1
-
-        def heal_others(position: int, batch: Any) -> None:
-            if value is not None and position == value.batch:
+        def sanitize_others(micro_batch: int, batch: Any) -> None:
+            if value is not None and micro_batch == value.micro_batch:
                 tensor = dict(tensors_in(batch, "batch"))[value.name or ""].detach()
                 for row in set(suspects) - set(rows):
                     tensor[row].nan_to_num_(HARMLESS, HARMLESS, HARMLESS)
 
-        return not replay.run(looking_for=symptom.kind, edit_batch=heal_others).finite
+        return not replay.run(looking_for=symptom.kind, edit_batch=sanitize_others).finite
 
     if fails_with(()):
         return suspects
-    guilty: list[int] = []
-    groups = [suspects]
-    while groups:
-        rows = groups.pop(0)
-        if len(rows) == 1 or replays + 2 > _MOST_ROW_REPLAYS:
-            guilty += rows
-            continue
+    replays = 1
+    harmful: list[int] = []
+    for rows in (groups := [suspects]):
         first, second = rows[: len(rows) // 2], rows[len(rows) // 2 :]
-        if not fails_with(first):
-            groups.append(second)
-        else:
+        if len(rows) == 1 or replays + 2 > _MAX_ROW_REPLAYS:
+            harmful += rows
+        elif fails_with(first):
+            replays += 2
             groups += [first, second] if fails_with(second) else [first]
-    return tuple(sorted(guilty))
+        else:
+            replays += 1
+            groups.append(second)
+    return tuple(sorted(harmful))
 
 
-def suspects_among(tensors: list[Named], harmless: Collection[str] = ()) -> list[Named]:
+def prove(replay: Replay, candidates: Sequence[Repair], incident: Incident) -> tuple[Repair, ...]:
+    """The repairs with which the step is finite: one of the ``candidates``, and one for each line that fails next.
+
+    A repair counts only if it leaves what was finite at its line within rounding.
+    """
+    chosen: tuple[Repair, ...] = ()
+    trials = 0
+    while candidates and len(chosen) < _MAX_REPAIRED_LINES:
+        sound = []
+        for candidate in candidates[: _MAX_TRIALS - trials]:
+            trials += 1
+            outcome = replay.run(repairs=(repairs := (*chosen, candidate)), trial=(trial := Trial()))
+            ranks = replay.ranks.gather(trial)
+            replaced = {repair: {call for r in ranks for call in r.replaced.get(repair.key, ())} for repair in repairs}
+            if not replaced[candidate] or any(candidate.key in rank.disagrees for rank in ranks):
+                continue
+            if outcome.finite:
+                return replay.ranks.gather(tuple(table.with_patch(repair, replaced, incident) for repair in repairs))[0]
+            sound.append(candidate)
+        if not sound:
+            break
+        chosen = (*chosen, sound[0])
+        outcome = replay.run(observer=(tracer := Tracer(replay.module)), repairs=chosen)
+        finding, _ = _find(replay, tracer, outcome, outcome.symptom or Symptom("exception", ""))
+        found = replay.ranks.first(table.candidates(finding.context()) if finding and not outcome.finite else None)
+        candidates = [repair for repair in found or () if all(repair.spots[0] != done.spots[0] for done in chosen)]
+    return ()
+
+
+def _advice(incident: Incident, proven: Sequence[Repair], fields: Sequence[str] | None) -> str | None:
+    """The ``fix`` line: what a replay has confirmed, told apart from what is only a suggestion."""
+    general = f"{_CONFIRMED}: {table.describe_repairs(proven)}" if proven else suggestion(incident.advice)
+    precision = "bf16-mixed" if "bfloat16" in incident.finite_in else "32-true"
+    wider = f"{_CONFIRMED}: set precision='{precision}'" if incident.finite_in else None
+    parts = [general, wider]
+    if incident.caller is not None:  # the line is not the user's to edit
+        check = f"check what the model gives to the call at {incident.caller}, and that call's settings"
+        if fields is not None:
+            data = listed(fields, most=3) or "the data"
+            if incident.samples:
+                data = f"{'sample' if len(incident.samples) == 1 else 'samples'} {listed(incident.samples)} of {data}"
+            check = f"check {data}, and the settings of what you call at {incident.caller}"
+        parts = [wider or suggestion(check), general and f"in the library, {general}"]
+    first, second = parts
+    return f"{first}. {second[0].upper()}{second[1:]}" if first and second else first or second
+
+
+def suspects_among(tensors: list[StepTensor], harmless: Collection[str] = ()) -> list[StepTensor]:
     """The non-finite tensors, without masks and without those that were non-finite in healthy steps too."""
-    return [
-        named
-        for named in tensors
-        if named.name not in harmless and worst_of(named.tensor) and not is_additive_mask(named.tensor)
-    ]
+    found = [named for named in tensors if named.name not in harmless and non_finite_kind(named.tensor)]
+    return [named for named in found if not value_range.is_additive_mask(named.tensor)]
 
 
-def diagnose_without_replay(module: nn.Module, found: list[tuple[int, Named]], blank: Incident, why: str) -> Incident:
+def diagnose_without_replay(
+    module: nn.Module, found: list[tuple[int, StepTensor]], blank: Incident, why: str
+) -> Incident:
     """``found`` holds the suspects, each with its batch index. ``why`` is the reason that there is no replay."""
     if not found:
         return unknown(blank, f"the batch, parameters and buffers show nothing unusual, and {why}")
     batch_idx, named = found[0]
-    rows, worst = bad_rows(named.tensor), worst_of(named.tensor) or "nan"
-    count = count_non_finite(named.tensor)
-    explanation = causes.outside_tensor(named.phase, named.name, named.tensor.dtype, worst, count, rows)
-    return dataclasses.replace(
+    rows, count = value_range.bad_rows(named.tensor), value_range.count_non_finite(named.tensor)
+    worst = non_finite_kind(named.tensor) or "nan"
+    explanation = explain_bad_tensor(named.phase, named.name, named.tensor.dtype, worst, count, rows)
+    return replace(
         blank,
         batch_idx=batch_idx,
         phase=named.phase,
@@ -281,27 +289,26 @@ def diagnose_without_replay(module: nn.Module, found: list[tuple[int, Named]], b
     )
 
 
-def healed_outcome(replay: Replay) -> Outcome | None:
+def sanitized_outcome(replay: Replay) -> Outcome | None:
     """How the step ends when it meets finite values only. ``None`` if it raises as before, or does not raise again."""
+
+    def sanitize_batch(_: int, batch: Any) -> None:  # the step may hand it to NumPy before any operator has read it
+        for _path, tensor in tensors_in(batch):
+            if (values := value_range.real_values(tensor)) is not None and 0 not in values.stride():
+                _sanitize(values)
+
     again = replay.run(looking_for="exception")
-    if (error := again.error) is None or again.is_void:
+    if again.error is None or again.is_refused:
         return None
-    healed = replay.run(looking_for="exception", observer=_NanToNumMode(replay.module), edit_batch=_heal_batch)
-    return None if healed.error == error else healed
-
-
-def _heal_batch(position: int, batch: Any) -> None:
-    """The step may hand it to NumPy before any operator has read it."""
-    for _, tensor in tensors_in(batch):
-        if worst_of(tensor) and (values := real_values(tensor)) is not None and 0 not in values.stride():
-            values.nan_to_num_(HARMLESS, HARMLESS, HARMLESS)
+    sanitized = replay.run(looking_for="exception", observer=_NanToNumMode(replay.module), edit_batch=sanitize_batch)
+    return None if sanitized.error == again.error else sanitized
 
 
 class _NanToNumMode(Tracer):
     """An ``Observer`` under which no operator reads or returns a non-finite number.
 
-    A value is healed where it is born. What follows from it is then as in any step: a covariance stays positive
-    definite, which a matrix whose NaNs were replaced is not.
+    A value is replaced where it first appears. What follows from it is then as in any step: a covariance stays
+    positive definite, which a matrix whose NaNs were replaced is not.
     """
 
     def found(self, tensor: Tensor) -> None:
@@ -310,17 +317,18 @@ class _NanToNumMode(Tracer):
     def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._paused or not torch_internals.writes_values(func):
             return func(*args, **kwargs)
-        written = list(torch_internals.written_by(func, args, kwargs))
+        written = set(map(id, torch_internals.written_by(func, args, kwargs)))
         leaves, rebuild = torch_internals.flatten((args, kwargs))
-        args, kwargs = rebuild([leaf if any(leaf is each for each in written) else _healed(leaf) for leaf in leaves])
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor) and id(leaf) not in written and non_finite_kind(leaf):
+                leaves[index] = map_stored(leaf, lambda values: values.nan_to_num(HARMLESS, HARMLESS, HARMLESS))
+        args, kwargs = rebuild(leaves)
         returned = func(*args, **kwargs)
-        for result in torch_internals.flatten(returned)[0]:
-            if isinstance(result, Tensor) and worst_of(result) and (values := real_values(result)) is not None:
-                values.nan_to_num_(HARMLESS, HARMLESS, HARMLESS)
+        for values in value_range.real_values_of(list(filter(torch.is_tensor, torch_internals.leaves(returned)))):
+            _sanitize(values)
         return returned
 
 
-def _healed(leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor) or not worst_of(leaf):
-        return leaf
-    return map_stored(leaf, lambda values: values.nan_to_num(HARMLESS, HARMLESS, HARMLESS))
+def _sanitize(values: Tensor) -> None:
+    if non_finite_kind(values):
+        values.nan_to_num_(HARMLESS, HARMLESS, HARMLESS)

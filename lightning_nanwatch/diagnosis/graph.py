@@ -1,111 +1,90 @@
-"""What a traced replay leaves behind: a graph of small records, and no tensors."""
+"""The graph that a traced replay leaves behind. It holds no tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 
 import torch
 
 from lightning_nanwatch.diagnosis.source_location import Site
-from lightning_nanwatch.numerics.value_range import Span, dtype_name
+from lightning_nanwatch.numerics.value_range import ValueRange, dtype_name
 
 
 @dataclass(frozen=True, slots=True)
 class Operand:
     """A floating-point argument as the operator saw it."""
 
-    maker: "Value"
-    span: Span
+    producer: "Value"
+    range: ValueRange
     dtype: torch.dtype
     shape: tuple[int, ...]
 
     def __str__(self) -> str:
-        return f"{dtype_name(self.dtype)}{list(self.shape)} {self.span}"
-
-
-@dataclass(frozen=True, slots=True)
-class Dependence:
-    """What an operator's results owe to the weights."""
-
-    arguments: tuple[bool, ...] = ()
-    """For each tensor that it reads, of any dtype, whether that descends from a parameter."""
-    selects: bool = False
-    """Whether such a tensor is a mask or an index, or has been left empty by one."""
+        return f"{dtype_name(self.dtype)}{list(self.shape)} {self.range}"
 
 
 @dataclass(eq=False, slots=True)
 class Value:
     """One result of one operator, or a tensor that the step did not make."""
 
-    phase: str
-    """``"forward"``, ``"backward"`` or ``"optimizer"``; for a tensor from outside, what it is to the step."""
-    batch: int
-    """The position of the micro-batch."""
+    phase: str  # as in an Incident
+    micro_batch: int
+    number: int  # of the operator that made or first read it, counted from the start of the replay
     dtype: torch.dtype
-    span: Span
+    range: ValueRange
     kernel: str = ""
     site: Site | None = None
-    name: str | None = None
-    """The path of a tensor from outside."""
+    derivative_of: "Value | None" = None
     operands: tuple[Operand, ...] = ()
     scalars: tuple[float, ...] = ()
-    derivative_of: "Value | None" = None
-    origins: frozenset[int] = frozenset()
-    """Where its non-finite elements were born."""
-    number: int = 0
-    """That of the operator that made or first read it, counted from the start of the replay."""
-    dependence: Dependence = Dependence()
-    selected_by: "Value | None" = None
-    """For ``x[p == 0] = ...``, the maker of ``p``."""
+    name: str | None = None  # the path of a tensor that the step did not make
+    origins: frozenset[int] = frozenset()  # the numbers of the origins of its non-finite elements
+    from_weights: tuple[bool, ...] = ()  # for each tensor that was read, of any dtype: does it descend from a parameter
+    weights_select: bool = False  # whether such a tensor is a mask or an index, or has been left empty by one
+    selected_by: "Value | None" = None  # for x[p == 0] = ..., the producer of p
 
     @property
-    def from_weights(self) -> bool:
-        return any(self.dependence.arguments)
+    def forward(self) -> "Value":
+        """Itself, or the forward operator that it is a derivative of, through a double backward too."""
+        return self if self.derivative_of is None else self.derivative_of.forward
 
-    def ancestors(self, through: frozenset[str], depth: int = 8) -> Iterator["Value"]:
-        """The makers of its operands, nearest first, and theirs as long as the kernel is one of ``through``."""
+    @property
+    def largest_operand(self) -> Operand | None:
+        return max(self.operands, key=lambda operand: operand.range.peak, default=None)
+
+    def ancestors(self, through: Set[str], depth: int = 8) -> Iterator["Value"]:
+        """The producers of its operands, nearest first, and theirs as long as the kernel is one of ``through``."""
         layer, seen = [self], {self}
         for _ in range(depth):
-            makers = dict.fromkeys(operand.maker for value in layer for operand in value.operands)
-            fresh = [maker for maker in makers if maker not in seen]
+            producers = dict.fromkeys(operand.producer for value in layer for operand in value.operands)
+            fresh = [producer for producer in producers if producer not in seen]
             seen.update(fresh)
             yield from fresh
-            layer = [maker for maker in fresh if maker.kernel in through]
+            layer = [producer for producer in fresh if producer.kernel in through]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Evidence:
-    """What was measured where a value was born, while the operator's arguments still existed."""
+    """What was measured of new non-finite elements, while the operator's arguments still existed."""
 
     worst: str
     count: int
-    """How many elements were born."""
-    arguments: tuple[float, ...] = ()
-    """For an element-wise operator, its arguments at the first such element."""
-    exact: float | None = None
-    """The largest magnitude of those elements in a wider dtype, if there they are all finite."""
-    too_few: str | None = None
-    """Why a reduction had nothing to work on."""
-    lengths: str | None = None
-    """Which CTC target does not fit its input."""
-    masked_rows: int = 0
-    """How many rows of a softmax held nothing but -inf."""
+    arguments: tuple[float, ...] = ()  # of an elementwise operator, at the first such element
+    exact: float | None = None  # their largest magnitude in a wider dtype, if there they are all finite
+    empty_reduction: str | None = None  # why a reduction had nothing to work on
+    ctc_lengths: str | None = None  # which CTC target does not fit its input
+    masked_rows: int = 0  # how many rows of a softmax held nothing but -inf
 
 
 @dataclass(eq=False)
 class Origin:
-    """The birth of some non-finite elements."""
+    """Where some non-finite elements first appeared."""
 
     number: int
     value: Value
     evidence: Evidence
-    meant: bool = False
-    """An infinity that was written on purpose, as masks are."""
-    fed_by: "Origin | None" = None
-    """The infinity that this operator made harmful."""
+    is_intended: bool = False  # an infinity that was written on purpose, as masks are
+    misused_mask: "Origin | None" = None  # the infinity that this operator made harmful
     rows: tuple[int, ...] = ()
-    carried_by: list[Value] = field(default_factory=list)
-    """The first few results of the forward pass that showed these elements after their birth."""
-    hidden_in: Value | None = None
-    """The first result of the forward pass that no longer showed them."""
-    sent_as: Value | None = None
-    """The first value that carried these elements into a collective."""
+    carried_by: list[Value] = field(default_factory=list)  # the first few forward results that held these elements
+    hidden_in: Value | None = None  # the first forward result that no longer held them
+    sent_as: Value | None = None  # the first value that carried them into a collective

@@ -1,6 +1,6 @@
 """See an infinity go into a root or a denominator, and so come out as a zero that no check of the step would notice."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,108 +9,96 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.diagnosis.protocols import Outcome
-from lightning_nanwatch.diagnosis.source_location import spelling_of, users_frame
-from lightning_nanwatch.diagnosis.stable_ops.functions import Invocation, is_real, opened
+from lightning_nanwatch.diagnosis.replay_protocol import Outcome
+from lightning_nanwatch.diagnosis.source_location import op_name, users_frame
+from lightning_nanwatch.diagnosis.stable_ops.functions import Invocation, call_with_mode, is_real
 
 _OPS = frozenset({"sqrt", "rsqrt", "pow", "div", "normalize", "backward", "grad"})
-_SMALL_NUMERATOR = 16.0
-"""Over more than 65,504 it is next to nothing anyway, as in ``1 / (1 + exp(x))``."""
+_SMALL_NUMERATOR = 16.0  # over more than 65,504 it is next to nothing anyway, as in 1 / (1 + exp(x))
 _LOSS_SHARE = 0.01
 _GRADIENT_SHARE = 0.25
 _NEGLIGIBLE_SHARE = 1e-3
 
-Sink = tuple[str, str, int]
-"""The operator, file and line of a call that swallows an infinity."""
+OpLocation = tuple[str, str, int]  # the operator, file and line of a call
 
 
 @dataclass(frozen=True)
-class Suspicion:
-    """What the replays of one step are to do at some such calls."""
+class OverflowProbe:
+    """What the replays of one step are to do at the calls that turn an infinity into a zero."""
 
-    sinks: frozenset[Sink]
-    bounds: bool = False
-    """Give them float16's largest number in place of the infinity. The true result lies between that one and 0."""
-    fails: bool = True
-    """Take an infinity there for a symptom."""
+    locations: frozenset[OpLocation]
+    bounds: bool = False  # give them float16's largest number instead; the true result lies between that one and 0
+    fails: bool = True  # take an infinity there for a symptom
 
 
-class Vanishing(TorchFunctionMode):
-    """It reads nothing from the device, and changes nothing unless it is asked for ``bounds``."""
+class OverflowToZeroMode(TorchFunctionMode):
+    """It reads nothing from the device, and changes nothing unless a probe asks for ``bounds``."""
 
     def __init__(
         self,
-        on_call: Callable[[Sink, Tensor, Tensor], None],
-        suspicion: Suspicion | None = None,
+        on_call: Callable[[OpLocation, Tensor, Tensor], None],
+        probe: OverflowProbe | None = None,
         on_error: Callable[[Exception], None] | None = None,
     ) -> None:
         """``on_call`` gets each such call, its argument, and whether that has an infinity that matters."""
         super().__init__()
-        self._on_call, self._suspicion, self._on_error = on_call, suspicion, on_error
+        self._on_call, self._probe, self._on_error = on_call, probe, on_error
 
     @torch_internals.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or (op := spelling_of(func)) not in _OPS:
+        if torch.compiler.is_compiling() or (op := op_name(getattr(func, "__name__", ""))) not in _OPS:
             return func(*args, **kwargs)
         if torch_internals.in_compiled_code() or torch_internals.is_transforming():
             return func(*args, **kwargs)
-        bounds = self._suspicion is not None and self._suspicion.bounds
-        if op in ("backward", "grad", "normalize"):
-            return opened(self, func, types, args, kwargs) if bounds or op == "normalize" else func(*args, **kwargs)
-        call = Invocation.of(func, op, args, kwargs)
-        position, frame = _swallowed(call), users_frame()
-        sink = frame and (op, frame.f_code.co_filename, frame.f_lineno)
-        if position is None or not sink or self._suspicion is not None and sink not in self._suspicion.sinks:
+        bounds = self._probe is not None and self._probe.bounds
+        if op == "normalize" or bounds and op in ("backward", "grad"):
+            return call_with_mode(self, func, types, args, kwargs)
+        call = Invocation(func, op, args, kwargs)
+        if op in ("backward", "grad") or (index := _watched_argument(call)) is None or not (frame := users_frame()):
+            return func(*args, **kwargs)
+        location = op, frame.f_code.co_filename, frame.f_lineno
+        if self._probe is not None and location not in self._probe.locations:
             return func(*args, **kwargs)
         if bounds:
-            argument, largest = call.args[position], torch.finfo(torch.float16).max
-            fill = argument.masked_fill_ if call.is_in_place and not position else argument.masked_fill
-            return call(*call.args[:position], fill(argument.isposinf(), largest))
+            argument = call.args[index]
+            fill = argument.masked_fill_ if call.is_in_place and not index else argument.masked_fill
+            return call(*call.args[:index], fill(argument.isposinf(), torch.finfo(torch.float16).max))
         if call.is_in_place:
-            self._look(sink, call, position)
+            self._report(location, call, index)
         result = func(*args, **kwargs)
         if not call.is_in_place:  # afterwards, so that a trace has the call that hides the infinity
-            self._look(sink, call, position)
+            self._report(location, call, index)
         return result
 
-    def _look(self, sink: Sink, call: Invocation, position: int) -> None:
+    def _report(self, location: OpLocation, call: Invocation, index: int) -> None:
         try:
-            with torch_internals.unobserved(), torch.no_grad():
-                matters = call.args[position].isposinf()
+            with torch_internals.no_modes(), torch.no_grad():
+                matters = call.args[index].isposinf()
                 if call.op == "div":
-                    matters = matters & (abs(call.args[1 - position]) > _SMALL_NUMERATOR)
+                    matters = matters & (abs(call.args[1 - index]) > _SMALL_NUMERATOR)
                 is_there = matters.any()
-            self._on_call(sink, call.args[position], is_there)
+            self._on_call(location, call.args[index], is_there)
         except Exception as error:
             if self._on_error is None:
                 raise
             self._on_error(error)
 
 
-def differ(one: Outcome, other: Outcome) -> bool:
-    """Whether two finite replays give a loss or a gradient of another size."""
-    if not one.finite or not other.finite:
-        return False
-    losses = zip(one.losses, other.losses, strict=False)
-    return any(_apart(a, b, _LOSS_SHARE) for a, b in losses) or _gradients_differ(one.norms, other.norms)
-
-
-def _gradients_differ(one: Mapping[str, float], other: Mapping[str, float]) -> bool:
-    floor = _NEGLIGIBLE_SHARE * max([*one.values(), *other.values()], default=0.0)
-    pairs = [(one[name], other[name]) for name in one.keys() & other.keys()]
-    return any(max(pair) > floor and _apart(*pair, _GRADIENT_SHARE) for pair in pairs)
-
-
-def _apart(one: float, other: float, share: float) -> bool:
-    return abs(one - other) > share * max(abs(one), abs(other))
-
-
-def _swallowed(call: Invocation) -> int | None:
-    """The position of the argument whose infinity would end as a zero, at once or in a division by the root."""
-    position = int(call.op == "div" and not call.is_reflected)
-    if len(call.args) <= max(position, call.op == "div") or type(call.args[position]) is not Tensor:
+def _watched_argument(call: Invocation) -> int | None:
+    """The index of the argument whose infinity would end as a zero, at once or in a division by the root."""
+    index = int(call.op == "div" and not call.is_reflected)
+    if len(call.args) < (2 if call.op == "div" else 1) or type(call.args[index]) is not Tensor:
         return None
     exponent = call.argument(1, "exponent") if call.op == "pow" else 0.5
     is_root = isinstance(exponent, float) and abs(exponent) < 1 and not (call.op == "pow" and call.is_reflected)
-    return position if is_root and is_real(call.args[position]) and not call.args[position].is_meta else None
+    return index if is_root and is_real(call.args[index]) and not call.args[index].is_meta else None
+
+
+def outcomes_differ(one: Outcome, other: Outcome) -> bool:
+    """Whether two finite replays give a loss or a gradient of another size."""
+    floor = _NEGLIGIBLE_SHARE * max([*one.norms.values(), *other.norms.values()], default=0.0)
+    norms = [(one.norms[name], other.norms[name]) for name in one.norms.keys() & other.norms.keys()]
+    pairs = [(a, b, _GRADIENT_SHARE) for a, b in norms if max(a, b) > floor]
+    pairs += [(a, b, _LOSS_SHARE) for a, b in zip(one.losses, other.losses, strict=False)]
+    return one.finite and other.finite and any(abs(a - b) > share * max(abs(a), abs(b)) for a, b, share in pairs)

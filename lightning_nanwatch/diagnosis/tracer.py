@@ -1,31 +1,34 @@
-"""Watch every operator of a replay, and follow each non-finite element from its birth."""
+"""Watch every operator of a replay, and follow each non-finite element from its origin to the symptom."""
 
 import contextlib
-import dataclasses
+import itertools
 import math
-import weakref
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
+from torch.overrides import TorchFunctionMode
 
-from lightning_nanwatch.base import errors, torch_internals
-from lightning_nanwatch.diagnosis import blame
-from lightning_nanwatch.diagnosis.blame import Labels, Provenance, Taint
-from lightning_nanwatch.diagnosis.collectives import Parcel, received_labels
-from lightning_nanwatch.diagnosis.custom_kernels import CUSTOM_KERNEL, Allocation, Allocations, tensors_at_hand
-from lightning_nanwatch.diagnosis.graph import Dependence, Operand, Origin, Value
-from lightning_nanwatch.diagnosis.operator_call import Call
-from lightning_nanwatch.diagnosis.origins import Origins
-from lightning_nanwatch.diagnosis.source_location import Locator, Site, Spelling, users_frame
-from lightning_nanwatch.diagnosis.step_inputs import Outside, batch_size_of, named_tensors
-from lightning_nanwatch.diagnosis.weight_dependence import WeightFlow
-from lightning_nanwatch.numerics.value_range import Span, real_values, span_of, worst_of
+from lightning_nanwatch.base import errors, nesting, rng, torch_internals
+from lightning_nanwatch.diagnosis import blame, step_inputs
+from lightning_nanwatch.diagnosis.blame import BadArgument, Labels, origins_in
+from lightning_nanwatch.diagnosis.graph import Operand, Origin, Value
+from lightning_nanwatch.diagnosis.operator_call import Call, results_of
+from lightning_nanwatch.diagnosis.source_location import Locator, Site, op_name, package_of, users_frame
+from lightning_nanwatch.numerics import value_range
+from lightning_nanwatch.numerics.value_range import ValueRange, non_finite_kind, range_of, real_values, real_values_of
 
+CUSTOM_KERNEL = "custom kernel"  # the operator's name for a kernel that the dispatcher never sees, such as Triton's
 _NO_VALUES = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize", "set"})
 _ALLOCATIONS = _NO_VALUES - {"resize", "set"} | {"zeros", "zeros_like", "new_zeros"}
+_MAX_CARRIERS = 12
+_MAX_CALLERS = 4
 
 
 class Tracer(torch_internals.DispatchMode):
@@ -35,7 +38,7 @@ class Tracer(torch_internals.DispatchMode):
         self,
         module: nn.Module,
         *,
-        spelling: bool = True,
+        names_ops: bool = True,
         excused: frozenset[str] = frozenset(),
         stop: tuple[int, Callable[[FrameType], None]] | None = None,
     ) -> None:
@@ -44,41 +47,39 @@ class Tracer(torch_internals.DispatchMode):
         ``stop`` is an operator's number, and a function to call with the user's frame once that operator has run.
         """
         super().__init__()
-        self.origins = Origins(excused)
-        self.symptom: Value | None = None
-        """The maker of the symptom. If the step raised, of the last non-finite tensor that it examined."""
-        self.failure: str | None = None
-        """A fault of the tracer's own. It then lets the step run on unwatched, since not every pass can be left."""
-        self._symptom_origins: frozenset[int] = frozenset()
-        self._module, self._stop, self._calls = module, stop, 0
+        self.origins = blame.Origins(excused)
+        self.symptom: Value | None = None  # if the step raised, the last non-finite value that it examined
+        self.failure: str | None = None  # the tracer's own; the step runs on unwatched, as not every pass can be left
+        self.drew_other_numbers = False
+        self._module, self._names_ops, self._stop = module, names_ops, stop
         self._locator = Locator(module)
-        self._spelling = Spelling(self._on_spelled_result, self._on_export)
-        self._use_spelling = spelling
-        self._provenance, self._weights = Provenance(), WeightFlow()
-        self._outside = Outside([])
-        self._forward: dict[int, Value | None] = {}
-        self._allocations = Allocations()
-        self._compared: weakref.WeakKeyDictionary[torch.UntypedStorage, Value] = weakref.WeakKeyDictionary()
-        self._done = False
+        self._namer = _OpNamer(self._on_user_result, self._on_export)
+        self._provenance = blame.Provenance()
+        self._weights = _WeightFlow()
+        self._inputs: dict[int, list[step_inputs.StepTensor]] = {}  # by address, which survives torch.from_numpy
+        self._forward: dict[int, Value | None] = {}  # by autograd's sequence number
+        self._allocations = WeakKeyDictionary[UntypedStorage, Value]()
+        self._compared = WeakKeyDictionary[UntypedStorage, Value]()
         self._received: set[Value] = set()
-        self._number_read: Taint | None = None
-        self._phase, self._batch, self._paused = "forward", -1, False
+        self._symptom_origins: frozenset[int] = frozenset()
+        self._item_origin: int | None = None  # of the last non-finite number that left by .item()
+        self._phase = "forward"
+        self._micro_batch = -1
+        self._calls = 0
+        self._paused = self._done = False
 
     def culprit(self) -> Origin | None:
-        return next((self.origins[number] for number in self.origins.by_guilt(self._symptom_origins)), None)
-
-    def forward_value(self, value: Value) -> Value:
-        """The operator of the forward pass that ``value`` is a derivative of, through a double backward too."""
-        while value.derivative_of is not None:
-            value = value.derivative_of
-        return value
+        return next((self.origins[number] for number in self.origins.by_blame(self._symptom_origins)), None)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        # Autograd numbers its nodes per thread, and a device's backward pass has a thread of its own.
-        with torch.autograd.set_multithreading_enabled(False), self:
-            with self._spelling if self._use_spelling else contextlib.nullcontext():
+        namer = self._namer if self._names_ops else contextlib.nullcontext()
+        try:
+            # Autograd numbers its nodes per thread, and a device's backward pass has a thread of its own.
+            with torch.autograd.set_multithreading_enabled(False), self, namer:
                 yield
+        finally:
+            self.drew_other_numbers |= rng.may_have_drawn_other_numbers()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -88,182 +89,162 @@ class Tracer(torch_internals.DispatchMode):
         finally:
             self._paused = was
 
+    @contextlib.contextmanager
+    def _own_work(self) -> Iterator[None]:
+        op = self._namer.op
+        try:
+            with self.paused():
+                yield
+        except Exception as error:
+            self.failure = self.failure or errors.describe(error)
+        finally:
+            self._namer.op = op
+
     def begin_batch(self, batch: Any, state: dict[str, Tensor]) -> None:
-        self._outside = Outside(named_tensors(self._module, batch, state))
+        self._inputs = {}
+        for named in step_inputs.named_tensors(self._module, batch, state):
+            if (values := real_values(named.tensor)) is not None and values.numel():
+                self._inputs.setdefault(values.untyped_storage().data_ptr(), []).append(named)
         self._weights.add(self._module.parameters())
-        self._batch += 1
-        self.origins.batch_size = batch_size_of(batch)
+        self._micro_batch += 1
+        lengths = (len(tensor) for _, tensor in nesting.tensors_in(batch) if tensor.dim() and not tensor.is_nested)
+        self.origins.batch_size = next(lengths, None)  # as Lightning takes it
 
     def begin_phase(self, phase: str) -> None:
         self._phase = phase
 
     def found(self, tensor: Tensor) -> None:
-        with self._own_work():
-            self._take_for_symptom(tensor)
-            self._done = True
+        self._on_export(tensor, is_symptom=True)
 
-    def _take_for_symptom(self, tensor: Tensor) -> None:
-        values = real_values(tensor)
-        assert values is not None
-        operand, labels = self._read(values, values, None, recheck=True)
-        assert labels is not None
-        self.symptom, self._symptom_origins = operand.maker, blame.origins_in(labels, values)
-
-    def sending(self, tensors: list[Tensor]) -> Parcel | None:
+    def sending(self, tensors: list[Tensor]) -> blame.SentLabels | None:
         with self._own_work():
-            floats = [values for each in tensors if (values := real_values(each)) is not None]
-            read = [(values, *self._read(values, values, None, recheck=True)) for values in floats]
-            sent = {
-                number: operand.maker
-                for values, operand, labels in read
-                if labels is not None
-                for number in blame.origins_in(labels, values)
-            }
-            for number, maker in sent.items():
-                self.origins[number].sent_as = self.origins[number].sent_as or maker
-            meant = {number: self.origins[number].meant for number in self.origins.by_guilt(sent)}
-            return Parcel.of([(values, labels) for values, _, labels in read], meant) if sent else None
+            parts = []
+            sent: dict[int, Value] = {}
+            for values in real_values_of(tensors):
+                operand, labels = self._read(values, values, None, recheck=True)
+                parts.append((values, labels))
+                sent |= dict.fromkeys(origins_in(labels, values), operand.producer)
+            for number, producer in sent.items():
+                self.origins[number].sent_as = self.origins[number].sent_as or producer
+            is_mask = {number: self.origins[number].is_intended for number in self.origins.by_blame(sent)}
+            return blame.SentLabels.of(parts, is_mask) if sent else None
         return None
 
-    def received(self, tensors: list[Tensor], parcels: list[Any], kernel: str) -> None:
+    def received(self, tensors: list[Tensor], sent: list[Any], kernel: str) -> None:
         with self._own_work():
-            floats = [values for each in tensors if (values := real_values(each)) is not None]
-            if floats:
-                value = Value(
-                    self._phase, self._batch, floats[0].dtype, Span(), kernel, self._locator.here(None, kernel)
-                )
+            if floats := real_values_of(tensors):
+                value = self._value(self._phase, floats[0], ValueRange(), kernel, self._locator.here(None, kernel))
+                value.from_weights = (True,)  # whatever the other ranks have sent, it is not this batch's own
                 self._received.add(value)
-                value.dependence = Dependence((True,))  # whatever the other ranks have sent, it is not this batch's own
                 self._weights.add(floats)
-                labels = received_labels(floats, parcels, self.origins, value, kernel)
-                for values, own in zip(floats, labels, strict=True):
-                    self._provenance.write(values, value, own, measured=False)
+                for values, labels in zip(floats, self.origins.from_ranks(value, floats, sent), strict=True):
+                    self._provenance.write(values, value, labels, is_measured=False)
 
     def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._paused or self.failure or torch_internals.is_faking() or "c10d" in func.namespace:
+        if self._paused or self.failure or torch_internals.in_fake_mode() or "c10d" in func.namespace:
             return func(*args, **kwargs)
         if torch_internals.is_composite(func):
             with self:
                 return torch_internals.run_composite(func, args, kwargs)
         kernel = torch_internals.kernel_name(func)
-        returned = self._traced(func, kernel, args, kwargs)
+        if kernel in _NO_VALUES or func.is_view and kernel != "lift_fresh":
+            self._forward.setdefault(torch_internals.newest_node_number(), None)
+            if args and isinstance(args[0], nn.Parameter):  # it may have been bound since the batch began
+                self._weights.add(args[:1])
+            returned = func(*args, **kwargs)
+        elif kernel == "copy" and self._completes_a_collective(*args[:2]):
+            returned = func(*args, **kwargs)
+        else:
+            returned = self._run_traced(func, args, kwargs)
         if kernel in _ALLOCATIONS:
             with self._own_work():
                 self._note_allocation(returned)
         return returned
 
-    def _traced(self, func: Any, kernel: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if kernel in _NO_VALUES or func.is_view and kernel != "lift_fresh":
-            self._forward.setdefault(torch_internals.newest_node_number(), None)
-            if args and isinstance(args[0], nn.Parameter):  # it may have been bound since the batch began
-                self._weights.add(args[:1])
-            return func(*args, **kwargs)
-        if kernel == "copy" and self._completes_a_collective(*args[:2]):
-            return func(*args, **kwargs)
-        spelled, self._calls = self._spelling.name, self._calls + 1
+    def _completes_a_collective(self, target: Tensor, source: Any) -> bool:
+        """Gloo fills some outputs only when they are waited for, from a tensor of its own."""
+        if not self._received or not isinstance(source, Tensor):
+            return False
+        into, out_of = ([self._provenance.read(v)[0] for v in real_values_of([side])] for side in (target, source))
+        return not any(out_of) and not self._received.isdisjoint(into)
+
+    def _run_traced(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        op = self._namer.op
+        self._calls += 1
         with self._own_work():
             call = Call(func, args, kwargs)
-            site = self._locator.here(spelled, kernel)
+            site = self._locator.here(op, call.kernel)
         if self.failure:
             return func(*args, **kwargs)
         try:
             returned = func(*args, **kwargs)
         except Exception:
             with self._own_work():
-                self._note(call, site, [])
+                self._note_call(call, site, [])
             raise
         with self._own_work():
-            self._note(call, site, call.results(returned, call.written))
+            self._note_call(call, site, results_of(returned, call.written))
             if self._stop and self._stop[0] == self._calls and (frame := users_frame()):
                 self._stop[1](frame)
         return returned
 
-    @contextlib.contextmanager
-    def _own_work(self) -> Iterator[None]:
-        spelled = self._spelling.name
-        try:
-            with self.paused():
-                yield
-        except Exception as error:
-            self.failure = self.failure or errors.described(error)
-        finally:
-            self._spelling.name = spelled
+    def _value(self, phase: str, values: Tensor, *fields: Any) -> Value:
+        return Value(phase, self._micro_batch, self._calls, values.dtype, *fields)
 
-    def _note(self, call: Call, site: Site, results: list[Tensor]) -> None:
-        floats = [
-            (index, values) for index, result in enumerate(results) if (values := real_values(result)) is not None
-        ]
-        spans = [span_of(values) for _, values in floats]
-        # Code that the dispatcher never sees can have spoiled an input since its span was taken.
-        operands, taints = self._read_inputs(call, site, recheck=not results or any(span.worst for span in spans))
-        origins = frozenset().union(*(taint.origins for taint in taints))
+    def _note_call(self, call: Call, site: Site, results: list[Tensor]) -> None:
+        floats = {index: values for index, values in enumerate(map(real_values, results)) if values is not None}
+        ranges = {index: range_of(values) for index, values in floats.items()}
+        # Code that the dispatcher never sees can have written to an input since its range was taken.
+        operands, bad = self._read_inputs(call, site, recheck=not results or any(r.worst for r in ranges.values()))
+        origins = self.origins.by_blame({number for argument in bad.values() for number in argument.origins})
+        # The operator raised on non-finite values, or turned them into booleans, indices or a Python number.
         # A factorisation returns a status beside its factor, and the error is raised from that alone.
         if origins and (not floats or len(floats) < len(results)) and not self._done:
-            self._note_examination(call, operands, taints, origins)
+            self.symptom = next((operand.producer for operand in operands if operand.range.worst), self.symptom)
+            self._symptom_origins = frozenset(origins)
+            if call.kernel == "local_scalar_dense":
+                self._item_origin = origins[0]
         phase, derivative_of, site = self._place(site)
-        dependence = self._weights.follow(call, results)
-        experiments = blame.Experiments(call, taints, self.origins.by_guilt(origins))
+        from_weights, weights_select = self._weights.follow(list(call.read.values()), results)
+        if call.kernel == "eq" and len(operands) == 1:
+            self._compared.update(dict.fromkeys(_masks_in(results), operands[0].producer))
+        selected_by = next(map(self._compared.get, _masks_in(call.live)), None) if call.kernel == "index_put" else None
         shown: set[int] = set()
-        selected_by = self._follow_masks(call, operands, results)
-        for (index, values), span in zip(floats, spans, strict=True):
-            value = Value(phase, self._batch, values.dtype, span, call.kernel, site, None, operands, call.scalars)
-            value.derivative_of, value.number = derivative_of, self._calls
-            value.dependence, value.selected_by = dependence, selected_by
+        for index, values in floats.items():
+            value = self._value(phase, values, ranges[index], call.kernel, site, derivative_of, operands, call.scalars)
+            value.from_weights, value.weights_select, value.selected_by = from_weights, weights_select, selected_by
             self._forward.setdefault(torch_internals.newest_node_number(), value)
             labels = None
-            if span.worst:
-                labels = self.origins.settle(call, index, value, values, experiments.labels(index, values))
+            if value.range.worst:
+                labels = blame.label_result(call, bad, origins, index, values)
+                labels = self.origins.from_operator(call, index, value, values, labels)
                 shown |= value.origins
             self._provenance.write(values, value, labels)
-        if floats and phase == "forward":
-            self.origins.passed(value, shown=origins & shown, hidden=origins - shown)
-
-    def _follow_masks(self, call: Call, operands: tuple[Operand, ...], results: list[Tensor]) -> Value | None:
-        """What was compared with a number to make the mask that this operator writes through."""
-        if call.kernel == "eq" and len(operands) == 1:
-            self._compared.update(dict.fromkeys(_masks_in(results), operands[0].maker))
-        return next(map(self._compared.get, _masks_in(call.live)), None) if call.kernel == "index_put" else None
+        for origin in (self.origins[number] for number in origins if floats and phase == "forward"):
+            if origin.number not in shown:
+                origin.hidden_in = origin.hidden_in or value
+            elif len(origin.carried_by) < _MAX_CARRIERS:
+                origin.carried_by.append(value)
 
     def _note_allocation(self, result: Tensor) -> None:
-        if (values := real_values(result)) is None or not (at_hand := tensors_at_hand()):
+        """All that shows of a custom kernel is the allocation of its result, by code that holds its inputs."""
+        if (values := real_values(result)) is None or not (in_scope := _tensors_in_scope()):
             return
-        floats = [each for each in map(real_values, at_hand) if each is not None and each.numel()]
-        # An earlier result of the same kernel has not been written yet.
+        floats = [local for local in real_values_of(in_scope) if local.numel()]
         if any(map(self._weights.is_derived, floats)):
             self._weights.add([values])
-        known = [each for each in floats if self._provenance.maker(each) or self._outside.find(each)]
+        # An earlier result of the same kernel has not been written yet.
+        known = [local for local in floats if self._provenance.read(local)[0] or self._input_at(local)]
         site = self._locator.here(CUSTOM_KERNEL, "")
-        read = [(each, *self._read(each, each, site, recheck=False)) for each in known]
-        origins = [blame.origins_in(labels, each) for each, _, labels in read if labels is not None]
+        read = [(local, *self._read(local, local, site, recheck=False)) for local in known]
         phase, derivative_of, site = self._place(site)
-        operands = tuple(operand for _, operand, _ in read)
-        self._allocations[values.untyped_storage()] = Allocation(
-            site, phase, derivative_of, operands, frozenset().union(*origins)
-        )
-
-    def _written_unseen(self, allocation: Allocation, values: Tensor, span: Span) -> tuple[Value, Labels | None]:
-        """A kernel that was given a fault passes it on. One that was given none, or only masks, has made its own."""
-        maker = Value(allocation.phase, self._batch, values.dtype, span, "", allocation.site, None, allocation.operands)
-        maker.derivative_of, maker.number = allocation.derivative_of, self._calls
-        faults = [number for number in self.origins.by_guilt(allocation.origins) if not self.origins[number].meant]
-        if not faults:
-            return maker, None
-        maker.origins = frozenset(faults[:1])
-        return maker, faults[0]
-
-    def _completes_a_collective(self, target: Tensor, source: Any) -> bool:
-        """Gloo fills some outputs only when they are waited for, from a tensor of its own."""
-        if not self._received or not isinstance(source, Tensor):
-            return False
-        makers = [
-            values if values is None else self._provenance.maker(values)
-            for values in map(real_values, (target, source))
-        ]
-        return makers[1] is None and makers[0] in self._received
+        value = self._value(phase, values, ValueRange(), "", site, derivative_of, tuple(arg for _, arg, _ in read))
+        value.origins = frozenset(number for local, _, labels in read for number in origins_in(labels, local))
+        self._allocations[values.untyped_storage()] = value
 
     def _place(self, site: Site) -> tuple[str, Value | None, Site]:
-        node = torch_internals.running_node()
-        if node is None:
+        """The phase of the running operator, the forward operator whose derivative it computes, and its site."""
+        if (node := torch_internals.running_node()) is None:
             return self._phase, None, site
         number, name = node
         if name.endswith("CopySlices"):  # made after the in-place operator that it wraps
@@ -273,82 +254,151 @@ class Tracer(torch_internals.DispatchMode):
         if not site.recomputed and not site.in_derivative:
             return "backward", forward, first
         # The stack ends at autograd's engine. What lay beyond it is known from the forward pass.
-        site = dataclasses.replace(site, module=first.module if site.module is None else site.module)
+        site = replace(site, module=first.module if site.module is None else site.module)
         if site.file is None:
-            site = dataclasses.replace(
-                site, file=first.file, line=first.line, caller=first.caller, package=first.package
-            )
+            site = replace(site, file=first.file, line=first.line, caller=first.caller, package=first.package)
         return ("forward", None, site) if site.recomputed else ("backward", forward, site)
 
-    def _read_inputs(self, call: Call, site: Site, *, recheck: bool) -> tuple[tuple[Operand, ...], list[Taint]]:
-        operands, taints = [], []
-        for position in call.inputs:
-            live, values = real_values(call.live[position]), real_values(call.leaves[position])
-            assert live is not None and values is not None
-            operand, labels = self._read(live, values, site, recheck=recheck, fresh=call.kernel == "lift_fresh")
+    def _read_inputs(self, call: Call, site: Site, recheck: bool) -> tuple[tuple[Operand, ...], dict[int, BadArgument]]:
+        operands, bad = [], {}
+        for index, tensor in call.read.items():
+            if (live := real_values(tensor)) is None or (values := real_values(call.leaves[index])) is None:
+                continue
+            operand, labels = self._read(live, values, site, recheck=recheck, is_literal=call.kernel == "lift_fresh")
             operands.append(operand)
             if labels is not None:
                 labels = labels.clone() if isinstance(labels, Tensor) and call.written else labels
-                taints.append(Taint(position, labels, blame.origins_in(labels, values), not operand.span.has_finite))
-        if self._number_read is not None:
-            # A number that left by .item() comes back as a Python scalar. An infinite one is more likely a mask's.
-            for position, leaf in enumerate(call.leaves):
-                if isinstance(leaf, float) and math.isnan(leaf):
-                    taints.append(dataclasses.replace(self._number_read, position=position))
-        return tuple(operands), taints
+                bad[index] = BadArgument(labels, origins_in(labels, values), operand.range.has_finite)
+        # A number that left by .item() comes back as a Python scalar. An infinite one is more likely a mask's.
+        for index, leaf in enumerate(call.leaves):
+            if self._item_origin is not None and isinstance(leaf, float) and math.isnan(leaf):
+                bad[index] = BadArgument(self._item_origin, frozenset({self._item_origin}), has_finite=False)
+        return tuple(operands), bad
 
     def _read(
-        self, live: Tensor, values: Tensor, reader: Site | None, *, recheck: bool, fresh: bool = False
+        self, live: Tensor, values: Tensor, reader: Site | None, *, recheck: bool, is_literal: bool = False
     ) -> tuple[Operand, Labels | None]:
         """``live`` says which tensor this is, and ``values`` what it held before the operator ran."""
-        maker = self._provenance.maker(live)
-        as_made = maker is not None and self._provenance.is_as_made(live)
-        if maker is not None and as_made and (maker.span.worst or not recheck or not worst_of(values)):
-            span = maker.span
+        producer, is_as_made, labels = self._provenance.read(live)
+        if producer and is_as_made and (producer.range.worst or not recheck or not non_finite_kind(values)):
+            found = producer.range
         else:
-            span = span_of(values)
-        labels = self._provenance.labels(live) if span.worst else None
-        allocation = self._allocations.get(live.untyped_storage()) if span.worst and labels is None else None
-        if allocation is not None:
-            maker, labels = self._written_unseen(allocation, values, span)
-            labels = self.origins.from_outside(maker, values, None) if labels is None else labels
-            self._provenance.write(live, maker, labels)
-        elif maker is None or span.worst and labels is None:
-            named = self._outside.find(live)
-            maker = Value(named.phase if named else "forward", self._batch, values.dtype, span, number=self._calls)
-            maker.name, maker.site = (named.name, None) if named else (None, reader)
-            maker.dependence = Dependence((self._weights.is_derived(live),))
-            maker.kernel = "lift_fresh" if fresh and not named else ""
-            if span.worst and not named and fresh and values.numel() == 1 and self._number_read is not None:
-                labels = self._number_read.labels if span.worst == "nan" else None
-            if span.worst and labels is None:
-                labels = self.origins.from_outside(maker, values, named)
-            self._provenance.write(live, maker, labels)
-        return Operand(maker, span, values.dtype, tuple(values.shape)), labels
+            found = range_of(values)
+        if producer and (labels is not None or not found.worst):
+            return Operand(producer, found, values.dtype, tuple(values.shape)), labels if found.worst else None
+        named = None
+        if found.worst and (made := self._allocations.get(live.untyped_storage())):
+            # A custom kernel that was given a fault passes it on. One that was given only masks has made its own.
+            faults = [number for number in self.origins.by_blame(made.origins) if not self.origins[number].is_intended]
+            producer = self._value(made.phase, values, found, "", made.site, made.derivative_of, made.operands)
+            producer.origins = frozenset(faults[:1])
+            labels = faults[0] if faults else None
+        else:
+            if named := self._input_at(live):
+                producer = replace(self._value(named.phase, values, found), name=named.name)
+            else:
+                producer = self._value("forward", values, found, "lift_fresh" if is_literal else "", reader)
+                labels = self._item_origin if is_literal and found.worst == "nan" and values.numel() == 1 else None
+            producer.from_weights = (self._weights.is_derived(live),)
+        if found.worst and labels is None:
+            labels = self.origins.from_outside(producer, values, named)
+        self._provenance.write(live, producer, labels)
+        return Operand(producer, found, values.dtype, tuple(values.shape)), labels
 
-    def _note_examination(
-        self, call: Call, operands: tuple[Operand, ...], taints: list[Taint], origins: frozenset[int]
-    ) -> None:
-        """The operator raised on non-finite values, or turned them into booleans, indices or a Python number."""
-        self.symptom = next((operand.maker for operand in operands if operand.span.worst), self.symptom)
-        self._symptom_origins = origins
-        if call.kernel == "local_scalar_dense":
-            first = self.origins.by_guilt(origins)[0]
-            self._number_read = Taint(0, first, frozenset({first}), total=True)
+    def _input_at(self, values: Tensor) -> step_inputs.StepTensor | None:
+        sharing = self._inputs.get(values.untyped_storage().data_ptr(), [])
+        if len(sharing) > 1:  # a recurrent layer keeps all its weights in one storage
+            return min(sharing, key=lambda named: not non_finite_kind(named.tensor))
+        return sharing[0] if sharing else None
 
-    def _on_spelled_result(self, result: Any) -> None:
-        if not self._paused and self.origins.newest:
+    def _on_user_result(self, result: Any) -> None:
+        """``linear`` folds the batch into other dimensions, and only its own result has the samples as rows again."""
+        if not self._paused and (newest := self.origins.newest):
             with self._own_work():
-                self.origins.take_rows_from(result)
+                has_rows = isinstance(result, Tensor) and result.dim() and not result.is_nested
+                if has_rows and len(result) == self.origins.batch_size and len(newest) == 1:
+                    newest[0].rows = value_range.bad_rows(result)
+                newest.clear()
 
-    def _on_export(self, tensor: Tensor) -> None:
+    def _on_export(self, tensor: Tensor, *, is_symptom: bool = False) -> None:
         """Code outside torch, such as scipy's, is about to read the tensor, and may raise on it."""
-        if not self._paused and not self._done:
-            with self._own_work():
-                if worst_of(tensor):
-                    self._take_for_symptom(tensor)
+        is_watching = not self._paused and not self._done
+        with self._own_work():
+            if is_symptom or is_watching and non_finite_kind(tensor):
+                (values,) = real_values_of([tensor])
+                operand, labels = self._read(values, values, None, recheck=True)
+                self.symptom = operand.producer
+                self._symptom_origins = origins_in(labels, values)
+                self._done |= is_symptom
 
 
-def _masks_in(leaves: Iterable[Any]) -> list[torch.UntypedStorage]:
-    plain = (leaf for leaf in leaves if type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested)
-    return [leaf.untyped_storage() for leaf in plain if leaf.dtype == torch.bool]
+class _OpNamer(TorchFunctionMode):
+    """Knows the running call as the user wrote it: ``linear``, where the dispatcher says ``addmm``."""
+
+    def __init__(self, on_result: Callable[[Any], None], on_export: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self.op: str | None = None
+        self._on_result, self._on_export = on_result, on_export
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = op_name(getattr(func, "__name__", ""))
+        if op in ("numpy", "array", "tolist") and args:
+            self._on_export(args[0])
+        self.op = None if op in ("", "backward", "grad", "get") else op
+        try:
+            result = func(*args, **(kwargs or {}))
+            self._on_result(result if self.op else None)
+            return result
+        finally:
+            self.op = None
+
+
+class _WeightFlow:
+    """Marks the storages whose values descend from a parameter. Masks and indices are followed too."""
+
+    def __init__(self) -> None:
+        self._derived = WeakSet[UntypedStorage]()
+        self._emptied = WeakSet[UntypedStorage]()
+
+    def add(self, tensors: Iterable[Tensor]) -> None:
+        self._derived.update(_storages(tensors))
+
+    def is_derived(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter) or not self._derived.isdisjoint(_storages([tensor]))
+
+    def follow(self, inputs: list[Tensor], results: list[Tensor]) -> tuple[tuple[bool, ...], bool]:
+        """A ``Value``'s ``from_weights`` and ``weights_select``."""
+        flags = tuple(map(self.is_derived, inputs))
+        if derived := list(itertools.compress(inputs, flags)):
+            self.add(results)
+        has_index = not all(tensor.is_floating_point() or tensor.is_complex() for tensor in derived)
+        if selects := has_index or not self._emptied.isdisjoint(_storages(derived)):
+            self._emptied.update(_storages(result for result in results if not result.numel()))
+        return flags, selects
+
+
+def _storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
+    parts = [part for t in tensors if not nn.parameter.is_lazy(t) for part in torch_internals.parts_of(t)]
+    return [part.untyped_storage() for part in parts if part.layout == torch.strided and not part.is_nested]
+
+
+def _masks_in(leaves: Iterable[Any]) -> list[UntypedStorage]:
+    return _storages(leaf for leaf in leaves if type(leaf) is Tensor and leaf.dtype == torch.bool)
+
+
+def _tensors_in_scope() -> list[Tensor]:
+    """The tensors of the user's code that is running, and of its callers within one ``autograd.Function``."""
+    if (user := users_frame()) is None:
+        return []
+    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    if any(package_of(frame).startswith(("torch.nn.", "torch.autograd.graph")) for frame in stack[: stack.index(user)]):
+        return []  # a function of torch's is allocating, and its kernels are all seen
+    frames = [user]
+    for caller in stack[stack.index(user) + 1 :][: _MAX_CALLERS + 1]:
+        if package_of(caller).partition(".")[0] == "torch":
+            if package_of(caller) == "torch.autograd.function":
+                frames = stack[stack.index(user) : stack.index(caller)]
+            break
+    values = [value for frame in frames for value in frame.f_locals.values()]
+    values += [item for value in values if type(value) in (list, tuple) for item in value]
+    return list({id(value): value for value in values if isinstance(value, Tensor)}.values())

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from lightning_nanwatch.guard.flight import TrainingHistory
 from lightning_nanwatch.guard.remedy import Plan
 from lightning_nanwatch.guard.verdicts import Failure
-from lightning_nanwatch.numerics.onset import margin_above
+from lightning_nanwatch.numerics.time_series import margin_above
 from lightning_nanwatch.numerics.value_range import number
 
 Setting = Callable[[], str | None]

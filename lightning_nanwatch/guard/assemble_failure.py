@@ -16,7 +16,7 @@ from lightning_nanwatch.guard.root_cause import DivergenceAnalyzer
 from lightning_nanwatch.guard.update_watch import UpdateWatch
 from lightning_nanwatch.guard.verdicts import MOST_RETRIES, Failure, Fault, Leeway, Retry, Undone
 from lightning_nanwatch.incident import listed
-from lightning_nanwatch.numerics.value_range import worst_of
+from lightning_nanwatch.numerics.value_range import non_finite_kind
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.upcast import widened
@@ -48,7 +48,7 @@ class FailureBuilder:
 
         assert overflow.scaler_state is not None
         state, now = overflow.scaler_state, self._investigator.clock
-        return self._probe.is_fault(state, now, lambda: self._ranks.together(fails_unscaled))
+        return self._probe.is_fault(state, now, lambda: self._ranks.all_ranks(fails_unscaled))
 
     def with_its_weights(self, step: OpenStep, fault: Fault, optimizer: Optimizer | None) -> Fault:
         """The weights are about to move, and the diagnosis will need those with which the step failed."""
@@ -57,14 +57,18 @@ class FailureBuilder:
         named: dict[str, Tensor] = dict(self._loop.module.named_parameters())
         keeps = not self._investigator.replayer.obstacle_here(step.records) and not self._loop.traits.shards_the_model
         weights = {each: each.detach().to("cpu", copy=True) for each in named.values() if keeps and each.requires_grad}
-        innocent = frozenset() if keeps else frozenset(name for name, each in named.items() if not worst_of(each))
+        innocent = (
+            frozenset() if keeps else frozenset(name for name, each in named.items() if not non_finite_kind(each))
+        )
         return dataclasses.replace(fault, weights=weights, innocent=innocent)
 
     def examine(
         self, step: OpenStep, fault: Fault, undone: Undone | None, *, may_retry: bool, is_cleaned: bool
     ) -> Failure:
         """A failure of its own leaves the incident unknown."""
-        failure = self._attempt("examining a step", self._ranks.together, self._examine, step, fault, undone, may_retry)
+        failure = self._attempt(
+            "examining a step", self._ranks.all_ranks, self._examine, step, fault, undone, may_retry
+        )
         blank = step.records[-1].place.blank_incident(self._ranks, fault.symptom, fault.step)
         if failure is None:
             return Failure(blank, undone, fault=fault, records=step.records)
@@ -79,7 +83,7 @@ class FailureBuilder:
     def with_root_cause(self, failure: Failure) -> Failure:
         is_a_spike = failure.incident.kind == "outlier"
         look = self.root_cause.of_a_spike if is_a_spike else self.root_cause.of_a_failure
-        return self._attempt("looking for a divergence", self._ranks.together, look, failure) or failure
+        return self._attempt("looking for a divergence", self._ranks.all_ranks, look, failure) or failure
 
     def examine_evaluation(self, alone: Diagnoser, record: RecordedBatch, fault: Fault, leeway: Leeway) -> Failure:
         replay = alone.replay_of([record])
@@ -109,7 +113,7 @@ class FailureBuilder:
             traced = dataclasses.replace(failure, is_of_the_batch=investigator.is_of_the_batch(failure.incident))
             return self.search(traced, replay, usual)
 
-        return self._attempt("looking for the records", investigator.ranks.together, search) or failure
+        return self._attempt("looking for the records", investigator.ranks.all_ranks, search) or failure
 
     def retry(self, failure: Failure, change: Change | None) -> Retry:
         """Go back to where the step began."""

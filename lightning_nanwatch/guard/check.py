@@ -14,14 +14,14 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.base import errors, torch_internals
 from lightning_nanwatch.base.optimizers import gradients_in, named_gradients
-from lightning_nanwatch.diagnosis.protocols import Symptom, spoiled_buffers, spoiled_name, symptoms
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom, previously_finite, symptom_label, symptoms
 from lightning_nanwatch.guard import dead_device
 from lightning_nanwatch.guard.listener import Update
 from lightning_nanwatch.guard.open_step import OpenStep
 from lightning_nanwatch.guard.verdicts import Fault
 from lightning_nanwatch.numerics.device_asserts import AssertFlags
 from lightning_nanwatch.numerics.norms import SumOfSquares, exact_norm, plain_sum, total_of
-from lightning_nanwatch.numerics.value_range import worst_of
+from lightning_nanwatch.numerics.value_range import non_finite_kind
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.early_writes import EarlyWrites
@@ -79,14 +79,14 @@ class Check:
             suspects = {name for name, value in read.items() if not math.isfinite(value)}
         is_unscaled = scaler is not None and bool(torch_internals.overflow_flags(scaler, optimizer))
         if is_unscaled and "overflow" not in suspects:
-            torch_internals.tell_scaler(scaler, optimizer, overflow=read["overflow"] > 0)
+            torch_internals.set_scaler_overflow(scaler, optimizer, overflow=read["overflow"] > 0)
         if suspects and suspects & {"gradients", "buffers", "loss"}:
             # A hook can spoil the gradients after the scaler has looked at them.
             skipping = None if is_unscaled and not read["overflow"] > 0 else scaler
             fault = self._fault_or_unchecked(step, optimizer, skipping, gradients)
         norm = math.sqrt(read["gradients"] * self._ranks.flat_shards)
         if "gradients" in suspects and optimizer is not None and not (fault and fault.bad_gradients):
-            norm = self._reporter.attempt("summing a step", self._ranks.together, self._exact, optimizer) or math.nan
+            norm = self._reporter.attempt("summing a step", self._ranks.all_ranks, self._exact, optimizer) or math.nan
         loss, update = read["loss"] if step.losses else None, None
         if optimizer is not None:
             scale = (
@@ -131,13 +131,13 @@ class Check:
         self, step: OpenStep, optimizer: Optimizer | None, scaler: GradScaler | None, given: Mapping[str, Tensor] | None
     ) -> Fault | None:
         try:
-            return self._ranks.together(self._fault, step, optimizer, scaler, given)
+            return self._ranks.all_ranks(self._fault, step, optimizer, scaler, given)
         except Exception as error:
             if dead_device.is_assert(error):
                 raise
             symptom = Symptom("unchecked", type(error).__name__)
             blank = step.records[-1].place.blank_incident(self._ranks, symptom, self._loop.step)
-            cause = f"looking for non-finite values raised {errors.described(error)}"
+            cause = f"looking for non-finite values raised {errors.describe(error)}"
             return Fault(symptom, self._loop.step, incident=dataclasses.replace(blank, cause=cause))
 
     def _fault(
@@ -150,7 +150,7 @@ class Check:
         if not found:
             return None
         bad_gradients = tuple(dict.fromkeys(name for _, symptom, name in found if symptom.kind == "gradient"))
-        bad_losses = frozenset(position for position, loss in step.losses if worst_of(loss))
+        bad_losses = frozenset(position for position, loss in step.losses if non_finite_kind(loss))
         for rank, (_, incident) in enumerate(everyone):
             if incident is not None:
                 symptom = Symptom("exception", incident.symptom or "")
@@ -186,7 +186,7 @@ class Check:
         others = (
             *symptoms("argument", self.asserts.take()),
             *symptoms("gradient", gradients.items()),
-            *symptoms("buffer", spoiled_buffers(self._survey.guarded_buffers() | self._early.guarded, before)),
+            *symptoms("buffer", previously_finite(self._survey.guarded_buffers() | self._early.guarded, before)),
         )
         found = [*losses[:1], *((symptom, 0) for symptom, _ in others)]
-        return [(symptom, spoiled_name(symptom, self._ranks.rank, position)) for symptom, position in found]
+        return [(symptom, symptom_label(symptom, self._ranks.rank, position)) for symptom, position in found]

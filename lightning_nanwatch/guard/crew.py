@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_nanwatch.base.ranks import Ranks
-from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.guard import outlier
 from lightning_nanwatch.guard.listener import Listener, Update
 from lightning_nanwatch.guard.policy import Policy
@@ -59,7 +59,7 @@ class HookRegistry:
 
     def add_monitor(self, make: Callable[[], Listener], ranks: Ranks) -> None:
         """On all ranks or on none, since a monitor holds collectives."""
-        if monitor := self._reporter.attempt("setting up a logger", ranks.together, make):
+        if monitor := self._reporter.attempt("setting up a logger", ranks.all_ranks, make):
             self.add(monitor)
 
     def next_batch(self, number: int) -> None:

@@ -66,7 +66,7 @@ class Decider:
     ) -> tuple[Plan | None, Plan | None]:
         """The remedy's plan, applied, and the plan that is left if it has none. ``failed`` gets each ``NoEffect``."""
         answer = self._attempt(
-            type(remedy).__name__, ranks.together, self._first_confirmed, remedy, failure, otherwise, failed
+            type(remedy).__name__, ranks.all_ranks, self._first_confirmed, remedy, failure, otherwise, failed
         )
         if isinstance(answer, Pass):
             return None, answer.otherwise

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.diagnosis.diagnose import unknown
-from lightning_nanwatch.diagnosis.protocols import SymptomKind, spoiled_name, symptoms
+from lightning_nanwatch.diagnosis.replay_protocol import SymptomKind, symptom_label, symptoms
 from lightning_nanwatch.guard.verdicts import Fault
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.numerics.host_transfer import to_host
@@ -53,7 +53,7 @@ class EvaluationCheck:
             return None, on_host
         found = [symptom for symptom, _ in symptoms("argument", asserted)]
         found = found or [symptom for symptom, _ in symptoms(values.kind, tensors)]
-        spoiled = frozenset() if known else frozenset(spoiled_name(each, self._ranks.rank, 0) for each in found)
+        spoiled = frozenset() if known else frozenset(symptom_label(each, self._ranks.rank, 0) for each in found)
         return Fault(found[0], place.step, spoiled=spoiled) if found else None, on_host
 
     def left_as_it_was(self, values: Values) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_nanwatch.base import signals
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.data import fingerprints
-from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.guard.announce import Announcer
 from lightning_nanwatch.guard.assemble_failure import FailureBuilder
 from lightning_nanwatch.guard.crew import HookRegistry

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.guard import dead_device
 from lightning_nanwatch.guard.announce import Announcer
 from lightning_nanwatch.guard.assemble_failure import FailureBuilder

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_nanwatch.guard.listener import Update
 from lightning_nanwatch.numerics.norms import partial_norms
-from lightning_nanwatch.numerics.onset import SMOOTHING
+from lightning_nanwatch.numerics.time_series import SMOOTHING
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.state.mutable_state import MutableStateTracker
 from lightning_nanwatch.state.recorded_batch import RecordedBatch

@@ -13,7 +13,7 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_nanwatch.base import signals
 from lightning_nanwatch.base.nesting import copy_nested
-from lightning_nanwatch.base.optimizers import has_a_line_search, without_momentum
+from lightning_nanwatch.base.optimizers import has_line_search, states_without_momentum
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard import undo
 from lightning_nanwatch.guard.account import Account
@@ -80,7 +80,7 @@ class Guard:
         self.audit = WeightAudit(self.inventory, loop.ranks, loop.step)
         of_the_batch: dict[Hashable, bool] = {}
         unrepeatable = Unrepeatable(reporter.notice)
-        self.together, self.alone = (
+        self.all_ranks, self.alone = (
             Diagnoser(
                 loop,
                 Replayer(loop, self.survey, ranks, unrepeatable, allowed=self.policy.replay),
@@ -91,12 +91,12 @@ class Guard:
         )
         self._recorder = Recorder(loop, self.survey, reporter)
         early = self._recorder.early_writes
-        self._check = Check(loop, self.survey, early, reporter, lambda step: self.together.is_meant(step.records))
+        self._check = Check(loop, self.survey, early, reporter, lambda step: self.all_ranks.is_meant(step.records))
         self._updates = UpdateWatch(loop, self.inventory, self.audit, self.alone.replayer)
         self.flight = TrainingHistory(loop, self.survey)
-        self._examiner = FailureBuilder(loop, self.together, self._updates, early, self.flight, reporter)
+        self._examiner = FailureBuilder(loop, self.all_ranks, self._updates, early, self.flight, reporter)
         self.search, self.root_cause = self._examiner.search, self._examiner.root_cause
-        self.loss_watch = LossWatch(loop, self.flight, self.root_cause, self.together)
+        self.loss_watch = LossWatch(loop, self.flight, self.root_cause, self.all_ranks)
         self._tolerance = Tolerance(loop, self.survey, self.inventory)
         self.account = Account(self.flight)
         self._decider = Decider(self.crew.remedies, loop.precision, reporter)
@@ -135,7 +135,7 @@ class Guard:
 
     def may_drop_next(self, optimizer: Optimizer) -> bool:
         """Whether the next check could drop this optimizer's update."""
-        return self._step is None or not self._step.checks or not has_a_line_search(optimizer)
+        return self._step is None or not self._step.checks or not has_line_search(optimizer)
 
     # Record
 
@@ -150,7 +150,7 @@ class Guard:
         record = self._recorder.add(step, place, portion, rest)
         if is_new:
             self.account.steps += 1
-            self.together.clock += 1
+            self.all_ranks.clock += 1
             self.alone.clock += 1
         if is_new and crew.hearers["before_step"]:
             precision = self.loop.precision.name
@@ -233,7 +233,7 @@ class Guard:
         fault = with_its_gradients_judged(fault, reading.update.norm, self.flight.points)
         known = self._tolerance.find(fault)
         finite = known and self._attempt(
-            "checking a step", self.loop.ranks.together, self._tolerance.as_if_finite, reading
+            "checking a step", self.loop.ranks.all_ranks, self._tolerance.as_if_finite, reading
         )
         if not known or not finite:
             return reading._replace(fault=fault)
@@ -242,7 +242,7 @@ class Guard:
 
     def _judge(self, step: OpenStep, reading: Reading, optimizer: Optimizer | None) -> Verdict:
         fault, update = reading.fault, reading.update
-        can_drop = step.checks == 1 or not has_a_line_search(optimizer)
+        can_drop = step.checks == 1 or not has_line_search(optimizer)
         if fault is None:
             spike = self.crew.objection(update, self.loop) if update is not None and can_drop else None
             return PASSED if spike is None else Verdict(spike, drop=True)
@@ -251,7 +251,7 @@ class Guard:
                 self.reporter.warn_once("unwatched", _UNWATCHED.format(fault.symptom, fault.step))
             return Verdict(is_unwatched=True)
         if fault.scaler_state is not None:
-            step.without_momentum += without_momentum(optimizer)
+            step.without_momentum += states_without_momentum(optimizer)
             return Verdict(overflow=fault)
         if can_drop and self.crew.drops(fault):
             # Of a NaN loss a skip is the better cure, so its update is tried only if skipping may get nowhere.
@@ -321,7 +321,7 @@ class Guard:
             repeat = dataclasses.replace(known.incident, step=step.records[0].place.step)
             self.announcer.report(repeat, Plan("reported", known.action))
         if step.is_surveyed:
-            self._attempt("checking a step", self.together.learn_harmless, step.records[0])
+            self._attempt("checking a step", self.all_ranks.learn_harmless, step.records[0])
         failures = self._news() if self._updates.has_news else []
         if not failures and point and self.loss_watch.is_suspicious():
             failures = self._finite_divergence(step)
@@ -346,7 +346,7 @@ class Guard:
             step, verdict.fault, undone, may_retry=step.retries < MOST_RETRIES, is_cleaned=is_cleaned
         )
         if failure.fault is not None:
-            replay = self.together.replayer.of(step.records, failure.fault.weights)
+            replay = self.all_ranks.replayer.of(step.records, failure.fault.weights)
             self._attempt("saving an incident", self.announcer.keep_for_replay, failure.incident, replay)
         if undone is not None:
             go_on = GoOn(True, after_hooks=self.leave_out())
@@ -358,13 +358,13 @@ class Guard:
         if dropped is None or not dropped[1]:
             return False
         return bool(
-            self._attempt("trying an update", self.loop.ranks.together, self._tolerance.is_cleaned, fault, *dropped)
+            self._attempt("trying an update", self.loop.ranks.all_ranks, self._tolerance.is_cleaned, fault, *dropped)
         )
 
     def _undo(self, step: OpenStep, follows_a_drop: bool) -> Undone:
         # A fault may hang on what a module's generator draws, and must not be drawn again for ever.
         undone = self._attempt(
-            "undoing a step", self.loop.ranks.together, undo.undo, self.loop, step, not follows_a_drop
+            "undoing a step", self.loop.ranks.all_ranks, undo.undo, self.loop, step, not follows_a_drop
         )
         return undone or Undone(lost_state=frozenset({"the modules' state"}))
 
@@ -400,11 +400,11 @@ class Guard:
         """The failures that belong to no step."""
         if not self.crew.detects or not self._updates.has_news:
             return []
-        failures = self._attempt("checking the weights", self.loop.ranks.together, self._updates.failures) or []
+        failures = self._attempt("checking the weights", self.loop.ranks.all_ranks, self._updates.failures) or []
         return [self._examiner.with_root_cause(failure) for failure in failures]
 
     def _finite_divergence(self, step: OpenStep) -> list[Failure]:
-        found = self._attempt("looking for a divergence", self.loop.ranks.together, self.loss_watch.look, step.records)
+        found = self._attempt("looking for a divergence", self.loop.ranks.all_ranks, self.loss_watch.look, step.records)
         return [found] if found else []
 
     def went_back_to(self, step: int) -> None:
@@ -418,7 +418,7 @@ class Guard:
 
     def catch_up(self, *, thorough: bool) -> GoOn | Stop:
         """Between two steps, before anything else reads the weights. A ``thorough`` look is at all of them."""
-        together, look = self.loop.ranks.together, self._updates.catch_up
+        together, look = self.loop.ranks.all_ranks, self._updates.catch_up
         failures = self._attempt("checking the weights", together, look, thorough) if self.crew.detects else None
         outcome = self._respond([self._examiner.with_root_cause(each) for each in failures or []], _GO_ON)
         self.crew.tell("caught_up")

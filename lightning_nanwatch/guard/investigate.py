@@ -10,18 +10,18 @@ import torch
 from lightning_nanwatch.base import errors
 from lightning_nanwatch.diagnosis.diagnose import (
     Diagnosis,
-    Known,
-    Original,
-    Untrusted,
+    FindKnown,
+    OriginalStep,
+    UntrustedReplay,
     diagnose,
     diagnose_without_replay,
-    healed_outcome,
+    sanitized_outcome,
     suspects_among,
     unknown,
 )
-from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
-from lightning_nanwatch.diagnosis.step_inputs import Named, named_tensors
+from lightning_nanwatch.diagnosis.step_inputs import StepTensor, named_tensors
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.guard.verdicts import Fault, Undone
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
@@ -39,7 +39,7 @@ _SPEAKS_OF_NAN = re.compile(r"\b(nans?|infs?|(non-?|in)?finite)\b", re.IGNORECAS
 
 class Diagnoser:
     def __init__(
-        self, loop: Loop, replayer: Replayer, known: Known, of_the_batch: dict[Hashable, bool] | None = None
+        self, loop: Loop, replayer: Replayer, known: FindKnown, of_the_batch: dict[Hashable, bool] | None = None
     ) -> None:
         """``of_the_batch`` is by culprit, and is shared with the run's other investigator."""
         self.clock = 0
@@ -78,7 +78,7 @@ class Diagnoser:
             return False
         outcome = replay.run(looking_for="buffer", observer=(tracer := Tracer(replay.module)))
         origin = tracer.culprit()
-        return outcome.symptom is not None and all(self.ranks.gather(origin is None or origin.meant))
+        return outcome.symptom is not None and all(self.ranks.gather(origin is None or origin.is_intended))
 
     def investigate(
         self, records: Sequence[RecordedBatch], fault: Fault, replay: Replay | None, undone: Undone | None = None
@@ -91,9 +91,9 @@ class Diagnoser:
         if fault.rank is None and self.ranks.size > 1:
             blank = dataclasses.replace(blank, rank=None, host=None, device=None)
         try:
-            return self.ranks.together(self._investigate, records, fault, replay, undone or Undone(), blank, here)
+            return self.ranks.all_ranks(self._investigate, records, fault, replay, undone or Undone(), blank, here)
         except Exception as error:
-            return unknown(blank, f"the diagnosis itself failed with {errors.described(error)}")
+            return unknown(blank, f"the diagnosis itself failed with {errors.describe(error)}")
 
     def explain(self, records: Sequence[RecordedBatch], error: Exception) -> tuple[Incident | None, bool]:
         """The incident behind an exception, if a non-finite value is, and whether the step runs through without that.
@@ -108,7 +108,7 @@ class Diagnoser:
         if why is None and self._loop.traits.shards_the_model:
             why = "the other ranks are not there for a replay"
         replay = None if why else self.replayer.of(records)
-        healed = None if replay is None else healed_outcome(replay)
+        healed = None if replay is None else sanitized_outcome(replay)
         if replay is not None and healed is None and replay.run(looking_for="exception").needs_peers:
             why = "the other ranks are not there for a replay"
         # With harmless numbers a step may raise all the same, as when they do not add up to 1.
@@ -156,13 +156,13 @@ class Diagnoser:
         indices = tuple(record.place.batch_idx for record in records)
         is_exact = fault.scaler_state is None and not self._loop.traits.hooks_touch_gradients
         spreads = fault.symptom.kind != "gradient" or not is_exact
-        original = Original(
+        original = OriginalStep(
             fault.symptom, here, indices, fault.losses, changed, fault.spoiled, spreads, undone.restored_weights
         )
         try:
             diagnosis = diagnose(replay, original, blank, self._known)
             incident = self._further_back(self._remember(diagnosis), replay)
-        except Untrusted as reason:
+        except UntrustedReplay as reason:
             incident = self._inspect(records, changed | fault.innocent, blank, here, str(reason))
         self._budget.spend(signature, self.clock, incident)
         return incident
@@ -201,11 +201,11 @@ class Diagnoser:
         notes = (*usual.notes, NOT_REPLAYED)
         return dataclasses.replace(usual, **position, rank=rank, batch_idx=batch_idx, samples=samples, notes=notes)  # type: ignore[arg-type]
 
-    def _tensors(self, record: RecordedBatch) -> list[Named]:
+    def _tensors(self, record: RecordedBatch) -> list[StepTensor]:
         """The batch and the modules' state as the step found them, and the parameters as they are."""
         return named_tensors(self._loop.module, record.copy.batch, record.state.tensors | record.state.copies())
 
-    def _suspects(self, records: Sequence[RecordedBatch], excused: frozenset[str]) -> list[tuple[int, Named]]:
+    def _suspects(self, records: Sequence[RecordedBatch], excused: frozenset[str]) -> list[tuple[int, StepTensor]]:
         found = [(records[0].place.batch_idx, named) for named in self._tensors(records[0])]
         found += [(record.place.batch_idx, named) for record in records[1:] for named in _batch_tensors(record)]
         found.sort(key=lambda pair: pair[1].phase != "input")
@@ -232,5 +232,5 @@ def _place_of(error: Exception) -> Hashable:
     return type(error).__name__, frame.f_code, line
 
 
-def _batch_tensors(record: RecordedBatch) -> list[Named]:
+def _batch_tensors(record: RecordedBatch) -> list[StepTensor]:
     return named_tensors(torch.nn.Module(), record.copy.batch, {})

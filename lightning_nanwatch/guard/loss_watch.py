@@ -8,7 +8,7 @@ from lightning_nanwatch.guard.flight import RECENT, Point, TrainingHistory
 from lightning_nanwatch.guard.investigate import Diagnoser
 from lightning_nanwatch.guard.root_cause import DivergenceAnalyzer
 from lightning_nanwatch.guard.verdicts import Failure
-from lightning_nanwatch.numerics.onset import SMOOTHING, Rise, margin_above, rise_in
+from lightning_nanwatch.numerics.time_series import SMOOTHING, Rise, margin_above, rise_in
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
 

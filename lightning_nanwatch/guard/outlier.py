@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.data.batch_samples import MOST_COLUMNS
 from lightning_nanwatch.data.guilty import KnownBadSamples
-from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.guard.roster import StepSamples
 from lightning_nanwatch.guard.sifting import Trials, sift
 from lightning_nanwatch.guard.verdicts import BadSamples

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from lightning_nanwatch.base import memory
-from lightning_nanwatch.base.optimizers import family, parameters_in
+from lightning_nanwatch.base.optimizers import parameters_in, with_inner_optimizers
 from lightning_nanwatch.guard.flight import Rates
-from lightning_nanwatch.numerics.onset import margin_above
+from lightning_nanwatch.numerics.time_series import margin_above
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.replayer import Replay
 
@@ -114,7 +114,7 @@ def _update(
 
 def _fresh_copy(optimizer: Optimizer, copies: Mapping[Tensor, Tensor]) -> Optimizer:
     """The same rule on the host, for these copies of the weights, without state and without hooks."""
-    rule = family(optimizer)[-1]  # a wrapper such as Lookahead or ZeRO has one of these do the update
+    rule = with_inner_optimizers(optimizer)[-1]  # a wrapper such as Lookahead or ZeRO has one of these do the update
     fresh = copy.copy(rule)
     settings = {name: value for name, value in vars(rule).items() if isinstance(value, bool | int | float | str | None)}
     vars(fresh).update(settings, state=defaultdict(dict))

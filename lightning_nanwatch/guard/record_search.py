@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanwatch.data.guilty import KnownBadSamples
-from lightning_nanwatch.diagnosis.weight_dependence import AT_A_ZERO
+from lightning_nanwatch.diagnosis.causes import ZERO_KINDS
 from lightning_nanwatch.guard.hints import Hints
 from lightning_nanwatch.guard.roster import StepSamples, described, stage_of
 from lightning_nanwatch.guard.sifting import Trials, in_place_of_one, sift
@@ -57,7 +57,7 @@ class RecordSearch:
         roster = StepSamples.gathered(replay, incident, subsets.spots, guilty)
         culprit = self._culprit(incident)
         is_of_the_batch = failure.is_of_the_batch or bool(culprit.fails_with_any_weights)
-        is_untried = not is_of_the_batch and incident.kind in AT_A_ZERO and culprit.fails_with_any_weights is None
+        is_untried = not is_of_the_batch and incident.kind in ZERO_KINDS and culprit.fails_with_any_weights is None
         # Any other value that is computed from the weights is a sample's own only if that is far larger than the rest.
         may_be_bad = roster.spots if is_of_the_batch else roster.extreme(usual)
         search = _Search(roster, guilty, set(may_be_bad), is_untried)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lightning_nanwatch.base.rng import HostStates, Randomness
+from lightning_nanwatch.base.rng import HostRngCache, RngState
 from lightning_nanwatch.guard.open_step import OpenStep
 from lightning_nanwatch.guard.policy import next_sampled
 from lightning_nanwatch.replay.loop import Loop
@@ -37,7 +37,7 @@ class Recorder:
         self._failed = functools.partial(reporter.failed, "recording a step")
         self._sees_weights = not loop.traits.keeps_weights and not loop.traits.shards_the_model
         self._copier = BatchCopier()
-        self._host, self.devices = HostStates(), [loop.ranks.device]
+        self._host, self.devices = HostRngCache(), [loop.ranks.device]
         self.number = -1
         """That of the step that was opened last."""
         self._next_survey = 0
@@ -113,7 +113,7 @@ class Recorder:
             place,
             copy or BatchCopy(None),
             rest,
-            Randomness(*self.devices, host=self._host),
+            RngState(*self.devices, host=self._host),
             state or UndoPoint([], None),
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),

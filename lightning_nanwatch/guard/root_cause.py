@@ -16,7 +16,7 @@ from lightning_nanwatch.guard.rate_trial import Group, groups_at_fault
 from lightning_nanwatch.guard.safe_rates import described, safe_rates
 from lightning_nanwatch.guard.verdicts import Failure, Onset
 from lightning_nanwatch.incident import Incident, listed
-from lightning_nanwatch.numerics.onset import SMOOTHING, Rise, rise_in
+from lightning_nanwatch.numerics.time_series import SMOOTHING, Rise, rise_in
 from lightning_nanwatch.numerics.value_range import number
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.loop import Loop
@@ -129,7 +129,7 @@ class DivergenceAnalyzer:
             return None
         replay, first = self._replayer.of(records), self._flight.first
         try:
-            return self._loop.ranks.together(groups_at_fault, replay, weights, rates, caps, suspects, first)
+            return self._loop.ranks.all_ranks(groups_at_fault, replay, weights, rates, caps, suspects, first)
         except Exception:  # not every optimizer can be copied, or run on the host
             return None
 

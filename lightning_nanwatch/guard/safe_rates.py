@@ -11,7 +11,7 @@ from lightning_nanwatch.guard.flight import Point, Rates
 from lightning_nanwatch.guard.growth import Growth
 from lightning_nanwatch.guard.rate_trial import Group
 from lightning_nanwatch.incident import listed
-from lightning_nanwatch.numerics.onset import SMOOTHING
+from lightning_nanwatch.numerics.time_series import SMOOTHING
 
 CUT = 0.1
 """A timid cut often ends finite and dead, with no second NaN to tell."""

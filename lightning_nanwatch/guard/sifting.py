@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lightning_nanwatch.data.guilty import KnownBadSamples
-from lightning_nanwatch.diagnosis.protocols import Outcome, Symptom
+from lightning_nanwatch.diagnosis.replay_protocol import Outcome, Symptom
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.replay import sample_subsets
 from lightning_nanwatch.replay.change import Change

@@ -12,7 +12,7 @@ from lightning_nanwatch.diagnosis import causes, update_causes
 from lightning_nanwatch.diagnosis.step_inputs import owner_of
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.numerics import norms
-from lightning_nanwatch.numerics.value_range import bad_rows, count_non_finite, worst_of
+from lightning_nanwatch.numerics.value_range import bad_rows, count_non_finite, non_finite_kind
 from lightning_nanwatch.state.training_state import Inventory
 
 
@@ -47,11 +47,11 @@ class WeightAudit:
         """The parameters with more non-finite values than at the last look. At the first, -inf is taken as meant."""
         named = {name: each for name, each in self._inventory.parameters().items() if not nn.parameter.is_lazy(each)}
         counts: dict[str, int] = {}
-        if norms.any_suspicious(named.values(), self._ranks):
+        if norms.may_be_non_finite(named.values(), self._ranks):
             counts = self._count({name: [each] for name, each in named.items()})
         found = [name for name, count in counts.items() if count > self._counts.get(name, 0)]
         if self._looked_at is None:
-            found = [name for name in found if self._ranks.any(worst_of(named[name]) in ("nan", "inf"))]
+            found = [name for name in found if self._ranks.any(non_finite_kind(named[name]) in ("nan", "inf"))]
         else:
             confirmed = set(map(id, self.confirmed[1]))
             for name in found:
@@ -63,7 +63,7 @@ class WeightAudit:
 
     def newly_spoiled_state(self, optimizer: Optimizer) -> list[str]:
         """The parameters whose optimizer state has become non-finite."""
-        if not norms.any_suspicious([each for *_, each in self._inventory.moments()], self._ranks):
+        if not norms.may_be_non_finite([each for *_, each in self._inventory.moments()], self._ranks):
             return []
         state = {
             name: list(update_causes.moments(optimizer, parameter).values())
@@ -77,8 +77,8 @@ class WeightAudit:
     def unread(self, name: str, blank: Incident) -> Incident:
         """The incident for a spoiled parameter that no step has failed on."""
         parameter = self._inventory.parameters()[name]
-        worst, count = worst_of(parameter) or "nan", count_non_finite(parameter)
-        explanation = causes.outside_tensor("parameter", name, parameter.dtype, worst, count, bad_rows(parameter))
+        worst, count = non_finite_kind(parameter) or "nan", count_non_finite(parameter)
+        explanation = causes.explain_bad_tensor("parameter", name, parameter.dtype, worst, count, bad_rows(parameter))
         return dataclasses.replace(
             blank,
             phase="parameter",

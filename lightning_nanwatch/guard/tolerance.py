@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base import memory, torch_internals
-from lightning_nanwatch.base.optimizers import family, gradients_in, parameters_in
-from lightning_nanwatch.diagnosis.source_location import outermost
+from lightning_nanwatch.base.optimizers import gradients_in, parameters_in, with_inner_optimizers
+from lightning_nanwatch.diagnosis.source_location import run_as_step
 from lightning_nanwatch.guard.check import Reading
 from lightning_nanwatch.guard.flight import Point
 from lightning_nanwatch.guard.verdicts import Fault, Tolerated
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
 from lightning_nanwatch.numerics import norms
-from lightning_nanwatch.numerics.onset import SMOOTHING
-from lightning_nanwatch.numerics.value_range import worst_of
+from lightning_nanwatch.numerics.time_series import SMOOTHING
+from lightning_nanwatch.numerics.value_range import non_finite_kind
 from lightning_nanwatch.replay import confinement, outside_the_step
 from lightning_nanwatch.replay.confinement import Confinement, Refused
 from lightning_nanwatch.replay.loop import Loop
@@ -84,14 +84,16 @@ class Tolerance:
         has_nothing_to_teach = fault.symptom.kind == "loss" and not self._norm_of_the_finite(tensors) > 0
         if ranks.any(confinement.obstacle() is not None):
             return False
-        if has_nothing_to_teach or not ranks.any(any(map(worst_of, tensors))):  # a manual step may have zeroed them
+        if has_nothing_to_teach or not ranks.any(
+            any(map(non_finite_kind, tensors))
+        ):  # a manual step may have zeroed them
             return False
         with Sandbox(self._loop, self._survey).entered(UndoPoint([], None), {}):
             for param, gradient in gradients.items():
                 param.grad = gradient
             try:
                 self._confined(lambda: self._loop.clip(optimizer))
-                is_clean = not ranks.any(any(map(worst_of, gradients_in(optimizer))))
+                is_clean = not ranks.any(any(map(non_finite_kind, gradients_in(optimizer))))
                 is_clean = is_clean or _has_own_step(optimizer) and self._steps_cleanly(optimizer)
             except (Exception, Refused):  # as with error_if_nonfinite=True
                 is_clean = False
@@ -105,7 +107,7 @@ class Tolerance:
         inventory, ranks = self._inventory, self._loop.ranks
         if ranks.any(2 * snapshot.size_of(inventory) * self._loop.traits.ranks_on_node > memory.free_host_bytes()):
             return False
-        members = family(optimizer)
+        members = with_inner_optimizers(optimizer)
         attributes = UndoPoint(list(map(vars, members)), lambda name, tensor: True)
         for index, member in enumerate(members):
             for key in vars(member).keys() - _OPTIMIZERS_OWN:
@@ -115,7 +117,7 @@ class Tolerance:
         try:
             self._confined(lambda: type(optimizer).step(optimizer, lambda: torch.zeros(())))  # type: ignore[arg-type,return-value]
             written = [*parameters_in(optimizer), *(moment for *_, moment in inventory.moments())]
-            return not norms.any_suspicious(written, ranks)
+            return not norms.may_be_non_finite(written, ranks)
         finally:
             attributes.restore()
             before.restore()
@@ -124,13 +126,13 @@ class Tolerance:
         """If one rank's trial is refused, all are."""
         confined = Confinement(self._survey.modules.values())
         with contextlib.suppress(Refused), confined.entered():
-            outermost(run)
+            run_as_step(run)
         if self._loop.ranks.any(confined.reason is not None):
             raise Refused
 
     def _norm_of_the_finite(self, gradients: Sequence[Tensor]) -> float:
         ranks = self._loop.ranks
-        spoiled = ranks.gather([bool(worst_of(gradient)) for gradient in gradients])
+        spoiled = ranks.gather([bool(non_finite_kind(gradient)) for gradient in gradients])
         return norms.norm([gradient for gradient, *bad in zip(gradients, *spoiled, strict=True) if not any(bad)], ranks)
 
 
@@ -149,7 +151,7 @@ def _symptoms_of(fault: Fault) -> Hashable:
 
 
 def _has_own_step(optimizer: Optimizer) -> bool:
-    hooks = [hook for member in family(optimizer) for hook in torch_internals.step_pre_hooks(member)]
+    hooks = [hook for member in with_inner_optimizers(optimizer) for hook in torch_internals.step_pre_hooks(member)]
     return outside_the_step.is_custom(optimizer) or not all(map(_is_ours, hooks))
 
 

@@ -13,15 +13,14 @@ from torch.optim import Optimizer
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.optimizers import parameters_in
 from lightning_nanwatch.diagnosis import update_causes
-from lightning_nanwatch.diagnosis.advice import suggestion
-from lightning_nanwatch.diagnosis.causes import STARTS_AT_MINUS_INFINITY
+from lightning_nanwatch.diagnosis.causes import STARTS_AT_MINUS_INFINITY, suggestion
 from lightning_nanwatch.diagnosis.step_inputs import owner_of
 from lightning_nanwatch.guard.policy import FIRST_STEPS, next_sampled
 from lightning_nanwatch.guard.spoiled_weights import WeightAudit
 from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics.norms import SumOfSquares
-from lightning_nanwatch.numerics.value_range import count_non_finite, worst_of
+from lightning_nanwatch.numerics.value_range import count_non_finite, non_finite_kind
 from lightning_nanwatch.replay import outside_the_step
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.outside_the_step import UpdateCopy
@@ -75,9 +74,9 @@ class UpdateWatch:
         if last is not None and not doubts_last:
             self._audit.confirmed = last.step, last.weights
         elif last is not None:
-            self._ranks.together(self._examine, last, False)
+            self._ranks.all_ranks(self._examine, last, False)
         if self._is_thorough:
-            self._found += self._ranks.together(self._audit.newly_spoiled, self._loop.step)
+            self._found += self._ranks.all_ranks(self._audit.newly_spoiled, self._loop.step)
             self._summers.clear()
             self._sizes.clear()
         if optimizer is not None:
@@ -98,7 +97,7 @@ class UpdateWatch:
         self._applied += 1
         if self._is_thorough:
             self._next_thorough = next_sampled(self._applied)
-            self._ranks.together(self._examine, update, True)
+            self._ranks.all_ranks(self._examine, update, True)
             return
         self._last = update  # also if the sum fails on this rank, since the others go by theirs
         self.last_total = self._summers[id(update.optimizer)](update.weights)
@@ -140,18 +139,18 @@ class UpdateWatch:
         self._found = [name for name in self._found if self._audit.is_spoiled(name)]  # a rollback may have come between
         if self._found and self._place is not None:
             name, others, self._found = self._found[0], self._found[1:], []
-            worst = worst_of(self._inventory.parameters()[name])
+            worst = non_finite_kind(self._inventory.parameters()[name])
             incident = self._audit.unread(name, self._place.blank_incident(self._ranks, _symptom(worst, "weights")))
             incident = self._ranks.first(incident if worst else None) or incident
             failures.append(Failure(_with_others(self._audit.with_history(incident), others)))
         return failures
 
     def _is_nan(self, name: str | None) -> bool:
-        return worst_of(self._inventory.parameters()[name or ""]) == "nan"
+        return non_finite_kind(self._inventory.parameters()[name or ""]) == "nan"
 
     def _read_last(self) -> None:
         last, total, self._last, self.last_total = self._last, self.last_total, None, None
-        if last is not None and self._ranks.any(total is None or bool(worst_of(total))):
+        if last is not None and self._ranks.any(total is None or bool(non_finite_kind(total))):
             self._examine(last, False)
 
     def _examine(self, update: _Update, just_now: bool) -> None:
@@ -167,7 +166,7 @@ class UpdateWatch:
         names = weights or self._audit.newly_spoiled_state(update.optimizer)
         if names:
             name, parameter, module = names[0], parameters[names[0]], self._inventory.module
-            symptom = _symptom(worst_of(parameter), "weights" if weights else "optimizer state")
+            symptom = _symptom(non_finite_kind(parameter), "weights" if weights else "optimizer state")
             blank = update.place.blank_incident(self._ranks, symptom, update.step)
             incident = update_causes.explain_update(module, name, parameter, update.optimizer, blank, just_now=just_now)
             incident = self._ranks.first(incident if incident.phase == "optimizer" else None) or incident
@@ -201,12 +200,12 @@ class UpdateWatch:
 
     def _was_the_update(self, name: str, parameter: Tensor, update: _Update) -> bool:
         """A value that was there before would have spoiled the step, unless it lay in a part that was not read."""
-        if not any(each is parameter for each in update.weights) or not worst_of(parameter):
+        if not any(each is parameter for each in update.weights) or not non_finite_kind(parameter):
             return False
         owner = self._inventory.module.get_submodule(owner_of(self._inventory.module, name))
         is_dense = type(owner).__module__.startswith("torch.nn.") and not isinstance(owner, _READ_IN_PART)
         is_whole = count_non_finite(parameter) == torch_internals.local(parameter).numel()
-        in_state = any(map(worst_of, update_causes.moments(update.optimizer, parameter).values()))
+        in_state = any(map(non_finite_kind, update_causes.moments(update.optimizer, parameter).values()))
         return is_dense or is_whole or in_state or bool(update_causes.optimizer_evidence(parameter, update.optimizer))
 
 

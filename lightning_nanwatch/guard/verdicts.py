@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.incident import Incident, NonFiniteError, listed
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.replayer import Replay

@@ -16,7 +16,7 @@ from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.remedy import Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Failure
 from lightning_nanwatch.integrations import internals
-from lightning_nanwatch.numerics.value_range import worst_of
+from lightning_nanwatch.numerics.value_range import non_finite_kind
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
 from lightning_nanwatch.state.undo_point import UndoPoint
@@ -105,7 +105,7 @@ class _UndoHookState(Remedy):
             self._reporter.action("the state of DDP's communication hook is set back to what it was at the start.")
 
     def _is_non_finite(self) -> bool:
-        return any(isinstance(part, Tensor) and worst_of(part) for _, part in _parts(self._states()))
+        return any(isinstance(part, Tensor) and non_finite_kind(part) for _, part in _parts(self._states()))
 
     def _states(self) -> list[Any]:
         """A hook that is a method may keep its state in its own object. A process group has none to be seen."""

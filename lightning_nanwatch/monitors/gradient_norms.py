@@ -21,7 +21,7 @@ from lightning_nanwatch.guard.listener import Listener, Update
 from lightning_nanwatch.monitors import layer_shortlist
 from lightning_nanwatch.monitors.pooling import UNKNOWN, Attempt, contribution
 from lightning_nanwatch.numerics.host_transfer import HOST, to_host
-from lightning_nanwatch.numerics.norms import combined, partial_norms, sum_of_squares
+from lightning_nanwatch.numerics.norms import combine_norms, partial_norms, sum_of_squares
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.heat_map import HeatMap, Scale
 from lightning_nanwatch.reporting.reporter import Reporter
@@ -100,7 +100,7 @@ class GradientNorms:
         if needs_own and by_parameter:
             self._parts.append(measured)
         if measured is not None:
-            measurement.own = combined(measured.norms, self._order)
+            measurement.own = combine_norms(measured.norms, self._order)
 
     def after_update(self, update: Update) -> None:
         if self.measures_after and update.finite and update.still_scaled_by == 1 and update.has_gradients:

@@ -96,7 +96,7 @@ class LayerLogging(Listener):
         if replay is not None:
             with Patches() as own:
                 readings.attempt()(self._attach, own, readings, set())
-                readings.attempt()(self._ranks.together, lambda: replay.run(looking_for="exception"))
+                readings.attempt()(self._ranks.all_ranks, lambda: replay.run(looking_for="exception"))
             return
         if self._compiled and not self._replayer:
             self._attempt(self._explain_gaps, self._compiled)

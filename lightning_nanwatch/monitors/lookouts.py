@@ -20,5 +20,5 @@ def post_lookouts(guard: Guard) -> None:
 
     if guard.crew.detects:
         # First, so that its mode lies under that of the repairs, and sees what they compute.
-        guard.crew.add(SilentOverflow(guard.loop, guard.together, guard.reporter, respond), first=True)
+        guard.crew.add(SilentOverflow(guard.loop, guard.all_ranks, guard.reporter, respond), first=True)
         guard.crew.add(SpoiledBuffers(guard.loop, guard.reporter))

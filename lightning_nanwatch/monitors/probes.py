@@ -74,7 +74,7 @@ class Probes:
     def _call(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = call(*args, **kwargs)
         if not torch_internals.is_transforming():
-            with torch_internals.unobserved():
+            with torch_internals.no_modes():
                 self._attempt_output(self._read_output, self._indices[id(module)], output)
         return output
 
@@ -106,7 +106,7 @@ class Probes:
 
     def _on_gradients(self, layers: list[int], position: int, gradients: Sequence[Tensor | None]) -> None:
         if not torch.compiler.is_compiling() and not torch_internals.is_transforming():
-            with torch_internals.unobserved():
+            with torch_internals.no_modes():
                 self._attempt_gradient(self._read_gradient, layers, gradients[position])
 
     def _read_gradient(self, layers: list[int], gradient: Tensor | None) -> None:
@@ -121,7 +121,7 @@ class Probes:
 
 
 def _readable(tensor: Tensor) -> Tensor | None:
-    values = None if torch_internals.is_stand_in(tensor) else real_values(tensor)
+    values = None if torch_internals.is_fake_or_wrapped(tensor) else real_values(tensor)
     return values if values is not None and values.numel() else None
 
 
@@ -158,7 +158,7 @@ class AttentionLogits(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if not torch.compiler.is_compiling() and func in _WATCHED and not torch_internals.is_transforming():
-            with torch_internals.unobserved():
+            with torch_internals.no_modes():
                 self._attempt(self._read, func, args, kwargs)
         return result
 

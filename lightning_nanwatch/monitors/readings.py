@@ -40,7 +40,7 @@ class BatchedHostTransfer:
 
         def unpack(tensors: list[Tensor]) -> None:
             rest = iter(tensors)
-            arrived = {key: each.arrived(list(islice(rest, len(each.tensors)))) for key, each in distinct.items()}
+            arrived = {key: each.completed(list(islice(rest, len(each.tensors)))) for key, each in distinct.items()}
             receive([(layer, arrived[id(reading)]) for layer, reading in readings])
 
         if readings:

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.module_calls import intercepting
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.diagnosis.overflow_to_zero import Sink, Suspicion, Vanishing, differ
-from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.overflow_to_zero import OpLocation, OverflowProbe, OverflowToZeroMode, outcomes_differ
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.guard.investigate import Diagnoser
 from lightning_nanwatch.guard.listener import Listener
@@ -42,8 +42,8 @@ class SilentOverflow(Listener):
         self._loop, self._investigator, self._reporter, self._respond = loop, investigator, reporter, respond
         self._is_due = False
         self._record: RecordedBatch | None = None
-        self._flags: list[tuple[Sink, Tensor]] = []
-        self._sightings: Counter[Sink] = Counter()
+        self._flags: list[tuple[OpLocation, Tensor]] = []
+        self._sightings: Counter[OpLocation] = Counter()
 
     def idle_for(self, number: int) -> float:
         return 0 if self._is_due else next_sampled(number) - number
@@ -60,16 +60,18 @@ class SilentOverflow(Listener):
         if self._loop.traits.is_compiled or any(map(torch_internals.is_compiled, self._loop.module.modules())):
             return
         on_error = functools.partial(self._reporter.failed, "looking for an overflow")
-        mode = patches.enter_context(Vanishing(lambda sink, _, flag: self._flags.append((sink, flag)), None, on_error))
+        mode = patches.enter_context(
+            OverflowToZeroMode(lambda sink, _, flag: self._flags.append((sink, flag)), None, on_error)
+        )
         is_fusable = lambda each: isinstance(each, _FUSABLE) and not each.training  # noqa: E731
         patches.enter_context(intercepting(is_fusable, functools.partial(_without, mode)))
 
     def after_step(self, record: RecordedBatch, *, passed: bool) -> None:
         if self._is_due:
             first, flags, self._is_due, self._record, self._flags = self._record, self._flags, False, None, []
-            self._loop.ranks.together(self._examine, first or record, flags)
+            self._loop.ranks.all_ranks(self._examine, first or record, flags)
 
-    def _examine(self, record: RecordedBatch, flags: list[tuple[Sink, Tensor]]) -> None:
+    def _examine(self, record: RecordedBatch, flags: list[tuple[OpLocation, Tensor]]) -> None:
         read = torch.stack([flag.to(self._loop.ranks.device) for _, flag in flags]).tolist() if flags else []
         own = [sink for (sink, _), is_set in zip(flags, read, strict=True) if is_set]
         seen = list(dict.fromkeys(sink for sinks in self._loop.ranks.gather(own) for sink in sinks))
@@ -80,10 +82,10 @@ class SilentOverflow(Listener):
             return
         if sink := next((sink for sink in due if _does_harm(replay, sink)), None):
             self._respond(
-                self._failure(record, dataclasses.replace(replay, suspicion=Suspicion(frozenset({sink}))), sink)
+                self._failure(record, dataclasses.replace(replay, suspicion=OverflowProbe(frozenset({sink}))), sink)
             )
 
-    def _failure(self, record: RecordedBatch, replay: Replay, sink: Sink) -> Failure:
+    def _failure(self, record: RecordedBatch, replay: Replay, sink: OpLocation) -> Failure:
         op, file, line = sink
         fault = Fault(Symptom("vanished", f"going into {op}", "inf"), record.place.step)
         incident = self._investigator.investigate([record], fault, replay)
@@ -95,20 +97,22 @@ class SilentOverflow(Listener):
         return Failure(incident, fault=fault, records=[record], replay=replay)
 
 
-def _does_harm(replay: Replay, sink: Sink) -> bool:
+def _does_harm(replay: Replay, sink: OpLocation) -> bool:
     """Whether the infinity is an overflow, and not a mask's or a saturated exponential's, and changes the step."""
 
     def under(**options: bool) -> Replay:
-        return dataclasses.replace(replay, suspicion=Suspicion(frozenset({sink}), **options))
+        return dataclasses.replace(replay, suspicion=OverflowProbe(frozenset({sink}), **options))
 
     under().run(looking_for="vanished", observer=(tracer := Tracer(replay.module)))
     origin = tracer.culprit()
     is_overflow = origin is not None and origin.evidence.exact is not None and not origin.value.kernel.startswith("exp")
     if not replay.ranks.any(is_overflow):
         return False
-    return replay.ranks.any(differ(under(fails=False).run(), under(fails=False, bounds=True).run()))
+    return replay.ranks.any(outcomes_differ(under(fails=False).run(), under(fails=False, bounds=True).run()))
 
 
-def _without(mode: Vanishing, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _without(
+    mode: OverflowToZeroMode, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     with torch_internals.without_function_mode(mode):
         return call(*args, **kwargs)

@@ -10,7 +10,7 @@ from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.listener import Listener
 from lightning_nanwatch.guard.policy import is_sampled, next_sampled
 from lightning_nanwatch.incident import listed
-from lightning_nanwatch.numerics.value_range import number, real_values, worst_of
+from lightning_nanwatch.numerics.value_range import non_finite_kind, number, real_values
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
@@ -75,13 +75,15 @@ class SpoiledBuffers(Listener):
         news = [name for name in self._peaks if not math.isfinite(peaks.get(name, 0)) and name not in self._told]
         if spoiled := [name for name in news if self._is_harm(name, buffers[name])]:
             self._told.update(spoiled)
-            self._untold.append(self._message(spoiled, worst_of(buffers[spoiled[0]]), now))
+            self._untold.append(self._message(spoiled, non_finite_kind(buffers[spoiled[0]]), now))
         self._peaks, self._last = {name: peak for name, peak in peaks.items() if math.isfinite(peak)}, now
 
     def _is_harm(self, name: str, buffer: Tensor) -> bool:
         """An infinity is often meant: in a mask, or in a running minimum that is reset."""
         owner = self._loop.module.get_submodule(name.rpartition(".")[0])
-        return worst_of(buffer) == "nan" or self._peaks[name] > _FLOAT16_END or torch_internals.is_norm_layer(owner)
+        return (
+            non_finite_kind(buffer) == "nan" or self._peaks[name] > _FLOAT16_END or torch_internals.is_norm_layer(owner)
+        )
 
     def _message(self, names: list[str], worst: str | None, now: str) -> str:
         message = f"the buffer {names[0]} became {worst} between {self._last} and {now}"

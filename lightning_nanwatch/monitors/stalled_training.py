@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_nanwatch.base.optimizers import gradients_in, parameters_in
 from lightning_nanwatch.guard.listener import Listener, Update
 from lightning_nanwatch.numerics.norms import norm, partial_norms
-from lightning_nanwatch.numerics.value_range import HALVES, dtype_name, number, real_values
+from lightning_nanwatch.numerics.value_range import HALF_DTYPES, dtype_name, number, real_values
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.mutable_state import MutableStateTracker
@@ -42,13 +42,13 @@ class StallWatch(Listener):
         self._updates += update.index == 0
         if update.index == 0 and self._updates >= self._next_look and update.has_gradients and update.finite:
             self._next_look = self._updates + INTERVAL
-            self._loop.ranks.together(self._look_at_gradients, update)
+            self._loop.ranks.all_ranks(self._look_at_gradients, update)
 
     def after_update(self, update: Update) -> None:
         clipping = self._loop.clipping if update.norm > _LEAST_OVERFLOWING_NORM and update.has_gradients else None
         if clipping is None or not (clipping.limit or clipping.is_opaque):
             self._clipped_away = 0
-        elif self._loop.ranks.together(norm, gradients_in(update.optimizer), self._loop.ranks) == 0:
+        elif self._loop.ranks.all_ranks(norm, gradients_in(update.optimizer), self._loop.ranks) == 0:
             self._clipped_away += 1
             reason = (
                 f"clipping has made every gradient zero: their norm, {number(update.norm)}, "
@@ -114,7 +114,7 @@ class LostUpdates(Listener):
         before, self._before, self._due = self._before, None, math.inf
         rate = max(float(group.get("lr") or 0) for group in update.optimizer.param_groups)
         if before is None:
-            halves = [each for each in parameters_in(update.optimizer) if each.dtype in HALVES and each.dim() > 1]
+            halves = [each for each in parameters_in(update.optimizer) if each.dtype in HALF_DTYPES and each.dim() > 1]
             halves = [each for each in halves if each.grad is not None and not each.grad.is_sparse]
             chosen = halves[:: math.ceil(len(halves) / _TENSORS) or 1]
             if chosen and not _keeps_the_remainder(update, chosen[0]):

@@ -12,27 +12,23 @@ from torch import Tensor, optim
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.numerics.host_transfer import to_host
 
-_MOST_SAMPLED = 10_000
-_MOST_TENSORS = 100
-_MOST_JOINED = 500_000
+_MAX_SAMPLED = 10_000
+_MAX_TENSORS = 100
+_MAX_JOINED = 500_000
 
 
 @dataclass(frozen=True)
 class Denominator:
     """How an optimizer builds the denominator that eps guards."""
 
-    key: str
-    """The state that holds it."""
-    decay: float | None
-    """The weight of the old value in its running average. ``None`` if it is a sum or a maximum."""
-    squared: bool = True
-    """Whether the state holds squared gradients."""
+    key: str  # in the optimizer's state
+    decay: float | None  # of its running average; None for a sum or a maximum
+    squared: bool = True  # whether the state holds squared gradients
     eps_under_root: bool = False
     bias_corrected: bool = False
 
 
 def denominator_of(optimizer: optim.Optimizer, group: dict[str, Any]) -> Denominator | None:
-    """``None`` for an optimizer whose eps, if it has one, is not known to guard a denominator."""
     if isinstance(optimizer, optim.Adam | optim.AdamW | optim.NAdam | optim.RAdam | optim.SparseAdam):
         return Denominator("exp_avg_sq", float(group["betas"][1]), bias_corrected=True)
     if isinstance(optimizer, optim.RMSprop):
@@ -41,9 +37,7 @@ def denominator_of(optimizer: optim.Optimizer, group: dict[str, Any]) -> Denomin
         return Denominator("square_avg", group["rho"], eps_under_root=True)
     if isinstance(optimizer, optim.Adagrad):
         return Denominator("sum", None)
-    if isinstance(optimizer, optim.Adamax):
-        return Denominator("exp_inf", None, squared=False)
-    return None
+    return Denominator("exp_inf", None, squared=False) if isinstance(optimizer, optim.Adamax) else None
 
 
 def narrowest_dtype(group: dict[str, Any]) -> torch.dtype:
@@ -61,10 +55,7 @@ def bounding_eps(denominator: Denominator, dtype: torch.dtype) -> float:
     """The eps that keeps an update within the learning rate even where the second moment has been rounded to zero.
 
     That happens to gradients with ``(1 - decay) * g**2`` under half the smallest subnormal number. Their update is
-    ``lr * g / eps``, so eps has to be the largest such ``g``.
-
-    >>> f"{bounding_eps(Denominator('exp_avg_sq', 0.999), torch.float16):g}"
-    '0.0055'
+    ``lr * g / eps``, so eps has to be the largest such ``g``: 0.0055 for Adam in float16.
     """
     info = torch.finfo(dtype)
     if not denominator.squared:
@@ -74,42 +65,38 @@ def bounding_eps(denominator: Denominator, dtype: torch.dtype) -> float:
 
 
 def typical_denominator(optimizer: optim.Optimizer, group: dict[str, Any]) -> float | None:
-    """The 90th percentile of what eps is added to, over the weights that have a gradient now.
-
-    Dead units and unused embedding rows have none, so their small moments do not count.
-    """
+    """The 90th percentile of what eps is added to. Dead units and unused rows have no gradient, and do not count."""
     return typical_of(denominator_of(optimizer, group), to_host(moment_samples(optimizer, group)))
 
 
 @torch.no_grad()
 def moment_samples(optimizer: optim.Optimizer, group: dict[str, Any]) -> list[Tensor]:
     """The count of updates, and then for each device some second moments and their gradients."""
-    denominator = denominator_of(optimizer, group)
-    if denominator is None:
+    if (denominator := denominator_of(optimizer, group)) is None:
         return []
-    live = [
-        each for each in group["params"] if each.grad is not None and denominator.key in optimizer.state.get(each, {})
-    ]
+    state, key = optimizer.state, denominator.key
+    params = [param for param in group["params"] if param.grad is not None and key in state.get(param, {})]
     # Of very many tensors some will do. A prime stride does not keep meeting the biases alone.
-    stride = next(prime for prime in (1, 5, 11, 23, 47, len(live)) if len(live) <= prime * _MOST_TENSORS)
+    stride = next(prime for prime in (1, 5, 11, 23, 47, len(params)) if len(params) <= prime * _MAX_TENSORS)
     by_device = defaultdict(list)
-    for each in live[::stride]:
-        moment, gradient = _moment_and_gradient(optimizer.state[each][denominator.key], each.grad)
-        if not torch_internals.is_wrapper(moment) and moment.device == gradient.device:
-            by_device[moment.device].append((moment, gradient))
-    if not by_device:
-        return []
-    most = _MOST_SAMPLED // len(by_device)
-    samples = [_sampled([pair[side] for pair in pairs], most) for pairs in by_device.values() for side in (0, 1)]
-    return [torch.as_tensor(optimizer.state[live[0]].get("step", 1)).clone(), *samples]
+    for param in params[::stride]:
+        moment, grad = torch_internals.local(state[param][key]), torch_internals.local(param.grad)
+        if grad.is_sparse:
+            grad = grad.coalesce()
+            moment, grad = moment[tuple(grad.indices())], grad.values()
+        if not torch_internals.is_wrapper(moment) and moment.device == grad.device:
+            by_device[moment.device].append((moment, grad))
+    columns = [list(column) for pairs in by_device.values() for column in zip(*pairs, strict=True)]
+    samples = [_evenly_spaced(column, _MAX_SAMPLED // len(by_device)) for column in columns]
+    return [torch.as_tensor(state[params[0]].get("step", 1)).clone(), *samples] if samples else []
 
 
 def typical_of(denominator: Denominator | None, samples: list[Tensor]) -> float | None:
     """``typical_denominator``, from ``moment_samples`` on the host."""
     if denominator is None or not samples:
         return None
-    moments = torch.cat([each.abs().float() for each in samples[1::2]]).numpy()
-    values = moments[torch.cat([each != 0 for each in samples[2::2]]).numpy() & (moments > 0)]
+    moments = torch.cat([moment.abs().float() for moment in samples[1::2]]).numpy()
+    values = moments[torch.cat([grad != 0 for grad in samples[2::2]]).numpy() & (moments > 0)]
     if not len(values):
         return None
     position = math.ceil(0.9 * len(values)) - 1
@@ -119,17 +106,9 @@ def typical_of(denominator: Denominator | None, samples: list[Tensor]) -> float 
     return math.sqrt(typical) if denominator.squared and not denominator.eps_under_root else typical
 
 
-def _moment_and_gradient(moment: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    if not gradient.is_sparse:
-        return torch_internals.local(moment), torch_internals.local(gradient)
-    gradient = gradient.coalesce()
-    return moment[tuple(gradient.indices())], gradient.values()
-
-
-def _sampled(tensors: list[Tensor], most: int) -> Tensor:
-    """Evenly spaced elements of all. A CPU joins few elements first, since a call for each tensor costs it more."""
-    count = sum(each.numel() for each in tensors)
-    stride = count // most | 1
-    if count <= _MOST_JOINED and tensors[0].is_cpu:
+def _evenly_spaced(tensors: list[Tensor], limit: int) -> Tensor:
+    count = sum(tensor.numel() for tensor in tensors)
+    stride = count // limit | 1
+    if count <= _MAX_JOINED and tensors[0].is_cpu:  # there a call for each tensor costs more than the copy
         return torch_internals.concatenated(tensors)[::stride].clone()
-    return torch.cat([each.flatten()[::stride] for each in tensors])
+    return torch.cat([tensor.flatten()[::stride] for tensor in tensors])

@@ -1,31 +1,38 @@
-"""Whether a layer's headroom is running out, and how soon.
+"""Robust statistics of a series: its usual level, its outliers, where a loss began to rise, and a headroom's trend."""
 
-What is usual for a series of numbers, robustly.
-"""
-
+import itertools
 import math
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-LEAST_VALUES = 12
-_WINDOW = 64
-_REFRESH = 4
-_LEAST_SPREAD = 0.1
+SMOOTHING = 8  # a level is the median of so many losses
+LOW_HEADROOM = 2.0
+WATCHED_HEADROOM = 8.0  # with more bits to spare, growth is taken for the usual growth of early training
+WINDOWS = 4, 8, 16, 32, 64
+_MIN_VALUES = 12
+_REFRESH_EVERY = 4
+_MIN_SPREAD = 0.1
+_NOISE_SIGMAS = 6
+_SHARE_OF_PROGRESS = 0.25
+_MOSTLY = 0.7
+_MIN_DROP = 1.5
+_STRAIGHT = -0.95
+_SUSTAINED = 0.6
 
 
 class Baseline:
-    """The median and spread of the recent values that it was given. It takes no NaN.
+    """The median and spread of the last 64 finite values that it was given.
 
-    >>> usual = Baseline([1.0, 1.1, 0.9] * 5)
-    >>> round(usual.sigmas(1.1)), round(usual.sigmas(4.0))
+    >>> baseline = Baseline([1.0, 1.1, 0.9] * 5)
+    >>> round(baseline.sigmas(1.1)), round(baseline.sigmas(4.0))
     (1, 20)
     """
 
     def __init__(self, values: Iterable[float] = ()) -> None:
         self.median = self.spread = math.nan
-        self._values: deque[float] = deque(maxlen=_WINDOW)
+        self._values: deque[float] = deque(maxlen=64)
         self._added = 0
         for value in values:
             self.add(value)
@@ -35,34 +42,17 @@ class Baseline:
             return
         self._values.append(value)
         self._added += 1
-        if self._added >= LEAST_VALUES and self._added % _REFRESH == 0:
+        if self._added >= _MIN_VALUES and self._added % _REFRESH_EVERY == 0:
             ordered = sorted(self._values)
-            self.median = ordered[len(ordered) // 2]
-            deviation = _median_distance(ordered, self.median)
+            self.median = median = ordered[len(ordered) // 2]
+            deviation = statistics.median_high([abs(other - median) for other in ordered])
             # Both estimate a normal's sigma. The second also covers the long upper tail of a converged loss.
-            tail = (ordered[int(0.95 * (len(ordered) - 1))] - self.median) / 1.645
-            self.spread = max(1.4826 * deviation, tail, _LEAST_SPREAD * abs(self.median), 1e-30)
+            tail = (ordered[int(0.95 * (len(ordered) - 1))] - median) / 1.645
+            self.spread = max(1.4826 * deviation, tail, _MIN_SPREAD * abs(median), 1e-30)
 
     def sigmas(self, value: float) -> float:
         """How far ``value`` is above the median. 0 until there are enough values to tell."""
         return 0.0 if math.isnan(self.median) else (value - self.median) / self.spread
-
-
-def _median_distance(ordered: list[float], centre: float) -> float:
-    """The values that are nearest to the centre lie side by side, so bisection finds where that half begins.
-
-    >>> _median_distance([0.0, 4.0, 5.0, 7.0, 100.0], 5.0)
-    2.0
-    """
-    half = len(ordered) // 2
-    low, high = 0, len(ordered) - half - 1
-    while low < high:
-        middle = (low + high) // 2
-        if centre - ordered[middle] > ordered[middle + half + 1] - centre:
-            low = middle + 1
-        else:
-            high = middle
-    return max(centre - ordered[low], ordered[low + half] - centre)
 
 
 class Outliers:
@@ -84,66 +74,79 @@ class Outliers:
         >>> [outliers.add({"loss": value}) for value in [1.0] * 12 + [9.0] * 4][-4:]
         ['loss', 'loss', None, None]
         """
-        for far, value in values.items():
-            usual = self.usual[far]
+        accepted = [values]
+        for name, value in values.items():
+            usual = self.usual[name]
             if value - usual.median > self._sigma * usual.spread:  # never while those are NaN
+                self._recent.append(values)
+                if len(accepted := list(filter(None, self._recent))) <= self._longest:
+                    return name
+                self.usual.clear()
+                self._recent.clear()
                 break
         else:
             self._recent.append(None)
-            for name, value in values.items():
-                self.usual[name].add(value)
-            return None
-        self._recent.append(values)
-        if len(outliers := [each for each in self._recent if each]) <= self._longest:
-            return far
-        self.usual.clear()
-        self._recent.clear()
-        for point in outliers:
+        for point in accepted:
             for name, value in point.items():
                 self.usual[name].add(value)
         return None
 
 
-LOW_HEADROOM = 2.0
-WATCHED_HEADROOM = 8.0
-"""With more bits than this to spare, growth is taken for the usual growth of early training."""
-LEAST_DROP = 1.5
-WINDOWS = 4, 8, 16, 32, 64
-_STRAIGHT = -0.95
-_SUSTAINED = 0.6
+@dataclass(frozen=True)
+class Rise:
+    calm_at: int  # the index of the best level
+    begins_at: int  # the index of the first loss of the rise
+    calm: float  # the best level
+    margin: float  # how far above it a loss has to be to count
+
+
+def margin_above(best: float, first: float) -> float:
+    """The least rise that counts, before noise is looked at. ``first`` is the level at which the run began."""
+    return max(_SHARE_OF_PROGRESS * (first - best), 0.25 * abs(best), 1e-30)
+
+
+def rise_in(losses: Sequence[float], first: float) -> Rise | None:
+    """If the last loss is far above the best level, and most have been since some position.
+
+    >>> rise_in([3.0, 2.0] + [1.0] * 12 + [0.9, 4.0, 90.0], first=3.0).begins_at
+    15
+    """
+    if len(losses) < 2:
+        return None
+    levels = [statistics.median_low(losses[max(end - SMOOTHING, 0) : end]) for end in range(1, len(losses))]
+    best = min(range(len(levels)), key=lambda index: (levels[index], -index))
+    before = losses[max(best + 1 - 4 * SMOOTHING, 0) : best + 1]
+    steps = [abs(later - earlier) for earlier, later in itertools.pairwise(before)]
+    noise = statistics.median_low(steps) if len(steps) >= SMOOTHING else 0.0  # a normal's sigma, whatever the trend
+    margin = max(margin_above(levels[best], first), _NOISE_SIGMAS * noise)
+    is_high = [loss > levels[best] + margin for loss in losses]
+    for start in range(max(best + 1 - SMOOTHING // 2, 1), len(losses)):  # a median lags
+        if is_high[-1] and is_high[start] and statistics.fmean(is_high[start:]) >= _MOSTLY:
+            return Rise(min(best, start - 1), start, levels[best], margin)
+    return None
 
 
 @dataclass(frozen=True)
 class Forecast:
     headroom: float
-    steps_left: float | None
-    """``None`` if the headroom is low but not shrinking steadily."""
+    steps_left: float | None  # None if the headroom is low, but not shrinking steadily
 
 
 def forecast(steps: Sequence[int], headrooms: Sequence[float]) -> Forecast | None:
-    """``None`` if there is nothing to warn of.
+    """A warning, if the headroom is low, or its fall is large, close to a straight line and not levelling off.
 
-    >>> forecast([0, 10, 20, 30], [9.0, 8.0, 7.0, 6.0])
-    Forecast(headroom=6.0, steps_left=60.0)
-    >>> forecast([0, 10, 20, 30], [9.0, 7.0, 6.2, 6.0]) is None
-    True
+    >>> forecast([0, 10, 20, 30], [9.0, 8.0, 7.0, 6.0]), forecast([0, 10, 20, 30], [9.0, 7.0, 6.2, 6.0])
+    (Forecast(headroom=6.0, steps_left=60.0), None)
     """
     now = headrooms[-1]
     if now >= WATCHED_HEADROOM:
         return None
-    least_drop = LEAST_DROP if now >= LOW_HEADROOM else LEAST_DROP / 3
-    slopes = (_steady_slope(steps[-size:], headrooms[-size:], least_drop) for size in WINDOWS if size <= len(steps))
-    slope = next(filter(None, slopes), None)
-    if slope is None:
-        return Forecast(now, None) if now < LOW_HEADROOM else None
-    return Forecast(now, max(now, 0) / -slope)
-
-
-def _steady_slope(steps: Sequence[int], headrooms: Sequence[float], least_drop: float) -> float | None:
-    """Bits per step, if the fall is large, close to a straight line, and not levelling off."""
-    if not least_drop <= headrooms[0] - headrooms[-1] < 1000 or len(set(steps)) < len(steps):
-        return None
-    half = len(steps) // 2
-    slope = statistics.linear_regression(steps, headrooms).slope
-    recent = statistics.linear_regression(steps[half:], headrooms[half:]).slope
-    return slope if statistics.correlation(steps, headrooms) <= _STRAIGHT and recent <= _SUSTAINED * slope else None
+    min_drop = _MIN_DROP if now >= LOW_HEADROOM else _MIN_DROP / 3
+    for size in WINDOWS:
+        x, y = steps[-size:], headrooms[-size:]
+        if len(set(x)) == size and min_drop <= y[0] - now < 1000:
+            slope = statistics.linear_regression(x, y).slope
+            recent = statistics.linear_regression(x[size // 2 :], y[size // 2 :]).slope
+            if statistics.correlation(x, y) <= _STRAIGHT and recent <= _SUSTAINED * slope:
+                return Forecast(now, max(now, 0) / -slope)
+    return Forecast(now, None) if now < LOW_HEADROOM else None

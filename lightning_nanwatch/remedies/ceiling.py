@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.base.optimizers import family, inner_groups
+from lightning_nanwatch.base.optimizers import inner_groups, with_inner_optimizers
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.flight import Rates
 from lightning_nanwatch.guard.listener import Listener, Update
@@ -69,7 +69,7 @@ class UnderCeiling(Listener):
         self.overruled: str | None = None
         self._reporter, self._retract = reporter, retract
         self._hidden: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        """Optimizers that have been seen to step for a wrapper, which keeps them where ``family`` does not look."""
+        """Optimizers that have been seen to step for a wrapper, which keeps them where ``with_inner_optimizers`` does not look."""
         self.is_binding = False
         self._ceiling = ceiling
         self._lowered = Patches()
@@ -82,7 +82,7 @@ class UnderCeiling(Listener):
             return
         self._lift()
         # A wrapper may have copied its rates to its inner optimizer by now, as ZeRO has, or may yet set them.
-        for member in (*family(update.optimizer), *self._hidden):
+        for member in (*with_inner_optimizers(update.optimizer), *self._hidden):
             self._lower_all(update, member)
         checked: set[int] = set()
         self._hook(register_optimizer_step_pre_hook, lambda member: self._lower_all(update, member))
@@ -126,7 +126,7 @@ class UnderCeiling(Listener):
             rate = group.get("lr")
             if rate is None or not rate > limit * _ROUNDING:
                 continue
-            if member not in (*family(update.optimizer), *self._hidden):
+            if member not in (*with_inner_optimizers(update.optimizer), *self._hidden):
                 self._hidden.add(member)
                 self._reporter.notice(
                     f"one update ran at a learning rate of {float(rate):g}, before the cap reached it."

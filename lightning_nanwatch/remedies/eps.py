@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from lightning_nanwatch.base.optimizers import family, inner_groups
+from lightning_nanwatch.base.optimizers import inner_groups, with_inner_optimizers
 from lightning_nanwatch.guard.listener import Update
 from lightning_nanwatch.guard.policy import next_sampled
 from lightning_nanwatch.guard.remedy import Plan, Remedy
@@ -76,7 +76,7 @@ class TunedEps(Remedy):
             if count <= _CLOSE_INTERVAL or self._low_looks[index, position]:
                 interval = _CLOSE_INTERVAL
             if count % interval == 0:
-                self._loop.ranks.together(self._lower_if_needed, update, position, group)
+                self._loop.ranks.all_ranks(self._lower_if_needed, update, position, group)
 
     def _check(self, update: Update) -> None:
         """A step of the user's optimizer, or a hook, may set eps again."""
@@ -172,7 +172,11 @@ class TunedEps(Remedy):
 
 def _groups_with_eps(optimizer: Optimizer, position: int) -> list[tuple[Optimizer, dict[str, Any]]]:
     """Outermost first. ZeRO copies settings both ways, so all of them have to change together."""
-    groups = [(member, at, group) for member in family(optimizer) for at, group in inner_groups(optimizer, member)]
+    groups = [
+        (member, at, group)
+        for member in with_inner_optimizers(optimizer)
+        for at, group in inner_groups(optimizer, member)
+    ]
     return [(member, group) for member, at, group in groups if at == position and "eps" in group]
 
 

@@ -96,7 +96,7 @@ class WiderPrecision(Remedy):
         if ours is None or ours.dtype != torch.bfloat16 or "bfloat16" not in str(error).lower():
             return None
         part, note = ("evaluation", self._note_evaluation) if evaluating else ("training", self._note_training)
-        why = errors.described(error)
+        why = errors.describe(error)
         action = f"{HOOKS[record.place.stage]} does not run in bfloat16 ({why}), so {part} goes on in {_FLOAT32}."
         return Plan("fallback", action, Change(_FLOAT32), adopt=note)
 
@@ -105,7 +105,7 @@ class WiderPrecision(Remedy):
 
     def before_step(self, record: RecordedBatch) -> None:
         if not record.number and self._precision.name == "16-true" and self._has_unsafe_eps():
-            self._loop.ranks.together(self._take_master_weights, record)
+            self._loop.ranks.all_ranks(self._take_master_weights, record)
 
     def evaluation_ended(self, stage: str) -> None:
         """Each rank has decided alone, and all go on in the widest that any needed."""

@@ -9,11 +9,10 @@ import torch
 
 from lightning_nanwatch.base.patches import Patches, shared
 from lightning_nanwatch.base.text import quoted
-from lightning_nanwatch.diagnosis import advice
 from lightning_nanwatch.diagnosis.diagnose import prove
-from lightning_nanwatch.diagnosis.stable_ops.mode import Repairing
-from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, superseded
-from lightning_nanwatch.diagnosis.stable_ops.verify import patch_of
+from lightning_nanwatch.diagnosis.stable_ops import table
+from lightning_nanwatch.diagnosis.stable_ops.mode import RepairMode
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, patch_of, superseded
 from lightning_nanwatch.guard.investigate import Diagnoser
 from lightning_nanwatch.guard.remedy import Pass, Plan, Remedy
 from lightning_nanwatch.guard.verdicts import Failure
@@ -55,7 +54,7 @@ class StableForms(Remedy):
             return
         if any(each.is_compiled for each in self._repairs):
             patches.enter_context(shared("uncompiled", _uncompiled()))
-        mode = Repairing(self._repairs, on_error=functools.partial(self._reporter.failed, "a repair"))
+        mode = RepairMode(self._repairs, on_error=functools.partial(self._reporter.failed, "a repair"))
         if record.place.stage == "train":
             self._reach.enter(mode, patches)
         else:
@@ -119,7 +118,7 @@ def _uncompiled() -> Iterator[None]:
 
 
 def _action(failure: Failure, proven: Sequence[Repair]) -> str:
-    parts = [f"{proven[0].spots[0]} is repaired for the rest of the run: {advice.in_words(proven)}"]
+    parts = [f"{proven[0].spots[0]} is repaired for the rest of the run: {table.describe_repairs(proven)}"]
     if failure.is_dropped:
         parts.append("This step was taken again" if failure.may_retry else f"This {failure.skipped}")
     if any(each.is_compiled for each in proven):

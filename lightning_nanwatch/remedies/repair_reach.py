@@ -12,7 +12,7 @@ from torch.optim import LBFGS
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.diagnosis.stable_ops.mode import Repairing
+from lightning_nanwatch.diagnosis.stable_ops.mode import RepairMode
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
 from lightning_nanwatch.replay.loop import Loop
 
@@ -27,7 +27,7 @@ class Reach:
 
     def __init__(self, loop: Loop, intercepting: Intercepting) -> None:
         self._loop, self._intercepting = loop, intercepting
-        self._live: tuple[Patches, Repairing] | None = None
+        self._live: tuple[Patches, RepairMode] | None = None
         self._is_forbidden = False
         self.start_afresh(())
 
@@ -45,7 +45,7 @@ class Reach:
         """For good: a line has been reached in a way that was not foreseen."""
         self._is_forbidden, self._bystanders = True, None
 
-    def enter(self, mode: Repairing, patches: Patches) -> None:
+    def enter(self, mode: RepairMode, patches: Patches) -> None:
         """For a training batch."""
         self._passes, self._live = 0, (patches, patches.enter_context(mode))
         patches.callback(setattr, self, "_live", None)
@@ -83,6 +83,6 @@ class Reach:
         return [each for child in module.children() for each in self._largest_bystanders(child)]
 
 
-def _by(mode: Repairing, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _by(mode: RepairMode, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.nullcontext() if mode.follows(args) else torch_internals.without_function_mode(mode):
         return call(*args, **kwargs)

@@ -121,14 +121,14 @@ class GoBack(Remedy):
         ranks = self._loop.ranks
         self._failed_files.add((path, step))
         with _checked(path):
-            left = ranks.union(ranks.together(self._read, path))
+            left = ranks.union(ranks.all_ranks(self._read, path))
             self._shelf.check_finite()
         self._failed_files.remove((path, step))
         self._went_back_to(step)
         return _remark(left)
 
     def _read(self, path: str) -> list[str]:
-        self._loop.ranks.meet()
+        self._loop.ranks.barrier()
         held = [[group.get("lr") for group in optimizer.param_groups] for optimizer in self._loop.optimizers]
         left = self._loop.load(path)
         for optimizer, rates in zip(self._loop.optimizers, held, strict=True):
@@ -145,7 +145,7 @@ def _checked(target: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        why = str(error) if isinstance(error, errors.NoEffect) else errors.described(error)
+        why = str(error) if isinstance(error, errors.NoEffect) else errors.describe(error)
         raise errors.NoEffect(f"going back to {target} failed: {why}") from error
 
 

@@ -112,7 +112,7 @@ class SnapshotStore(Listener):
     def restore(self, kept: StoredSnapshot) -> list[str]:
         """Returns what could not be put back, on any rank. A snapshot that fails its check is not offered again."""
         try:
-            left, differing = self._ranks.together(self._restore, kept.snapshot)
+            left, differing = self._ranks.all_ranks(self._restore, kept.snapshot)
             if differing:
                 raise NoEffect(f"{listed(differing, most=3)} did not take the saved values")
             self.check_finite()
@@ -142,7 +142,7 @@ class SnapshotStore(Listener):
         if record.number >= self._due_at and self._has_passed:
             self._due_at = record.number + (self._every_n_steps or interval_after(record.number))  # also if it fails
             with self._inventory.standing_still():
-                self._ranks.together(self._take, record.number)
+                self._ranks.all_ranks(self._take, record.number)
 
     def after_backward(self) -> None:
         """From here on a hook may write to the weights, and the update will."""
@@ -199,7 +199,7 @@ class SnapshotStore(Listener):
         overlaps = number >= FIRST_STEPS and not self._writes_early()
         self._copying = staging
         taken = Snapshot(step, self._inventory, counters, attributes, staging, shared, overlaps=overlaps)
-        self._ranks.meet()  # all ranks keep it, or none
+        self._ranks.barrier()  # all ranks keep it, or none
         self._kept.append(StoredSnapshot(taken, norm, doubt))
 
     def _staging(self, room: int, size: int) -> Staging:

@@ -147,11 +147,11 @@ class Confinement:
 
     def refuse(self, what: str) -> None:
         frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_code is not source_location.outermost.__code__:
+        while frame is not None and frame.f_code is not source_location.run_as_step.__code__:
             if (frame.f_globals.get("__name__") or "").startswith(internals.KEEP_CACHES):
                 return
             frame = frame.f_back
-        self.reason = self.reason or f"{what} at {source_location.own_line()}"
+        self.reason = self.reason or f"{what} at {source_location.users_line()}"
         if self._stops:
             raise Refused
 

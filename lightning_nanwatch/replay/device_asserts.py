@@ -20,7 +20,7 @@ class Preflight(torch_internals.DispatchMode):
     """It lies under all other modes, and so also sees the operators that they run again with other values."""
 
     def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func.namespace != "aten" or torch_internals.is_faking():
+        if func.namespace != "aten" or torch_internals.in_fake_mode():
             return func(*args, **kwargs)
         if torch.is_inference_mode_enabled() and torch_internals.is_composite(func):
             with self:

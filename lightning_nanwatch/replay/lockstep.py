@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.ranks import Ranks
-from lightning_nanwatch.diagnosis.protocols import Observer
+from lightning_nanwatch.diagnosis.replay_protocol import Observer
 
 UNEQUAL_SIZES = "a collective of the step needs batches of one size on all ranks"
 _LEFT = "left"

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
-from lightning_nanwatch.diagnosis.protocols import SymptomKind
+from lightning_nanwatch.diagnosis.replay_protocol import SymptomKind
 from lightning_nanwatch.replay.upcast import Setting
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
 

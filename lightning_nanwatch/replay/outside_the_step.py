@@ -18,19 +18,19 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import tensors_in
-from lightning_nanwatch.base.optimizers import family, parameters_in
+from lightning_nanwatch.base.optimizers import parameters_in, with_inner_optimizers
 from lightning_nanwatch.base.patches import Patches, shared
 from lightning_nanwatch.base.ranks import Ranks
-from lightning_nanwatch.base.rng import Randomness, TorchRandomness
+from lightning_nanwatch.base.rng import RngState, TorchRngState
 from lightning_nanwatch.data.batch_samples import BatchSamples
-from lightning_nanwatch.diagnosis import advice
-from lightning_nanwatch.diagnosis.advice import UNTRIED
+from lightning_nanwatch.diagnosis import causes
+from lightning_nanwatch.diagnosis.causes import UNTRIED
 from lightning_nanwatch.diagnosis.culprit import Finding
-from lightning_nanwatch.diagnosis.protocols import Symptom
-from lightning_nanwatch.diagnosis.source_location import outermost
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom
+from lightning_nanwatch.diagnosis.source_location import run_as_step
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.numerics.value_range import non_finite, real_values, worst_of
+from lightning_nanwatch.numerics.value_range import non_finite, non_finite_kind, real_values
 from lightning_nanwatch.replay import confinement
 from lightning_nanwatch.replay.confinement import Confinement, Refused
 from lightning_nanwatch.replay.lockstep import Lockstep, PeerLeft
@@ -63,16 +63,16 @@ def birth_in(aside: Aside, module: nn.Module, ranks: Ranks, blank: Incident) -> 
     tracer, journal, returned = Tracer(module), Journal(), []
     tracer.begin_batch(aside.batch, dict(aside.state))
     with Patches() as patches:
-        patches.callback(Randomness(ranks.device).restore)
+        patches.callback(RngState(ranks.device).restore)
         patches.callback(journal.take_back)
         patches.enter_context(shared("replay", quiet_and_eager()))
         try:
             lockstep = Lockstep(ranks.alone(), None, checks_sizes=False)
             with Confinement(module.modules()).entered(), journal, tracer.watching(), lockstep:
-                outermost(lambda: returned.append(aside.run()))
+                run_as_step(lambda: returned.append(aside.run()))
         except (Exception, PeerLeft, Refused):
             return None
-        if (tensor := aside.symptom(returned[0])) is None or not (worst := worst_of(tensor)):
+        if (tensor := aside.symptom(returned[0])) is None or not (worst := non_finite_kind(tensor)):
             return None
         tracer.found(tensor)
     origin = tracer.culprit()
@@ -80,7 +80,7 @@ def birth_in(aside: Aside, module: nn.Module, ranks: Ranks, blank: Incident) -> 
         return None
     finding = Finding(tracer, origin, Symptom("output", aside.name, worst), frozenset())
     found = finding.explained(finding.located(blank, (0,), module))
-    found = dataclasses.replace(found, batch_idx=blank.batch_idx, advice=advice.suggestion(found.advice))
+    found = dataclasses.replace(found, batch_idx=blank.batch_idx, advice=causes.suggestion(found.advice))
     return found if found.file else None
 
 
@@ -89,7 +89,7 @@ class Collated:
     """A batch before the hooks had it."""
 
     copy: BatchCopy
-    randomness: TorchRandomness
+    randomness: TorchRngState
     transfer: Callable[[Any], Any]
 
 
@@ -136,7 +136,7 @@ MOST_BYTES = 256 * 2**20
 
 def is_custom(optimizer: Optimizer) -> bool:
     """Torch's own optimizers are explained from their settings and state, without a copy."""
-    return any(not type(each).step.__module__.startswith("torch.") for each in family(optimizer))
+    return any(not type(each).step.__module__.startswith("torch.") for each in with_inner_optimizers(optimizer))
 
 
 def size_of(optimizer: Optimizer) -> float:
@@ -150,7 +150,7 @@ class UpdateCopy:
     """Make it before clipping. It takes one operator for each dtype."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, members = optimizer, list(family(optimizer))
+        self._optimizer, members = optimizer, list(with_inner_optimizers(optimizer))
         self._gradients = {each: id(each.grad) for each in parameters_in(optimizer) if each.grad is not None}
         self._states = [(each.state, {key: _shallow(state) for key, state in each.state.items()}) for each in members]
         tables = [*map(vars, members), *(group for each in members for group in each.param_groups)]
@@ -170,13 +170,17 @@ class UpdateCopy:
 
         def run() -> None:
             loop.clip(optimizer)
-            clipped.append(parameter.grad is not None and bool(worst_of(parameter.grad)))
+            clipped.append(parameter.grad is not None and bool(non_finite_kind(parameter.grad)))
             type(optimizer).step(optimizer, closure)
 
         def spoiled(_: None) -> Tensor | None:
-            states = [state for member in family(optimizer) if isinstance(state := member.state.get(parameter), dict)]
+            states = [
+                state
+                for member in with_inner_optimizers(optimizer)
+                if isinstance(state := member.state.get(parameter), dict)
+            ]
             tensors = [parameter, *(each for state in states for each in state.values() if isinstance(each, Tensor))]
-            return next(filter(worst_of, tensors), None)
+            return next(filter(non_finite_kind, tensors), None)
 
         with replay.sandbox().entered(UndoPoint([], None), weights) as patches:
             self._go_back(patches, copies)
@@ -219,7 +223,7 @@ def _tensors(optimizer: Optimizer) -> Iterator[Tensor]:
     for parameter in parameters_in(optimizer):
         if parameter.grad is not None:
             yield from (parameter, parameter.grad)
-    for member in family(optimizer):
+    for member in with_inner_optimizers(optimizer):
         for state in member.state.values():
             yield from (
                 each for each in (state.values() if isinstance(state, dict) else [state]) if torch.is_tensor(each)

@@ -12,13 +12,13 @@ from lightning_nanwatch.base.nesting import copy_nested
 from lightning_nanwatch.base.optimizers import named_gradients, parameters_in
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
-from lightning_nanwatch.diagnosis.overflow_to_zero import Sink, Suspicion, Vanishing
-from lightning_nanwatch.diagnosis.protocols import (
+from lightning_nanwatch.diagnosis.overflow_to_zero import OpLocation, OverflowProbe, OverflowToZeroMode
+from lightning_nanwatch.diagnosis.replay_protocol import (
     Observer,
     Symptom,
     SymptomKind,
-    spoiled_buffers,
-    spoiled_name,
+    previously_finite,
+    symptom_label,
     symptoms,
 )
 from lightning_nanwatch.numerics.norms import exact_norm, sum_of_squares, total_of
@@ -70,13 +70,13 @@ class ReplayPass:
         self._stand_ins: Mapping[Tensor, Tensor] = {}
         self._position, self._is_evaluation = 0, False
 
-    def suspect(self, suspicion: Suspicion) -> None:
-        def on_call(sink: Sink, argument: Tensor, is_infinite: Tensor) -> None:
+    def suspect(self, suspicion: OverflowProbe) -> None:
+        def on_call(sink: OpLocation, argument: Tensor, is_infinite: Tensor) -> None:
             if suspicion.fails and is_infinite:
                 self.look("vanished", lambda: [(f"going into {sink[0]}", argument)])
 
         self.norms = None if suspicion.fails else {}
-        self.modes.append(lambda: Vanishing(on_call, suspicion))
+        self.modes.append(lambda: OverflowToZeroMode(on_call, suspicion))
 
     def play(
         self, patches: Patches, records: Sequence[RecordedBatch], edit_batch: Callable[[int, Any], None] | None
@@ -113,7 +113,7 @@ class ReplayPass:
                     local.enter_context(self.lockstep)
                 self._loop.play(record, batch, self, last=self._position == played[-1])
                 if record.place.stage == "train":
-                    self.look("buffer", lambda: spoiled_buffers(self._survey.guarded_buffers(), before))
+                    self.look("buffer", lambda: previously_finite(self._survey.guarded_buffers(), before))
 
     def backward_begins(self, loss: Tensor) -> None:
         with self._paused():
@@ -143,7 +143,7 @@ class ReplayPass:
             if not found:
                 return
             self.symptom, tensor = found[0]
-            self.spoiled = frozenset(spoiled_name(each, self._ranks.rank, self._position) for each, _ in found)
+            self.spoiled = frozenset(symptom_label(each, self._ranks.rank, self._position) for each, _ in found)
             if self._observer:
                 self._observer.found(tensor)
         if self._ranks.size == 1:  # else the other ranks need this one for their collectives

@@ -15,12 +15,11 @@ from torch import Tensor, nn
 from lightning_nanwatch.base import errors, signals
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import OutOfStep, Ranks
-from lightning_nanwatch.diagnosis.overflow_to_zero import Suspicion
-from lightning_nanwatch.diagnosis.protocols import Observer, Outcome, SymptomKind
-from lightning_nanwatch.diagnosis.source_location import outermost
-from lightning_nanwatch.diagnosis.stable_ops.mode import Repairing
+from lightning_nanwatch.diagnosis.overflow_to_zero import OverflowProbe
+from lightning_nanwatch.diagnosis.replay_protocol import Observer, Outcome, SymptomKind
+from lightning_nanwatch.diagnosis.source_location import run_as_step
+from lightning_nanwatch.diagnosis.stable_ops.mode import RepairMode, Trial
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, superseded
-from lightning_nanwatch.diagnosis.stable_ops.trial import Trial
 from lightning_nanwatch.replay import confinement, upcast
 from lightning_nanwatch.replay.change import NO_CHANGE, Change
 from lightning_nanwatch.replay.confinement import Confinement, Refused
@@ -103,7 +102,7 @@ class Replay:
     repairs: tuple[Repair, ...] = ()
     """Those that were in force when the step ran."""
     unrepeatable: Unrepeatable | None = None
-    suspicion: Suspicion | None = None
+    suspicion: OverflowProbe | None = None
     """The calls at which an infinity ends as a zero, in a step that is finite."""
     written: set[str] = field(default_factory=set)
     """The parameters that the step has been seen to write, in any run so far."""
@@ -135,7 +134,7 @@ class Replay:
             signals.hold()
         return Sandbox(self.loop, self.survey)
 
-    def went_another_way(self, how: str) -> None:
+    def mark_unrepeatable(self, how: str) -> None:
         """On all of its ranks. Compiled code and repairs are not run in a replay as they are in the step."""
         if self.unrepeatable is not None and not (self.unrecorded or self.repairs or self.loop.traits.is_compiled):
             self.unrepeatable.add(self.records[0].place.stage, f"did not repeat itself in a replay ({how})")
@@ -156,7 +155,7 @@ class Replay:
             change = Change(Setting(dtype) if dtype else None, repairs=repairs)
         sandbox, first, error = self.sandbox(), self.records[0], None
         if self.unrepeatable and (why := self.ranks.first(self.unrepeatable.why(first.place.stage))):
-            return Outcome(error=why, is_void=True)
+            return Outcome(error=why, is_refused=True)
         confined = Confinement(self.survey.modules.values(), stops=self.loop.traits.can_leave_a_pass)
         arrays: list[str] = []
         setting = change.setting or self._own_setting
@@ -166,13 +165,13 @@ class Replay:
         if self.suspicion is not None:
             take.suspect(self.suspicion)
         if in_force := superseded(self.repairs, change.repairs):
-            take.modes.append(functools.partial(Repairing, in_force, trial))
+            take.modes.append(functools.partial(RepairMode, in_force, trial))
         with torch.inference_mode(first.inference_mode), torch.set_grad_enabled(first.grad_enabled):
             with sandbox.entered(first.state, {**self.weights, **change.weights}) as patches:
                 is_whole = False
                 try:
                     with self._confined(confined, take, patches):
-                        outermost(take.play, patches, self.records, edit_batch)
+                        run_as_step(take.play, patches, self.records, edit_batch)
                     is_whole = True
                 except (Found, PeerLeft, Refused):
                     pass
@@ -192,7 +191,7 @@ class Replay:
         self.unrecorded.update(*unrecorded_anywhere)
         if self.unrepeatable and (reason := next(filter(None, reasons), None)):
             self.unrepeatable.add(first.place.stage, reason)
-            return Outcome(error=self.unrepeatable.why(first.place.stage), is_void=True)
+            return Outcome(error=self.unrepeatable.why(first.place.stage), is_refused=True)
         return Outcome(
             next(filter(None, (each.symptom for each in everyone)), None),
             next(filter(None, (*(each.error for each in everyone), *troubles)), None),
@@ -232,4 +231,4 @@ def _described(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     outside = [frame for frame in frames if not frame.filename.startswith(_OWN_FOLDERS)]
     place = f" at {outside[-1].filename}:{outside[-1].lineno}" if outside else ""
-    return errors.described(error, place)
+    return errors.describe(error, place)

@@ -16,9 +16,9 @@ from torch import Tensor
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import copy_nested
 from lightning_nanwatch.data.batch_samples import BatchSamples
-from lightning_nanwatch.diagnosis.source_location import outermost
+from lightning_nanwatch.diagnosis.source_location import run_as_step
 from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.numerics.value_range import non_finite, real_values, worst_of
+from lightning_nanwatch.numerics.value_range import non_finite, non_finite_kind, real_values
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.confinement import Confinement, Refused
 from lightning_nanwatch.replay.replay_pass import Found
@@ -55,7 +55,7 @@ def for_a_trial(replay: Replay, record: RecordedBatch, gone: Collection[int]) ->
     def transfer(batch: Any) -> Any:
         moved = []
         with Confinement().entered():
-            outermost(lambda: moved.append(replay.loop.transfer(batch, record.place.dataloader_idx)))
+            run_as_step(lambda: moved.append(replay.loop.transfer(batch, record.place.dataloader_idx)))
         return moved[0]
 
     try:
@@ -187,8 +187,8 @@ class _Spotter(torch_internals.DispatchMode):
         result = func(*args, **kwargs)
         results = result if isinstance(result, tuple | list) else [result]
         is_there = "c10d" not in func.namespace and torch_internals.writes_values(func) and self._is_at_the_culprit()
-        for tensor in results if is_there and not torch_internals.is_faking() else ():
-            if isinstance(tensor, Tensor) and worst_of(tensor):
+        for tensor in results if is_there and not torch_internals.in_fake_mode() else ():
+            if isinstance(tensor, Tensor) and non_finite_kind(tensor):
                 self.has_failed = True
                 self.positions = _owners(tensor, self._size) if self._size else {}
                 if self.positions:

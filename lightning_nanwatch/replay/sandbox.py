@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_nanwatch.base import memory, torch_internals
 from lightning_nanwatch.base.optimizers import hold_schedulers, parameters_in
 from lightning_nanwatch.base.patches import Patches, shared
-from lightning_nanwatch.base.rng import Randomness
+from lightning_nanwatch.base.rng import RngState
 from lightning_nanwatch.replay.device_asserts import Preflight
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.state.host_copies import HostCopy
@@ -92,7 +92,7 @@ class Sandbox:
         owned = [parameter for optimizer in loop.optimizers for parameter in parameters_in(optimizer)]
         parameters = [each for each in {*module.parameters(), *owned} if not torch.nn.parameter.is_lazy(each)]
         with Patches() as patches:
-            patches.callback(Randomness(loop.ranks.device, *self._survey.devices).restore)
+            patches.callback(RngState(loop.ranks.device, *self._survey.devices).restore)
             patches.callback(now.restore)
             # The step may have unbound things that the recorded state brings back, and that the replay then changes.
             patches.callback(recorded.of_the_same_things().restore)

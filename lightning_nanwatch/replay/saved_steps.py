@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import attributes_of, map_stored, unbroadcast
-from lightning_nanwatch.base.rng import Randomness
+from lightning_nanwatch.base.rng import RngState
 from lightning_nanwatch.replay.loop import HOOKS
 from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.state.recorded_batch import BatchCopy, BatchPosition, RecordedBatch
@@ -215,12 +215,12 @@ def records_from(
         rest = [decode(argument, device) for argument in others]
         copy = _StoredBatch(None, encoded=first, device=device, cast=convert)
         copy = dataclasses.replace(copy, kept=copy.fresh())
-        Randomness.impose(decode(batch["randomness"], torch.device("cpu")), device)
+        RngState.impose(decode(batch["randomness"], torch.device("cpu")), device)
         counters = dict(batch["counters"])
         position = {"batch_idx": batch["batch_idx"], "dataloader_idx": batch["dataloader_idx"]}
         place = BatchPosition(stage, counters.pop("global_step"), **counters, **position)
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        records.append(RecordedBatch(place, copy, tuple(rest), Randomness(device), state, *modes))
+        records.append(RecordedBatch(place, copy, tuple(rest), RngState(device), state, *modes))
         state = UndoPoint([], None)  # later batches go on from what the earlier ones leave
     return records
 

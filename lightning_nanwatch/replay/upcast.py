@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.patches import Patches, shared
 from lightning_nanwatch.incident import listed
-from lightning_nanwatch.numerics.value_range import HALVES, real_values
+from lightning_nanwatch.numerics.value_range import HALF_DTYPES, real_values
 
 _DEVICE_TYPES: dict[int, str] = {}
 """By the id of each module that computes in float32."""
@@ -27,7 +27,7 @@ _DEVICE_TYPES: dict[int, str] = {}
 
 def widened(tensor: Tensor) -> Tensor:
     is_quantised = getattr(tensor, "quant_state", None) is not None
-    return tensor.float() if tensor.dtype in HALVES and not is_quantised else tensor
+    return tensor.float() if tensor.dtype in HALF_DTYPES and not is_quantised else tensor
 
 
 @contextlib.contextmanager
@@ -65,7 +65,7 @@ def _widening_method(cls: Any, name: str, own: Callable[..., Any] | None) -> Cal
     def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         # An inherited method is looked up each time, since torch.fx replaces it while it traces.
         call = getattr(super(cls, module), name) if own is None else functools.partial(own, module)
-        if id(module) not in _DEVICE_TYPES or torch_internals.is_recording():
+        if id(module) not in _DEVICE_TYPES or torch_internals.is_exporting():
             return call(*args, **kwargs)
         with torch.autocast(_DEVICE_TYPES[id(module)], enabled=False):
             return call(*map(_widened_argument, args), **{key: _widened_argument(each) for key, each in kwargs.items()})

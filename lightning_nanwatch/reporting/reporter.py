@@ -205,13 +205,13 @@ class Reporter:
         """On whichever rank it happened."""
         if what not in self._said:
             self._said.add(what)
-            why = f"{type(error).__name__}: {error}" if what.startswith(_OUTPUT) else errors.described(error)
+            why = f"{type(error).__name__}: {error}" if what.startswith(_OUTPUT) else errors.describe(error)
             _say(printable(f"NanWatch: {what} failed, and the run goes on: {why}"))
 
     def save_together(self, ranks: Ranks, work: Callable[..., T], *args: Any) -> T | None:
         """``attempt``, for a file in the run's directory that all ranks take part in. Rank 0 warns for all."""
         try:
-            return ranks.together(work, *args)
+            return ranks.all_ranks(work, *args)
         except Exception as error:
             if self.sink.is_main:
                 self.failed(SAVING, error)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.base.optimizers import family, parameters_in
+from lightning_nanwatch.base.optimizers import parameters_in, with_inner_optimizers
 from lightning_nanwatch.numerics.norms import is_plain, partial_norms
 from lightning_nanwatch.state.undo_point import SMALL, UndoPoint, put_back, same_values
 
@@ -60,7 +60,7 @@ class EarlyWrites:
         self._is_first = False
         moving = []
         if on_trial or self._written and self.moves_weights:
-            moving = [member for each in optimizers for member in family(each)]
+            moving = [member for each in optimizers for member in with_inner_optimizers(each)]
         trial = _Trial(self._parameters, moving, self._device) if on_trial else None
         # State that its first step has only made is first written in the second, before any trial could show that.
         keys = _state_versions(moving).keys() if on_trial and self.moves_weights else self._state_keys
@@ -120,7 +120,7 @@ class WeightsBefore:
             if alias is not None and not parameter.is_set_to(alias):  # its new memory may be another tensor's too
                 parameter.data = alias
             put_back(parameter, old)
-        done = [member for each in updated for member in family(each)]
+        done = [member for each in updated for member in with_inner_optimizers(each)]
         known = {name for name, each in self._parameters.items() if name in self._written and id(each) not in spared}
         lost = (moved | known) - copies.keys()
         for optimizer, point in self._states:

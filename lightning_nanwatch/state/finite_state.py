@@ -23,7 +23,7 @@ from lightning_nanwatch.base.nesting import leaves_in
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.diagnosis.source_location import is_installed
 from lightning_nanwatch.numerics import norms
-from lightning_nanwatch.numerics.value_range import worst_of
+from lightning_nanwatch.numerics.value_range import non_finite_kind
 from lightning_nanwatch.state.training_state import Inventory, Shapes
 
 _ROOTS = ("forward", "__call__", "training_step", "predict_step", "on_before_batch_transfer", "on_after_batch_transfer")
@@ -141,8 +141,8 @@ class FiniteStateCheck:
         self._inventory, self._ranks = inventory, ranks
         self._culprits: set[str | None] = set()
         tensors = inventory.model_tensors()
-        suspects = tensors.items() if norms.any_suspicious(tensors.values(), ranks.alone()) else ()
-        self._at_start = {name: worst for name, each in suspects if (worst := worst_of(each))}
+        suspects = tensors.items() if norms.may_be_non_finite(tensors.values(), ranks.alone()) else ()
+        self._at_start = {name: worst for name, each in suspects if (worst := non_finite_kind(each))}
         self._shapes_at_start = {tensors[name].shape for name in self._at_start}
 
     def step_failed_on(self, tensor: str | None) -> None:
@@ -188,7 +188,7 @@ class FiniteStateCheck:
         return (_Held(name, each, name in finite, is_models=True) for name, each in tensors.items())
 
     def _poison(self, held: list[_Held], ranks: Ranks, *, any_may_be_read: bool = False) -> list[str]:
-        suspects = held if norms.any_suspicious([each.tensor for each in held], self._ranks.alone()) else []
+        suspects = held if norms.may_be_non_finite([each.tensor for each in held], self._ranks.alone()) else []
         found = list(filter(self._is_poison, suspects))
         own = [each.name for each in (found if any_may_be_read else self._without_statistics(found))]
         return ranks.union(own)
@@ -205,7 +205,7 @@ class FiniteStateCheck:
         return [held for held in found if not (held.name in unread if held.is_models else held.name.endswith(copies))]
 
     def _is_poison(self, held: _Held) -> bool:
-        worst = worst_of(held.tensor)
+        worst = non_finite_kind(held.tensor)
         if worst != "nan" and not (worst == "inf" and held.must_be_finite):
             return False
         if held.is_models:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.numerics.value_range import real_values, worst_of
+from lightning_nanwatch.numerics.value_range import non_finite_kind, real_values
 from lightning_nanwatch.state.training_state import Inventory
 from lightning_nanwatch.state.undo_point import SMALL, UndoPoint, is_mutable
 
@@ -168,4 +168,4 @@ def _mutable_attributes(own: dict[str, Any]) -> list[str]:
 
 
 def _is_finite(buffer: Tensor | None) -> bool:
-    return buffer is not None and real_values(buffer) is not None and not worst_of(buffer)
+    return buffer is not None and real_values(buffer) is not None and not non_finite_kind(buffer)

@@ -17,7 +17,7 @@ from torch import Tensor
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import copy_nested, leaves_in, stored_bytes
 from lightning_nanwatch.base.ranks import Ranks
-from lightning_nanwatch.base.rng import Randomness
+from lightning_nanwatch.base.rng import RngState
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.state.undo_point import UndoPoint
 
@@ -197,7 +197,7 @@ class RecordedBatch:
     copy: BatchCopy
     rest: tuple[Any, ...]
     """The step's arguments after the batch."""
-    randomness: Randomness
+    randomness: RngState
     state: UndoPoint
     grad_enabled: bool = True
     inference_mode: bool = False

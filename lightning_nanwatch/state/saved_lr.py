@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nanwatch.base.optimizers import family
+from lightning_nanwatch.base.optimizers import with_inner_optimizers
 from lightning_nanwatch.state.training_state import SavedSchedule, state_of
 
 Group = tuple[int, int]
@@ -45,7 +45,7 @@ def edits_for(
             settings = {key: value for key, value in group.items() if key != "params"}
             edits += _scaled(settings, ["optimizer_states", index, "param_groups", position], [own[position]])
         for at, scheduler in enumerate(schedulers):
-            if any(getattr(scheduler, "optimizer", None) is member for member in family(optimizer)):
+            if any(getattr(scheduler, "optimizer", None) is member for member in with_inner_optimizers(optimizer)):
                 edits += _scaled(state_of(scheduler), ["lr_schedulers", at], own)
     peaks = _peaks(optimizers, schedulers, edits) if edits else peaks
     return edits, all(peaks.get(key, 0) <= cap * _ROUNDING for key, cap in caps.items())
@@ -154,7 +154,12 @@ def _has_stepped(scheduler: Any) -> bool:
 
 @contextlib.contextmanager
 def _trial(optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> Iterator[None]:
-    groups = [group for optimizer in optimizers for member in family(optimizer) for group in member.param_groups]
+    groups = [
+        group
+        for optimizer in optimizers
+        for member in with_inner_optimizers(optimizer)
+        for group in member.param_groups
+    ]
     settings, saved = [dict(group) for group in groups], list(map(SavedSchedule, schedulers))
     try:
         for group in groups:  # schedulers write to tensors in place

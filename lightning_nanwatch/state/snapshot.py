@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import unexpanded
 from lightning_nanwatch.base.optimizers import parameters_in, reset_state
-from lightning_nanwatch.numerics.value_range import HALVES, worst_of
+from lightning_nanwatch.numerics.value_range import HALF_DTYPES, non_finite_kind
 from lightning_nanwatch.state import host_copies
 from lightning_nanwatch.state.host_copies import HostCopy, Staging
 from lightning_nanwatch.state.training_state import Inventory, SavedSchedule
@@ -141,7 +141,7 @@ class Snapshot:
         self._empty_later_averages()
         named = (model | inventory.averages()).items()
         known = self._model.keys() | self._averages.keys()
-        return left + [name for name, each in named if name not in known and worst_of(each) == "nan"]
+        return left + [name for name, each in named if name not in known and non_finite_kind(each) == "nan"]
 
     def differences(self) -> list[str]:
         """After ``restore``, the tensors that it has written and that do not have the snapshot's values."""
@@ -178,7 +178,9 @@ class Snapshot:
     def _empty_later_averages(self) -> None:
         """A poisoned average that did not exist yet is taken away, and its owner makes it again as it did then."""
         later = [
-            name for name, each in self._inventory.averages().items() if name not in self._averages and worst_of(each)
+            name
+            for name, each in self._inventory.averages().items()
+            if name not in self._averages and non_finite_kind(each)
         ]
         if not later:
             return
@@ -286,5 +288,5 @@ def _revived(stored: Any, live: Any, parameter: Tensor | None) -> Any:
         stored.values.write_to(live)
         return live
     (values,) = stored.values.parts
-    widened = values.dtype in HALVES and parameter is not None and parameter.dtype == torch.float32
+    widened = values.dtype in HALF_DTYPES and parameter is not None and parameter.dtype == torch.float32
     return values.to(stored.device, torch.float32 if widened else None, copy=True)  # a fallback came in between

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import leaves_in
-from lightning_nanwatch.base.optimizers import family
+from lightning_nanwatch.base.optimizers import with_inner_optimizers
 
 _NOT_STATE = ("state", "param_groups", "defaults", "_all_state_dicts")
 """An optimizer's attributes that are no averages. The last is ZeRO's copy of all ranks' state."""
@@ -85,7 +85,7 @@ class Inventory:
 
     def optimizers(self) -> list[Optimizer]:
         """Those of the loop and those that they wrap. Of several that share their state, the outermost."""
-        members = [member for optimizer in self._optimizers() for member in family(optimizer)]
+        members = [member for optimizer in self._optimizers() for member in with_inner_optimizers(optimizer)]
         return list({id(member.state): member for member in reversed(members)}.values())[::-1]
 
     @_once_while_still

@@ -17,7 +17,7 @@ from torchmetrics import Metric
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import leaves_in, map_stored
-from lightning_nanwatch.numerics.value_range import worst_of
+from lightning_nanwatch.numerics.value_range import non_finite_kind
 from lightning_nanwatch.state.write_journal import overwrite
 
 SMALL = 8192
@@ -240,7 +240,7 @@ class UndoPoint:
             if _poisons(added := _added(container, length, last), []):
                 _shorten(container, len(added))
         for name, values in self.copies().items():
-            if worst_of(self.tensors[name]) and not worst_of(values):
+            if non_finite_kind(self.tensors[name]) and not non_finite_kind(values):
                 put_back(self.tensors[name], values)
 
 
@@ -302,6 +302,6 @@ def _poisons(items: Iterable[Any], old: Iterable[Any]) -> bool:
 def _is_non_finite(item: Any) -> bool:
     leaves = (leaf for _, leaf in leaves_in(item, stop_at=lambda each: not isinstance(each, dict | list | tuple)))
     return any(
-        worst_of(leaf) if isinstance(leaf, Tensor) else isinstance(leaf, float) and not math.isfinite(leaf)
+        non_finite_kind(leaf) if isinstance(leaf, Tensor) else isinstance(leaf, float) and not math.isfinite(leaf)
         for leaf in leaves
     )

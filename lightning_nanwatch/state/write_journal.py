@@ -27,7 +27,7 @@ class Journal(torch_internals.DispatchMode):
         return {key[0] for key in self._saved}
 
     def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch_internals.is_faking():
+        if torch_internals.in_fake_mode():
             return func(*args, **kwargs)
         written = list(torch_internals.written_by(func, args, kwargs))
         for tensor in filter(_is_plain, written if torch.Tag.inplace_view not in func.tags else ()):

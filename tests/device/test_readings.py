@@ -31,7 +31,7 @@ def activations(dtype=torch.float32):
 
 def summary(values, layout="contiguous", **options):
     reading = take_reading(LAYOUTS[layout](values.to(hardware.TYPE)), **options)
-    return reading.arrived(to_host(reading.tensors)).whole
+    return reading.completed(to_host(reading.tensors)).whole
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_nanwatch.numerics.norms import sum_of_squares
-from lightning_nanwatch.numerics.value_range import Span, non_finite, span_of, worst_of
+from lightning_nanwatch.numerics.value_range import ValueRange, non_finite, non_finite_kind, range_of
 
 CPU = torch.device("cpu")
 
@@ -28,11 +28,11 @@ def test_one_bad_element_anywhere_shows(index, value):
     tensors[index] = tensors[index].clone()
     tensors[index][(-1,) * tensors[index].dim()] = value
     assert not sum_of_squares(tensors, CPU).isfinite()
-    assert worst_of(tensors[index]) == str(value)
+    assert non_finite_kind(tensors[index]) == str(value)
 
 
 def test_a_mask_does_not_hide_the_finite_range():
-    span = span_of(torch.tensor([-math.inf, -3.0, 2.0, math.nan]))
+    span = range_of(torch.tensor([-math.inf, -3.0, 2.0, math.nan]))
     assert (span.low, span.high, span.peak, span.worst) == (-3, 2, 3, "nan")
 
 
@@ -40,5 +40,5 @@ def test_a_mask_does_not_hide_the_finite_range():
 def test_a_tensor_that_is_read_in_pieces_is_read_whole(shape):
     values = torch.zeros(shape)
     values.view(-1)[[0, 1, -2, -1]] = torch.tensor([-3.0, math.inf, 9.0, math.nan])
-    assert span_of(values) == Span(-3, 9, "nan")
+    assert range_of(values) == ValueRange(-3, 9, "nan")
     assert torch.equal(non_finite(values), ~values.isfinite())

@@ -140,7 +140,7 @@ def by_format(text):
 def test_an_exception_keeps_the_programs_words_and_not_the_samples(work, words):
     with pytest.raises((ValueError, KeyError, RuntimeError, AttributeError)) as raised:
         work(TEXT)
-    assert errors.described(raised.value) == words
+    assert errors.describe(raised.value) == words
 
 
 def test_a_replay_that_raises_with_a_samples_text_is_reported_without_it(caplog):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from kit import BAD, NAN, Toy, assert_same, batches, fit, put
 
 from lightning_nanwatch import NanWatch
-from lightning_nanwatch.base.rng import HostStates, Randomness
+from lightning_nanwatch.base.rng import HostRngCache, RngState
 from lightning_nanwatch.state.recorded_batch import MOST_BYTES, BatchCopier, RecordedBatch
 
 
@@ -113,11 +113,11 @@ def test_no_record_and_no_copy_outlives_its_step(spoil):
 
 def test_each_record_has_the_random_state_of_its_own_moment():
     """One that has not changed is not copied again. A cached normal number changes it without a new draw."""
-    host = HostStates()
+    host = HostRngCache()
     draws = [random.random, np.random.rand, *[np.random.randn] * 2, *[lambda: random.gauss(0, 1)] * 2, lambda: None]
     for draw in [*draws, lambda: np.random.seed(3), lambda: random.seed(3)]:
         draw()
-        kept = Randomness(host=host)
+        kept = RngState(host=host)
         expected = [each() for each in draws]
         kept.restore()
         assert [each() for each in draws] == expected

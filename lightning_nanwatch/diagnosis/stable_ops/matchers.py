@@ -1,170 +1,114 @@
-"""What in a traced failure calls for each form. A sign only proposes: a replay decides."""
+"""Which calls of a traced failure each stable form might cure. A matcher only proposes: a replay decides."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 
-from lightning_nanwatch.diagnosis import causes, evidence
+from lightning_nanwatch.diagnosis.causes import MOVES, MatchContext
 from lightning_nanwatch.diagnosis.graph import Value
 from lightning_nanwatch.diagnosis.stable_ops import functions, log_space
-from lightning_nanwatch.numerics.value_range import HALVES
+from lightning_nanwatch.numerics.value_range import HALF_DTYPES
 
-_NEVER = frozenset({"bad_data", "bad_state", "outside_torch", "constant", "empty_reduction", "ctc_lengths"})
-_TO_A_LOG = causes.MOVES | {"add", "sub", "rsub", "mul", "div", "reciprocal", "pow", "sum", "mean", "prod"}
-_SQUARES = frozenset({"pow", "mul", "linalg_vector_norm", "var", "std", "mse_loss"})
+_TO_A_LOG = MOVES | {"add", "sub", "rsub", "mul", "div", "reciprocal", "pow", "sum", "mean", "prod"}
+_SQUARES = frozenset({"pow", "linalg_vector_norm", "var", "std", "mse_loss"})
 _BACK_IN_RANGE = frozenset({"rsqrt", "sqrt", "div", "reciprocal", "log"})
-_PRODUCTS = frozenset({"mul", "div", "pow"})
-_ELEMENTWISE = (
-    frozenset({"exp", "exp2", "expm1", "sinh", "cosh", "rsqrt", "reciprocal", "acosh", "logit", "erfinv", "lgamma"})
-    | {"xlogy", "square", *log_space.BASES}
-    | functions.ROOTS
-    | functions.ARCS
-    | _PRODUCTS
-)
-_CHOOSES = frozenset({"minimum", "maximum", "min", "max", "amin", "amax", "relu", "sigmoid", "tanh"})
+_SATURATING = frozenset({"minimum", "maximum", "min", "max", "amin", "amax", "relu", "sigmoid", "tanh"})
+_ELEMENTWISE = {"exp", "exp2", "expm1", "sinh", "cosh", "rsqrt", "reciprocal", "acosh", "logit", "erfinv", "lgamma"}
+_ELEMENTWISE |= {"xlogy", "square", "mul", "div", *log_space.BASES, *functions.ROOTS, *functions.ARCS}
+
+Matches = list[tuple[Value, ...]]  # each has the results of the calls that the form takes, the replaced one first
+Matcher = Callable[[MatchContext], Matches]
 
 
-@dataclass(frozen=True)
-class MatchContext:
-    clues: causes.Clues
-    kind: str
-    is_hidden: bool
-    """Whether the loss never showed the value, which came back in the gradients."""
-
-    @property
-    def forward(self) -> Value:
-        return self.clues.forward
-
-    @property
-    def is_slope(self) -> bool:
-        """Whether the operator's value was finite, and a derivative was not."""
-        return self.forward is not self.clues.value
-
-    @property
-    def is_hopeless(self) -> bool:
-        """Whether no formula is at fault, or the fault is in code that autograd or the optimizer calls."""
-        site = self.clues.value.site
-        if self.kind in _NEVER or causes.infinite_parameter(self.clues):
-            return True
-        return self.forward.phase != "forward" or site is None or site.in_derivative
-
-
-@dataclass(frozen=True)
-class Match:
-    values: tuple[Value, ...]
-    """The results of the calls that the form takes part in, the replaced one first."""
-    slack: float = 0.0
-
-
-def log_of(source: str, *through: str) -> Callable[[MatchContext], list[Match]]:
+def log_of(source: str, *through: str) -> Matcher:
     """A logarithm whose argument comes from ``source``, by way of one of ``through`` if there are any."""
 
-    def sign(scene: MatchContext) -> list[Match]:
-        later = scene.clues.origin.carried_by if scene.clues.evidence.worst == "inf" else []
-        log = next((each for each in (scene.forward, *later) if each.kernel in log_space.BASES), None)
-        if log is None or evidence.is_far_outside(scene.clues.origin):
+    def match(ctx: MatchContext) -> Matches:
+        later = ctx.origin.carried_by if ctx.evidence.worst == "inf" else []
+        log = next((value for value in (ctx.forward, *later) if value.kernel in log_space.BASES), None)
+        if log is None or ctx.far_outside() is not None:
             return []
-        way = list(log.ancestors(_TO_A_LOG))
-        every = [each for each in way if each.kernel in log_space.SOURCES]
-        sources = [each for each in list(filter(_is_saturated, every)) or every if each.kernel == source]
-        between = [each for each in way if not set(each.ancestors(_TO_A_LOG)).isdisjoint(sources)]
-        is_by_way = not through or any(each.kernel in through for each in between)
-        return [Match((log, *every))] if sources and is_by_way else []
+        path = list(log.ancestors(_TO_A_LOG))
+        every = [value for value in path if value.kernel in log_space.SOURCES]
+        saturated = [value for value in every if value.range.worst or value.range.low == 0 or value.range.peak == 1]
+        sources = {value for value in saturated or every if value.kernel == source}
+        between = {value.kernel for value in path if not sources.isdisjoint(value.ancestors(_TO_A_LOG))}
+        return [(log, *every)] if sources and (not through or between.intersection(through)) else []
 
-    return sign
-
-
-def root(scene: MatchContext) -> list[Match]:
-    return _at_the_edge(scene) if scene.forward.kernel in functions.ROOTS else []
+    return match
 
 
-def arc(scene: MatchContext) -> list[Match]:
-    return _at_the_edge(scene) if scene.forward.kernel in functions.ARCS else []
+def edge_of(kernels: Collection[str]) -> Matcher:
+    def match(ctx: MatchContext) -> Matches:
+        is_overflow = ctx.explanation.kind == "overflow" and not ctx.is_derivative
+        return (
+            [(ctx.forward,)] if ctx.forward.kernel in kernels and not is_overflow and ctx.far_outside() is None else []
+        )
+
+    return match
 
 
-def slope_of(*kernels: str) -> Callable[[MatchContext], list[Match]]:
-    return lambda scene: [Match((scene.forward,))] if scene.is_slope and scene.forward.kernel in kernels else []
+def derivative_of(*kernels: str) -> Matcher:
+    return lambda ctx: [(ctx.forward,)] if ctx.is_derivative and ctx.forward.kernel in kernels else []
 
 
-def masked_row(scene: MatchContext) -> list[Match]:
-    site = scene.forward.site
-    is_sum = site is not None and site.op == "logsumexp" and (scene.is_slope or scene.is_hidden)
-    return [Match((scene.forward,))] if scene.kind == "masked_softmax" or is_sum else []
+def masked_row(ctx: MatchContext) -> Matches:
+    is_sum = _op(ctx.forward) == "logsumexp" and (ctx.is_derivative or ctx.is_hidden)
+    return [(ctx.forward,)] if ctx.explanation.kind == "masked_softmax" or is_sum else []
 
 
-def discarded(scene: MatchContext) -> list[Match]:
+def discarded(ctx: MatchContext) -> Matches:
     """First the failing call alone, then with the products that carry its value on to the mask."""
-    origin, site = scene.clues.origin, scene.forward.site
-    if not scene.is_hidden or site is None or site.op not in _ELEMENTWISE:
+    forward, hider = ctx.forward, ctx.origin.hidden_in
+    if not ctx.is_hidden or _op(forward) not in _ELEMENTWISE:
         return []
-    hider = origin.hidden_in
-    saturates = hider is not None and (hider.kernel in _CHOOSES or _is_negligible_quotient(scene.forward, hider))
-    if not saturates and not causes.is_selected_away(origin):
-        return []
-    products = [each for each in origin.carried_by if each.site and each.site.op in _ELEMENTWISE]
-    return [Match((scene.forward,)), *([Match((scene.forward, *products))] if products else [])]
+    saturates = hider is not None and hider.kernel in _SATURATING
+    if hider is not None and forward.kernel.startswith("exp") and hider.kernel in ("div", "reciprocal"):
+        # As in x / (1 + exp(-x)), where the true result and its gradient are too small to tell from 0.
+        saturates = hider.kernel != "div" or hider.operands[0].range.peak < (64 if forward.dtype.itemsize < 4 else 1e20)
+    products = [value for value in ctx.origin.carried_by if _op(value) in _ELEMENTWISE]
+    return [(forward,), (forward, *products)] if saturates or ctx.is_selected_away() else []
 
 
-def masked_product(scene: MatchContext) -> list[Match]:
+def masked_product(ctx: MatchContext) -> Matches:
     """The loss is NaN because a mask of 0 and 1 is multiplied in, where it was meant to select."""
-    forward = scene.forward
-    if scene.kind == "masked_value_used" and not scene.is_slope and _may_be_masked(forward):
-        return [Match((forward,))]
-    product = next(filter(_may_be_masked, scene.clues.origin.carried_by), None)
-    is_elementwise = forward.site is not None and forward.site.op in _ELEMENTWISE - {"mul"}
-    return [Match((forward, product))] if product and is_elementwise and not scene.is_hidden else []
-
-
-def lost_eps(scene: MatchContext) -> list[Match]:
-    found = causes.lost_eps(scene.clues) if scene.kind == "eps_underflow" else None
-    return _widened(found[0], scene.forward) if found else []
-
-
-def lost_square(scene: MatchContext) -> list[Match]:
-    if scene.kind == "overflow" and not scene.is_slope:
-        near = [scene.forward, *(scene.forward.ancestors(causes.MOVES, 2) if scene.forward.kernel == "sum" else ())]
-        end = next((each for each in scene.clues.origin.carried_by if each.kernel in _BACK_IN_RANGE), None)
-        end = end or scene.clues.origin.hidden_in
-    elif scene.clues.at_a_pole and scene.kind != "discarded_branch":
-        way = scene.forward.ancestors(causes.MOVES | {"sum", "mean", "sqrt"})
-        near, end = [each for each in way if each.span.low == 0], scene.forward
-    else:
-        return []
-    square = next((each for each in near if _is_square(each)), None)
-    return _widened(square, end) if square else []
-
-
-def _at_the_edge(scene: MatchContext) -> list[Match]:
-    origin = scene.clues.origin
-    if scene.kind == "overflow" and not scene.is_slope or evidence.is_far_outside(origin):
-        return []
-    return [Match((scene.forward,), evidence.slack(scene.forward))]
-
-
-def _is_negligible_quotient(value: Value, hider: Value) -> bool:
-    """As in ``x / (1 + exp(-x))``, where the true result and its slope are too small to tell from 0."""
-    if not value.kernel.startswith("exp") or hider.kernel not in ("div", "reciprocal"):
-        return False
-    return hider.kernel == "reciprocal" or hider.operands[0].span.peak < (64 if value.dtype.itemsize < 4 else 1e20)
-
-
-def _is_saturated(value: Value) -> bool:
-    return value.span.worst is not None or value.span.low == 0 or value.span.peak == 1
+    if ctx.explanation.kind == "masked_value_used" and not ctx.is_derivative and _may_be_masked(ctx.forward):
+        return [(ctx.forward,)]
+    product = next(filter(_may_be_masked, ctx.origin.carried_by), None)
+    return (
+        [(ctx.forward, product)] if product and _op(ctx.forward) in _ELEMENTWISE - {"mul"} and not ctx.is_hidden else []
+    )
 
 
 def _may_be_masked(product: Value) -> bool:
     """A mask of booleans or integers is not among an operator's operands."""
-    if product.kernel != "mul" or product.phase != "forward" or product.span.worst != "nan" or product.scalars:
+    if product.kernel != "mul" or product.phase != "forward" or product.range.worst != "nan" or product.scalars:
         return False
-    return len(product.operands) == 1 or any((each.span.low, each.span.high) == (0, 1) for each in product.operands)
+    return len(product.operands) == 1 or any((arg.range.low, arg.range.high) == (0, 1) for arg in product.operands)
 
 
-def _is_square(value: Value) -> bool:
-    is_product = value.kernel == "mul" and len(value.operands) == 2
-    return value.kernel in _SQUARES - {"mul"} or is_product
+def lost_eps(ctx: MatchContext) -> Matches:
+    found = ctx.lost_eps() if ctx.explanation.kind == "eps_underflow" else None
+    return _widened(found[0], ctx.forward) if found else []
 
 
-def _widened(start: Value, end: Value | None) -> list[Match]:
-    if start.dtype not in HALVES:
+def lost_square(ctx: MatchContext) -> Matches:
+    if ctx.explanation.kind == "overflow" and not ctx.is_derivative:
+        near = [ctx.forward, *(ctx.forward.ancestors(MOVES, 2) if ctx.forward.kernel == "sum" else ())]
+        end = next((value for value in ctx.origin.carried_by if value.kernel in _BACK_IN_RANGE), ctx.origin.hidden_in)
+    elif ctx.at_a_pole and ctx.explanation.kind != "discarded_branch":
+        near = [value for value in ctx.forward.ancestors(MOVES | {"sum", "mean", "sqrt"}) if value.range.low == 0]
+        end = ctx.forward
+    else:
         return []
-    is_apart = end is not None and end.site != start.site
-    return [Match((start,)), *([Match((start, end))] if end and is_apart else [])]
+    squares = [
+        value for value in near if value.kernel in _SQUARES or value.kernel == "mul" and len(value.operands) == 2
+    ]
+    return _widened(squares[0], end) if squares else []
+
+
+def _widened(start: Value, end: Value | None) -> Matches:
+    matches: Matches = [(start,), (start, end)] if end and end.site != start.site else [(start,)]
+    return matches if start.dtype in HALF_DTYPES else []
+
+
+def _op(value: Value) -> str | None:
+    return value.site.op if value.site else None

@@ -1,24 +1,25 @@
 """Find a replaced call in the source, and write the line with another expression in its place. No file is changed."""
 
 import ast
+import itertools
 import linecache
 import os
 import re
 import sys
 import textwrap
-import types
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
 
 import torch
 
-from lightning_nanwatch.diagnosis.source_location import spelling
+from lightning_nanwatch.diagnosis.source_location import op_name
 from lightning_nanwatch.diagnosis.stable_ops.repair import CallSite
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
-_GROUPS = re.compile(r"(^|[-+*/@=,(]\s*|\breturn )\($")
-"""A bracket that only groups, and is not needed around an atom."""
+_GROUPS = re.compile(r"(^|[-+*/@=,(]\s*|\breturn )\($")  # a bracket that only groups, and that an atom does not need
 _ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript)
 
 
@@ -26,78 +27,83 @@ class Unwritable(Exception):
     """The source is not of a shape for which an edit is known."""
 
 
+def require(condition: object) -> None:
+    if not condition:
+        raise Unwritable
+
+
 @dataclass(frozen=True)
-class Replaced:
+class ReplacedCall:
     """A call that a form took in a trial."""
 
-    spot: CallSite
+    site: CallSite
     op: str
-    end: tuple[int, int] | None
-    """The line and column at which it ends."""
-    tensors: int
-    """How many of its arguments are tensors."""
+    end: tuple[int, int] | None  # the line and column at which it ends
+    tensor_count: int
     dtype: torch.dtype
     is_reflected: bool
-    has_failed: bool
-    """Whether its result, as it was written, is non-finite."""
-    operands: tuple[int, ...]
-    """The positions of the arguments that an edit can select from."""
-    non_finite: tuple[int, ...]
-    """Of those, the ones that hold a non-finite value."""
+    failed: bool  # its result, as it was written, is non-finite
+    operands: tuple[int, ...]  # the positions of the arguments that an edit can select from
+    non_finite: tuple[int, ...]  # of those, the ones that hold a non-finite value
 
 
 @dataclass(frozen=True)
-class Written:
+class SourceCall:
     """An operator in the source, whether as a function, a method or a symbol."""
 
     node: ast.expr | ast.AugAssign
     op: str
     operands: tuple[ast.expr, ...]
     keywords: tuple[ast.keyword, ...] = ()
-    is_function: bool = False
+    is_method: bool = False
 
 
 class Source:
-    """One file, with the edits that have been asked for."""
+    """One file, with the ``edits`` that have been asked for: for each node, a function that writes its new text."""
 
     def __init__(self, file: str, package: str | None) -> None:
-        self._file, self._lines = file, linecache.getlines(file)
-        self._tree, self._bytes = ast.parse("".join(self._lines)), "".join(self._lines).encode()
-        self._edits: dict[ast.AST, Callable[[], str]] = {}
-        self._imports = dict(_modules_in(package, self._tree)) | dict(_imports_in(self._tree))
-        self._needs_torch = False
+        self.edits: dict[ast.AST, Callable[[], str]] = {}
+        self.assumptions: list[str] = []  # the patch states them in comments
+        self._file = file
+        self._lines = linecache.getlines(file)
+        self._bytes = "".join(self._lines).encode()
+        self._offsets = [0, 0, *itertools.accumulate(len(line.encode()) for line in self._lines)]  # by line number
+        self._tree = ast.parse("".join(self._lines))
+        self._imports = dict(_imports_in(self._tree, package))
         self._names: dict[tuple[str, ast.AST], str] = {}
-        self._assumptions: dict[str, None] = {}
+        self._needs_torch = False
 
-    def find(self, replaced: Replaced) -> Written:
+    def find(self, replaced: ReplacedCall) -> SourceCall:
         """By its position if Python has told that, and otherwise only if the line leaves no doubt."""
-        line, ops = replaced.spot.line, (replaced.op, replaced.spot.op)
-        if [text.strip() for text in self._lines[line - 1 : line]] != [replaced.spot.source]:  # the file was edited
-            raise Unwritable
-        found = [each for each in map(self.written, ast.walk(self._tree)) if each is not None]
-        if replaced.end is not None:
-            found = [each for each in found if (each.node.end_lineno, each.node.end_col_offset) == replaced.end]
-            # A module's call has any name. Nothing else can end at the same bracket.
-            found = [each for each in found if each.op in ops] or [each for each in found if _is_call(each)]
-        else:
-            found = [each for each in found if each.op in ops and each.node.lineno <= line <= _last_line(each.node)]
-        if len(found) != 1 or self._has_an_unknown_receiver(found[0]):
-            raise Unwritable
+        line, ops = replaced.site.line, (replaced.op, replaced.site.op)
+        require([text.strip() for text in self._lines[line - 1 : line]] == [replaced.site.source])  # not edited since
+        calls = list(filter(None, map(self.as_call, ast.walk(self._tree))))
+        if replaced.end is None:
+            found = [call for call in calls if call.op in ops and _holds(call.node, line)]
+        else:  # a module's call has any name, and nothing else can end at the same bracket
+            calls = [call for call in calls if (call.node.end_lineno, call.node.end_col_offset) == replaced.end]
+            found = [call for call in calls if call.op in ops] or [c for c in calls if isinstance(c.node, ast.Call)]
+        require(len(found) == 1)
+        if found[0].is_method and isinstance(receiver := found[0].operands[0], ast.Name):
+            # A name that this file never binds may be a module, and no tensor.
+            bound = {name.id for name in _stores(self._tree)} | {arg.arg for arg in nodes_in(self._tree, ast.arg)}
+            require(receiver.id in bound)
         return found[0]
 
-    def written(self, node: ast.AST) -> Written | None:
+    def as_call(self, node: ast.AST) -> SourceCall | None:
         if isinstance(node, ast.BinOp | ast.AugAssign) and type(node.op) in _OPERATORS:
             operands = (node.left, node.right) if isinstance(node, ast.BinOp) else (node.target, node.value)
-            return Written(node, _OPERATORS[type(node.op)], operands)
-        if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Attribute | ast.Name):
+            return SourceCall(node, _OPERATORS[type(node.op)], operands)
+        if not isinstance(node, ast.Call) or not isinstance(func := node.func, ast.Attribute | ast.Name):
             return None
-        root = ast.unparse(node.func).partition(".")[0]
-        if isinstance(node.func, ast.Attribute) and root not in self._imports or _has_a_call(node.func):
-            assert isinstance(node.func, ast.Attribute)
-            return Written(node, spelling(node.func.attr), (node.func.value, *node.args), tuple(node.keywords))
-        name = self.full_name(node.func)
-        op = spelling(name.rpartition(".")[2]) if name.startswith("torch.") else ""
-        return Written(node, op, tuple(node.args), tuple(node.keywords), is_function=True)
+        is_imported = ast.unparse(func).partition(".")[0] in self._imports
+        if isinstance(func, ast.Attribute) and (
+            not is_imported or nodes_in(func, ast.Call | ast.Subscript | ast.BinOp)
+        ):
+            return SourceCall(node, op_name(func.attr), (func.value, *node.args), tuple(node.keywords), is_method=True)
+        name = self.full_name(func)
+        op = op_name(name.rpartition(".")[2]) if name.startswith("torch.") else ""
+        return SourceCall(node, op, tuple(node.args), tuple(node.keywords))
 
     def full_name(self, function: ast.expr) -> str:
         root, *path = ast.unparse(function).split(".")
@@ -107,27 +113,22 @@ class Source:
         """What a local name stands for, if one plain assignment before it says so and its inputs are unchanged."""
         if not isinstance(node, ast.Name):
             return node
-        scopes = [each for each in ast.walk(self._tree) if isinstance(each, ast.FunctionDef) and _holds(each, node)]
-        inside = list(ast.walk(max(scopes, key=lambda each: each.lineno))) if scopes else []
-        stores = [each for each in inside if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
-        stores = [each for each in stores if each.lineno < node.lineno]
-        last = max((each for each in stores if each.id == node.id), key=lambda each: each.lineno, default=None)
-        made = next((value for each in inside for target, value in _assigned(each) if target is last), None)
-        branches = [each for each in inside if isinstance(each, ast.If | ast.For | ast.While | ast.Try)]
-        if made is None or any(_holds(each, made) and not _holds(each, node) for each in branches):
-            raise Unwritable
-        read = {each.id for each in ast.walk(made) if isinstance(each, ast.Name)}
-        if any(each.id in read and each.lineno >= made.lineno for each in stores):
-            raise Unwritable
+        require(scopes := [scope for scope in nodes_in(self._tree, ast.FunctionDef) if _holds(scope, node.lineno)])
+        scope = max(scopes, key=lambda scope: scope.lineno)
+        stores = [store for store in _stores(scope) if store.lineno < node.lineno]
+        last = max((store for store in stores if store.id == node.id), key=lambda store: store.lineno, default=None)
+        require(values := [value for child in ast.walk(scope) for target, value in _assigned(child) if target is last])
+        made = values[0]
+        branches = nodes_in(scope, ast.If | ast.For | ast.While | ast.Try)
+        require(all(_holds(branch, node.lineno) for branch in branches if _holds(branch, made.lineno)))
+        read = {name.id for name in nodes_in(made, ast.Name)}
+        require(all(store.lineno < made.lineno for store in stores if store.id in read))
         return made
 
-    def is_second_result_unused(self, call: ast.Call) -> bool:
-        """As in ``a, _ = f()`` and ``f()[0]``."""
-        users = [each for each in ast.walk(self._tree) if getattr(each, "value", None) is call]
-        match users:
-            case [ast.Subscript(slice=ast.Constant(value=0))]:
-                return True
-            case [ast.Assign(targets=[ast.Tuple(elts=[_, ast.Name(id="_")])])]:
+    def is_second_result_unused(self, call: ast.AST) -> bool:
+        """As in ``f()[0]`` and ``a, _ = f()``."""
+        match [node for node in ast.walk(self._tree) if getattr(node, "value", None) is call]:
+            case [ast.Subscript(slice=ast.Constant(value=0)) | ast.Assign([ast.Tuple([_, ast.Name("_")])])]:
                 return True
         return False
 
@@ -139,13 +140,10 @@ class Source:
 
     def fresh_name(self, wanted: str, owner: ast.AST) -> str:
         """One that neither the file nor the edit of another node uses."""
-        if (wanted, owner) not in self._names:
-            taken = {node.id for node in ast.walk(self._tree) if isinstance(node, ast.Name)}
-            taken |= {node.arg for node in ast.walk(self._tree) if isinstance(node, ast.arg)}
-            taken |= set(self._names.values())
-            candidates = (wanted, *(f"{wanted}{count}" for count in range(2, len(taken) + 2)))
-            self._names[wanted, owner] = next(name for name in candidates if name not in taken)
-        return self._names[wanted, owner]
+        taken = {name.id for name in nodes_in(self._tree, ast.Name)} | {a.arg for a in nodes_in(self._tree, ast.arg)}
+        taken.update(self._names.values())
+        candidates = (wanted, *(f"{wanted}{count}" for count in range(2, len(taken) + 2)))
+        return self._names.setdefault((wanted, owner), next(name for name in candidates if name not in taken))
 
     def named(self, node: ast.expr, wanted: str) -> tuple[str, str]:
         """How to write an operand for the first time and again, so that it is computed once."""
@@ -156,108 +154,88 @@ class Source:
 
     def named_in_place(self, node: ast.expr, wanted: str) -> str:
         """Give an expression of an earlier line a name where it stands, and return that name."""
-        is_new, name = (wanted, node) not in self._names, self.fresh_name(wanted, node)
-        if is_new:
-            write = self._edits.get(node, lambda: self.spliced(node, {}))
-            self.edit(node, lambda: f"({name} := {write()})")
-        return name
-
-    def assume(self, condition: str) -> None:
-        """The patch says so in a comment."""
-        self._assumptions[f"# this assumes that {condition}"] = None
-
-    def edit(self, node: ast.AST, write: Callable[[], str]) -> None:
-        self._edits[node] = write
+        if (wanted, node) not in self._names:
+            write = self.edits.get(node, lambda: self.spliced(node, {}))
+            self.edits[node] = lambda: f"({self.fresh_name(wanted, node)} := {write()})"
+        return self.fresh_name(wanted, node)
 
     def text(self, node: ast.AST) -> str:
-        """With the edits in it."""
-        return self._edits[node]() if node in self._edits else self.spliced(node, {})
+        return self.edits[node]() if node in self.edits else self.spliced(node, {})
 
     def atom(self, node: ast.AST) -> str:
-        """So that a method can be called on it."""
-        text = self.text(node)
-        return text if _is_atom(text) else f"({text})"
+        """The text, so that a method can be called on it."""
+        return text if _is_atom(text := self.text(node)) else f"({text})"
+
+    def other_arguments(self, call: SourceCall) -> str:
+        return ", ".join(map(self.text, [*call.operands[1:], *call.keywords]))
 
     def spliced(self, node: ast.AST, instead: dict[ast.AST, str]) -> str:
         """The node as it is written, but for some of its parts."""
-        return self._between(*self._span(node), ast.iter_child_nodes(node), instead)
+        return self._between(*self._byte_range(node), ast.iter_child_nodes(node), instead)
 
-    def patch(self, line: int | None, *, is_culprits_file: bool) -> str:
-        """The edited lines. Unless they are just the culprit's ``line``, a comment says which they replace."""
-        for node in list(self._edits):
+    def patch(self, culprits_line: int | None) -> str:
+        """The edited lines. Unless they are just the culprit's, a comment says which they replace."""
+        for node in list(self.edits):
             self.text(node)  # which may add an edit of an earlier line
-        changed = [node for node in self._edits if self.text(node) != self.spliced(node, {})]
-        if not changed:
-            raise Unwritable
-        self._edits = {node: self._edits[node] for node in changed}
-        first, last = min(self._position(each)[0] for each in changed), max(map(_last_line, changed))
-        start, end = self._offset(first, 0), self._offset(last + 1, 0)
+        changed: list[Any] = [node for node in self.edits if self.text(node) != self.spliced(node, {})]
+        require(changed)
+        self.edits = {node: self.edits[node] for node in changed}
+        first, last = min(node.lineno for node in changed), max(node.end_lineno for node in changed)
+        start, end = self._offsets[first], self._offsets[last + 1]
         edited = self._between(start, end, [self._tree], {})
         with warnings.catch_warnings():  # only the compiler knows where ``:=`` is not allowed
             warnings.simplefilter("ignore")
             whole = self._bytes[:start].decode() + edited + self._bytes[end:].decode()
             compile(whole, self._file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
         lines = f"line {first}" if first == last else f"lines {first} to {last}"
-        notes = [f"# in place of {lines} of {os.path.basename(self._file)}"]
-        notes = [] if is_culprits_file and first == last == line else notes
-        notes += [*self._assumptions, *(["import torch"] if self._needs_torch else [])]
-        return "\n".join([*notes, textwrap.dedent(edited).rstrip()])
-
-    def _has_an_unknown_receiver(self, call: Written) -> bool:
-        """A name that this file never binds may be a module, and no tensor."""
-        receiver = call.operands[0] if isinstance(call.node, ast.Call) and not call.is_function else None
-        if not isinstance(receiver, ast.Name):
-            return False
-        nodes = list(ast.walk(self._tree))
-        bound = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
-        return receiver.id not in bound | {each.arg for each in nodes if isinstance(each, ast.arg)}
+        notes = [] if first == last == culprits_line else [f"# in place of {lines} of {os.path.basename(self._file)}"]
+        notes += [f"# this assumes that {condition}" for condition in dict.fromkeys(self.assumptions)]
+        return "\n".join([*notes, *(["import torch"] if self._needs_torch else []), textwrap.dedent(edited).rstrip()])
 
     def _between(self, start: int, end: int, nodes: Iterable[ast.AST], instead: dict[ast.AST, str]) -> str:
         pending, found = list(nodes), []
         while pending:
             node = pending.pop()
-            if node in instead or node in self._edits:
-                found.append((*self._span(node), instead[node] if node in instead else self.text(node)))
+            if node in instead or node in self.edits:
+                found.append((*self._byte_range(node), instead[node] if node in instead else self.text(node)))
             else:
                 pending += ast.iter_child_nodes(node)
-        parts = []
+        result = ""
         for begins, ends, text in sorted(found):
-            before, after = self._bytes[start:begins].decode(), self._bytes[ends:end].decode()
-            if _GROUPS.search(before) and after.startswith(")") and _is_atom(text):
+            before = self._bytes[start:begins].decode()
+            if _GROUPS.search(before) and self._bytes[ends:end].startswith(b")") and _is_atom(text):
                 before, ends = before[:-1], ends + 1
-            parts += [before, text]
+            result += before + text
             start = ends
-        return "".join(parts) + self._bytes[start:end].decode()
+        return result + self._bytes[start:end].decode()
 
-    def _span(self, node: ast.AST) -> tuple[int, int]:
-        first, column, last, end = self._position(node)
-        return self._offset(first, column), self._offset(last, end)
-
-    @staticmethod
-    def _position(node: ast.AST) -> tuple[int, int, int, int]:
-        assert isinstance(node, ast.expr | ast.stmt | ast.keyword) and node.end_col_offset is not None
-        return node.lineno, node.col_offset, _last_line(node), node.end_col_offset
-
-    def _offset(self, line: int, column: int) -> int:
-        return sum(len(each.encode()) for each in self._lines[: line - 1]) + column
+    def _byte_range(self, node: Any) -> tuple[int, int]:
+        return self._offsets[node.lineno] + node.col_offset, self._offsets[node.end_lineno] + node.end_col_offset
 
 
-def _modules_in(package: str | None, tree: ast.AST) -> Iterable[tuple[str, str]]:
-    """Those that came with a star, or from a notebook's other cells."""
-    if any(isinstance(node, ast.Name) and node.id == "torch" for node in ast.walk(tree)):
-        yield "torch", "torch"
-    names = getattr(sys.modules.get(package or ""), "__dict__", {})
-    yield from ((name, each.__name__) for name, each in names.items() if isinstance(each, types.ModuleType))
+def nodes_in(tree: ast.AST, kind: Any) -> list[Any]:
+    return [node for node in ast.walk(tree) if isinstance(node, kind)]
 
 
-def _imports_in(tree: ast.AST) -> Iterable[tuple[str, str]]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            for each in node.names:
-                root = each.name.partition(".")[0]
-                yield (each.asname, each.name) if each.asname else (root, root)
-        elif isinstance(node, ast.ImportFrom):
-            yield from ((each.asname or each.name, f"{node.module}.{each.name}") for each in node.names)
+def _stores(tree: ast.AST) -> list[ast.Name]:
+    return [name for name in nodes_in(tree, ast.Name) if isinstance(name.ctx, ast.Store)]
+
+
+def _holds(node: Any, line: int) -> bool:
+    return node.lineno <= line <= node.end_lineno
+
+
+def _imports_in(tree: ast.AST, package: str | None) -> Iterator[tuple[str, str]]:
+    # Modules may also have come with a star, or from a notebook's other cells.
+    yield from (("torch", "torch") for name in nodes_in(tree, ast.Name) if name.id == "torch")
+    loaded = getattr(sys.modules.get(package or ""), "__dict__", {})
+    yield from ((name, value.__name__) for name, value in loaded.items() if isinstance(value, ModuleType))
+    for node in nodes_in(tree, ast.Import | ast.ImportFrom):
+        for alias in node.names:
+            if isinstance(node, ast.ImportFrom):
+                yield alias.asname or alias.name, f"{node.module}.{alias.name}"
+            else:
+                yield (alias.asname, alias.name) if alias.asname else (root := alias.name.partition(".")[0], root)
 
 
 def _assigned(node: ast.AST) -> Iterable[tuple[ast.expr, ast.expr]]:
@@ -270,23 +248,5 @@ def _assigned(node: ast.AST) -> Iterable[tuple[ast.expr, ast.expr]]:
 
 
 def _is_atom(text: str) -> bool:
-    if "\n" in text:
-        return False
-    node = ast.parse(f"({text})", mode="eval").body
+    node = None if "\n" in text else ast.parse(f"({text})", mode="eval").body
     return isinstance(node, _ATOMS) or isinstance(node, ast.NamedExpr) and text.startswith("(")
-
-
-def _is_call(written: Written) -> bool:
-    return isinstance(written.node, ast.Call)
-
-
-def _has_a_call(node: ast.AST) -> bool:
-    return any(isinstance(each, ast.Call | ast.Subscript | ast.BinOp) for each in ast.walk(node))
-
-
-def _last_line(node: ast.AST) -> int:
-    return getattr(node, "end_lineno", None) or 0
-
-
-def _holds(outer: ast.stmt, inner: ast.stmt | ast.expr) -> bool:
-    return outer.lineno <= inner.lineno <= _last_line(outer)

@@ -1,103 +1,143 @@
-"""The stable forms. A new one is an entry here and a test.
+"""The table of stable forms. A new one is an entry here and a test.
 
 A form belongs here only if the mathematics gives one value where the call fails: not for 0/0, ``log(-2)`` or bad data.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Sequence
 
 from torch import Tensor
 
-from lightning_nanwatch.diagnosis.stable_ops import functions, log_space, matchers, source_edits
-from lightning_nanwatch.diagnosis.stable_ops.functions import Invocation
-from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
-from lightning_nanwatch.diagnosis.stable_ops.source import Replaced, Source, Written
-from lightning_nanwatch.diagnosis.stable_ops.source_edits import logarithm
+from lightning_nanwatch.diagnosis import causes
+from lightning_nanwatch.diagnosis.stable_ops import functions, log_space, matchers
+from lightning_nanwatch.diagnosis.stable_ops import source_edits as edits
+from lightning_nanwatch.diagnosis.stable_ops.repair import CallSite, Repair
+from lightning_nanwatch.diagnosis.stable_ops.source import ReplacedCall, Source, Unwritable
+from lightning_nanwatch.incident import Incident
+from lightning_nanwatch.numerics.value_range import dtype_name
+
+_NO_FORMULA_AT_FAULT = ("bad_data", "bad_state", "outside_torch", "constant", "empty_reduction", "ctc_lengths")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Form:
-    words: str
-    """What it does, as advice."""
-    sign: Callable[[matchers.MatchContext], list[matchers.Match]]
-    """Where a traced failure calls for it."""
-    compute: Callable[[Invocation, Repair], Tensor | None] | None
-    """``None`` for a logarithm, which takes its argument's twin."""
-    write: Callable[[Source, Written, Replaced, Repair], str]
-    ops: frozenset[str] = frozenset()
-    """The calls that it takes. Without any, whichever the failure was in."""
+    advice: str
+    match: matchers.Matcher
+    compute: Callable[[functions.Invocation, Repair], Tensor | None] | None  # None for what log_space computes
+    write: Callable[[edits.Edit], str]
+    ops: Collection[str] = ()  # the calls that it takes; without any, whichever the failure was in
 
 
-def _logarithm(words: str, sign: Callable[[matchers.MatchContext], list[matchers.Match]]) -> Form:
-    return Form(words, sign, None, logarithm, frozenset(log_space.BASES))
+def _logarithm(advice: str, source: str, *through: str) -> Form:
+    return Form(advice, matchers.log_of(source, *through), None, edits.logarithm, log_space.BASES)
 
 
-FORMS = {
-    "eps_in_float32": Form("apply the eps in float32", matchers.lost_eps, functions.widen, source_edits.widen),
-    "log_softmax": _logarithm("take log_softmax of the logits", matchers.log_of("softmax")),
-    "logsigmoid": _logarithm(
-        "take logsigmoid of the logits, as binary_cross_entropy_with_logits does", matchers.log_of("sigmoid")
-    ),
-    "log_tanh_slope": _logarithm("compute log(1 - tanh(x)**2) from x, with softplus", matchers.log_of("tanh")),
-    "log1mexp": _logarithm("compute log(1 - exp(x)) with expm1", matchers.log_of("exp", "rsub", "sub")),
-    "logsumexp": _logarithm("take logsumexp of the exponents", matchers.log_of("exp", "sum", "mean")),
-    "softplus": _logarithm("stay in log space, with softplus or logaddexp", matchers.log_of("exp")),
-    "square_in_float32": Form(
-        "call .float() before the square", matchers.lost_square, functions.widen, source_edits.widen
-    ),
+FORMS = {  # in the order in which they are tried
+    "eps_in_float32": Form("apply the eps in float32", matchers.lost_eps, functions.widen, edits.widen),
+    "log_softmax": _logarithm("take log_softmax of the logits", "softmax"),
+    "logsigmoid": _logarithm("take logsigmoid of the logits, as binary_cross_entropy_with_logits does", "sigmoid"),
+    "log_tanh_slope": _logarithm("compute log(1 - tanh(x)**2) from x, with softplus", "tanh"),
+    "log1mexp": _logarithm("compute log(1 - exp(x)) with expm1", "exp", "rsub", "sub"),
+    "logsumexp": _logarithm("take logsumexp of the exponents", "exp", "sum", "mean"),
+    "softplus": _logarithm("stay in log space, with softplus or logaddexp", "exp"),
+    "square_in_float32": Form("call .float() before the square", matchers.lost_square, functions.widen, edits.widen),
     "root": Form(
-        "give the root no slope at 0, as an eps inside the root does; masking its result afterwards does not help",
-        matchers.root,
+        "use a zero gradient at 0, as an eps inside the root does; masking its result afterwards does not help",
+        matchers.edge_of(functions.ROOTS),
         functions.root,
-        source_edits.root,
+        edits.root,
         functions.ROOTS,
     ),
     "arc": Form(
         "keep the argument within [-1 + eps, 1 - eps], since rounding takes it to the edge or just past",
-        matchers.arc,
+        matchers.edge_of(functions.ARCS),
         functions.arc,
-        source_edits.arc,
+        edits.arc,
         functions.ARCS,
     ),
     "norm": Form(
         "keep all-zero vectors out of the norm, and give them 0",
-        matchers.slope_of("linalg_vector_norm", "norm"),
-        functions.spread,
-        source_edits.spread,
-        frozenset({"norm", "vector_norm"}),
+        matchers.derivative_of("linalg_vector_norm", "norm"),
+        functions.norm,
+        edits.norm,
+        {"norm", "vector_norm"},
     ),
     "std": Form(
         "keep rows of equal values out of the deviation, and give them 0",
-        matchers.slope_of("std"),
-        functions.spread,
-        source_edits.spread,
-        frozenset({"std"}),
+        matchers.derivative_of("std"),
+        functions.norm,
+        edits.norm,
+        {"std"},
     ),
     "origin": Form(
-        "give points at the origin no slope",
-        matchers.slope_of("atan2", "hypot"),
+        "use a zero gradient for points at the origin",
+        matchers.derivative_of("atan2", "hypot"),
         functions.origin,
-        source_edits.origin,
-        frozenset({"atan2", "hypot"}),
+        edits.origin,
+        {"atan2", "hypot"},
     ),
     "masked_row": Form(
         "give a fully masked row the weights 0",
         matchers.masked_row,
         functions.masked_row,
-        source_edits.masked_row,
-        frozenset({"softmax", "log_softmax", "logsumexp"}),
+        edits.masked_row,
+        {"softmax", "log_softmax", "logsumexp"},
     ),
     "discarded_branch": Form(
         "mask before the operator, not after it, so that the discarded elements pass no gradient",
         matchers.discarded,
         functions.discarded,
-        source_edits.discarded,
+        edits.discarded,
     ),
     "masked_product": Form(
         "select with the mask instead of multiplying by it, since 0 x inf is NaN",
         matchers.masked_product,
         functions.masked_product,
-        source_edits.masked_product,
+        edits.masked_product,
     ),
 }
-"""They are tried in this order."""
+
+
+def candidates(ctx: causes.MatchContext) -> tuple[Repair, ...]:
+    """The repairs that are worth a replay, the best first. Forms that would do the same are tried once."""
+    is_in_the_model = ctx.forward.phase == "forward" and ctx.value.site and not ctx.value.site.in_derivative
+    if not is_in_the_model or ctx.explanation.kind in _NO_FORMULA_AT_FAULT or ctx.infinite_parameter():
+        return ()
+    found: dict[object, Repair] = {}
+    for name, form in FORMS.items():
+        for values in form.match(ctx):
+            sites = [value.site for value in values if value.site]
+            calls = [
+                CallSite(s.op, s.file, s.line, s.source, s.package) for s in sites if s.file and s.line is not None
+            ]
+            if len(calls) == len(values):
+                spots = tuple(dict.fromkeys(calls))
+                dtype = dtype_name(causes.coarsest_dtype(values[0]))
+                slack = causes.rounding_slack(values[0]) if name in ("root", "arc") else 0.0
+                is_compiled = any(site.compiled for site in sites)
+                found.setdefault((form.compute, spots), Repair(name, spots, dtype, slack, is_compiled))
+    return tuple(found.values())
+
+
+def describe_repairs(repairs: Sequence[Repair]) -> str:
+    first, *others = repairs
+    return FORMS[first.form].advice + "".join(f"; and for {r.spots[0]}, {FORMS[r.form].advice}" for r in others)
+
+
+def with_patch(repair: Repair, replaced: dict[Repair, set[ReplacedCall]], culprit: Incident) -> Repair:
+    """Repairs that share a line share its patch, which has the edits of all."""
+    lines = {(spot.file, spot.line) for spot in repair.spots}
+    sources: dict[str, Source] = {}
+    try:
+        for other in (other for other in replaced if any((spot.file, spot.line) in lines for spot in other.spots)):
+            # A line that runs in several dtypes gets the edit that is made last: of the narrowest call that failed.
+            for call in sorted(replaced[other], key=lambda c: (c.failed, -c.dtype.itemsize, str(c.dtype), c.site.file)):
+                file = call.site.file
+                source = sources.get(file) or sources.setdefault(file, Source(file, call.site.package))
+                edit = edits.Edit(source, source.find(call), call, other)
+                source.edits[edit.call.node] = functools.partial(FORMS[other.form].write, edit)
+        patches = [source.patch(culprit.line if file == culprit.file else None) for file, source in sources.items()]
+    except (Unwritable, SyntaxError):
+        return dataclasses.replace(repair, patch=None)
+    return dataclasses.replace(repair, patch="\n".join(patches))

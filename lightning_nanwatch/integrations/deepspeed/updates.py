@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.guard.check import Reading
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.listener import Update

@@ -82,7 +82,7 @@ class Checkpoints:
         def write(callback: Any, original: Callable[..., None], checkpoint: Any, path: str, **options: Any) -> None:
             # An exception may be one rank's alone, and a collective would hold its file up until the timeout.
             ranks = self._ranks.alone() if self._trainer.interrupted and not self._is_sharded else self._ranks
-            poison = reporter.attempt("checking a checkpoint", ranks.together, poison_in, checkpoint, ranks)
+            poison = reporter.attempt("checking a checkpoint", ranks.all_ranks, poison_in, checkpoint, ranks)
             if not poison:
                 original(
                     reporter.attempt("copying a checkpoint", self._as_tested, checkpoint) or checkpoint, path, **options
@@ -130,10 +130,10 @@ class Checkpoints:
         def write(original: Callable[..., None], checkpoint: Any, _: str, **options: Any) -> None:
             if not poison_in(checkpoint):
                 save = functools.partial(original, checkpoint, **options)
-                self._ranks.together(self._write_whole, path, save)  # only rank 0 may be writing
+                self._ranks.all_ranks(self._write_whole, path, save)  # only rank 0 may be writing
                 written.append(path)
 
-        self._ranks.meet()
+        self._ranks.barrier()
         with Patches() as meanwhile:
             wrap(meanwhile, self._trainer, "trainer.strategy.save_checkpoint", write)
             self._trainer.save_checkpoint(path)

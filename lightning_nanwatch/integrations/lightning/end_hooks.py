@@ -30,7 +30,7 @@ def hand_over(patches: Patches, trainer: Trainer, hook: str, batch: Any, without
                     raise
                 without_output.notice(
                     f"{type(owners[at]).__name__}.{hook} is passed over for a batch that has no output "
-                    f"({errors.described(error)})."
+                    f"({errors.describe(error)})."
                 )
             if at + 1 < len(owners):
                 wrap_next(at + 1)

@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_nanwatch.base import errors
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.base.rng import TorchRandomness
+from lightning_nanwatch.base.rng import TorchRngState
 from lightning_nanwatch.data.batch_samples import BatchSamples, LoaderBatch
 from lightning_nanwatch.data.fetching import forked_randomness
 from lightning_nanwatch.data.fingerprints import Delivery
@@ -179,7 +179,7 @@ class Loaders:
         if kept.copied_bytes + sum(getattr(part, "nbytes", 0) for part, _ in kept.borrowed) > room:
             return None
         again = functools.partial(transfer, self._trainer, dataloader_idx=dataloader_idx)
-        return Collated(kept, TorchRandomness([self._trainer.strategy.root_device]), again)
+        return Collated(kept, TorchRngState([self._trainer.strategy.root_device]), again)
 
     def _close(self) -> None:
         for lineup in self._lineups.values():
@@ -287,4 +287,4 @@ def _has_transfer_hooks(trainer: Trainer) -> bool:
 
 
 def _reason(error: Exception) -> str:
-    return f"Lightning's loaders could not be observed ({errors.described(error)})"
+    return f"Lightning's loaders could not be observed ({errors.describe(error)})"

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.errors import NoEffect
-from lightning_nanwatch.base.optimizers import family, reset_state
+from lightning_nanwatch.base.optimizers import reset_state, with_inner_optimizers
 from lightning_nanwatch.incident import listed
 from lightning_nanwatch.integrations.lightning import internals
 from lightning_nanwatch.state import saved_lr, training_state
@@ -90,7 +90,7 @@ def _is_loaded(live: object, stored: object) -> bool:
 def _load_optimizers(optimizers: Sequence[Optimizer], stored: Sequence[Any], known: Sequence[object]) -> list[str]:
     left = []
     for index, optimizer in enumerate(optimizers):
-        for member in family(optimizer):  # a wrapper may load only the entries that the file has
+        for member in with_inner_optimizers(optimizer):  # a wrapper may load only the entries that the file has
             reset_state(member)
         if index < len(stored) and index < len(known) and known[index] is optimizer:
             optimizer.load_state_dict(_with_added_groups(stored[index], optimizer))

@@ -112,7 +112,7 @@ class TrainerLoop(Loop):
     ) -> None:
         self._player.prepare(patches, record, take, setting)
         if syncs:
-            self._ranks.meet()
+            self._ranks.barrier()
             strategies.broadcast_buffers(self.trainer)
 
     def play(self, record: RecordedBatch, batch: Any, take: Take, *, last: bool) -> None:

@@ -16,7 +16,7 @@ from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.integrations.lightning import internals
 from lightning_nanwatch.integrations.lightning.loop import TrainerLoop
 from lightning_nanwatch.integrations.lightning.patch_table import wrap
-from lightning_nanwatch.numerics.value_range import worst_of
+from lightning_nanwatch.numerics.value_range import non_finite_kind
 from lightning_nanwatch.replay.outside_the_step import Aside, birth_in
 
 MOST_METRICS = 256
@@ -97,4 +97,4 @@ def _keeping_states() -> Iterator[None]:
 
 
 def _first_bad_number(result: Any) -> Tensor | None:
-    return next((each for _, each in tensors_in(result) if worst_of(each)), None)
+    return next((each for _, each in tensors_in(result) if non_finite_kind(each)), None)

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nanwatch.base.optimizers import family
+from lightning_nanwatch.base.optimizers import with_inner_optimizers
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.integrations.lightning import internals, strategies
 from lightning_nanwatch.integrations.lightning.patch_table import replace
@@ -31,7 +31,7 @@ class Player:
         replace(patches, trainer, "trainer.strategy.backward", functools.partial(self._backward, take))
         replace(patches, trainer, "trainer.strategy.optimizer_step", functools.partial(self._update, take))
         for optimizer in trainer.optimizers:
-            for member in family(optimizer):
+            for member in with_inner_optimizers(optimizer):
                 replace(patches, member, "optimizer.step", functools.partial(self._update, take, optimizer))
         internals.impose_place(patches, trainer, record.place)
         internals.set_hook_name(patches, trainer.lightning_module, hook)

@@ -11,13 +11,13 @@ from lightning.pytorch.plugins import Precision
 from torch import Tensor
 
 from lightning_nanwatch.base import memory
-from lightning_nanwatch.base.optimizers import family
+from lightning_nanwatch.base.optimizers import with_inner_optimizers
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.integrations.lightning import strategies
 from lightning_nanwatch.integrations.lightning.flavours import is_a, package_of
 from lightning_nanwatch.integrations.lightning.patch_table import replace
-from lightning_nanwatch.numerics.value_range import HALVES
+from lightning_nanwatch.numerics.value_range import HALF_DTYPES
 from lightning_nanwatch.replay import upcast
 from lightning_nanwatch.replay.upcast import Setting
 
@@ -100,7 +100,7 @@ class LivePrecision:
     def master_weights_fit(self) -> bool:
         if not self.has_half_weights:
             return True
-        parameters = [each for each in self._trainer.lightning_module.parameters() if each.dtype in HALVES]
+        parameters = [each for each in self._trainer.lightning_module.parameters() if each.dtype in HALF_DTYPES]
         needed = sum(each.numel() * (_MASTER_BYTES if each.requires_grad else 2) for each in parameters)
         device = self._trainer.strategy.root_device
         sharing = self._trainer.num_devices if device.type == "cpu" else 1
@@ -144,10 +144,10 @@ class LivePrecision:
             own.update({key: value.float() for key, value in own.items() if _is_half(value)})
         module.float()
         strategies.rebuild_wrapper(self._trainer)
-        for optimizer in (member for each in self._trainer.optimizers for member in family(each)):
+        for optimizer in (member for each in self._trainer.optimizers for member in with_inner_optimizers(each)):
             for state in (each for each in optimizer.state.values() if isinstance(each, dict)):
                 state.update({key: value.float() for key, value in state.items() if _is_half(value)})
 
 
 def _is_half(value: object) -> bool:
-    return type(value) is Tensor and value.dtype in HALVES
+    return type(value) is Tensor and value.dtype in HALF_DTYPES

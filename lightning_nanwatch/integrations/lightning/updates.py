@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.base.optimizers import family
+from lightning_nanwatch.base.optimizers import with_inner_optimizers
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.integrations.lightning.patch_table import wrap
@@ -42,7 +42,7 @@ class Updates:
         wrap(patches, self._trainer, "trainer.strategy.optimizer_step", eager(self._optimizer_step))
         # These catch a plugin, an override or a manual step that goes past Lightning's own way to the update.
         for optimizer in self._trainer.optimizers:
-            for member in filter(torch_internals.takes_step_hooks, family(optimizer)):
+            for member in filter(torch_internals.takes_step_hooks, with_inner_optimizers(optimizer)):
                 before, after = (eager(functools.partial(each, optimizer)) for each in (self._before, self._after))
                 patches.callback(member.register_step_pre_hook(before).remove)
                 patches.callback(member.register_step_post_hook(after).remove)

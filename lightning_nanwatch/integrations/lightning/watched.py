@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_nanwatch.base.nesting import tensors_in
-from lightning_nanwatch.diagnosis.protocols import SymptomKind
+from lightning_nanwatch.diagnosis.replay_protocol import SymptomKind
 from lightning_nanwatch.guard.evaluation_check import Values
 from lightning_nanwatch.integrations.lightning.flavours import is_a
 

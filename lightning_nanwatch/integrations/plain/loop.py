@@ -94,7 +94,7 @@ class PlainLoop(Loop):
         if self.wrapper is not None:  # the loss function calls it, and its reducer must not hear of a replay
             patches.set(self.wrapper, "forward", self._past_the_wrapper)
         if syncs:
-            self._ranks.meet()
+            self._ranks.barrier()
             ddp.broadcast_buffers(self.wrapper)
 
     def play(self, record: RecordedBatch, batch: Any, take: Take, *, last: bool) -> None:

@@ -13,7 +13,7 @@ from torch.amp import GradScaler
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.integrations.plain.recipe import Recipe
-from lightning_nanwatch.numerics.value_range import HALVES
+from lightning_nanwatch.numerics.value_range import HALF_DTYPES
 from lightning_nanwatch.replay import upcast
 from lightning_nanwatch.replay.loop import Precision
 from lightning_nanwatch.replay.upcast import Setting
@@ -43,7 +43,7 @@ class PlainPrecision(Precision):
 
     @property
     def has_half_weights(self) -> bool:
-        return self._weights in HALVES and self._autocast is None
+        return self._weights in HALF_DTYPES and self._autocast is None
 
     @property
     def can_widen(self) -> bool:

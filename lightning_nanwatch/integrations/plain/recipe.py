@@ -13,9 +13,9 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_nanwatch.base import arguments
-from lightning_nanwatch.base.optimizers import family, parameters_in
+from lightning_nanwatch.base.optimizers import parameters_in, with_inner_optimizers
 from lightning_nanwatch.integrations import internals
-from lightning_nanwatch.numerics.value_range import HALVES
+from lightning_nanwatch.numerics.value_range import HALF_DTYPES
 
 _SHARDING = ("FSDPModule", "FullyShardedDataParallel")
 _FABRIC_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy")
@@ -96,7 +96,7 @@ class Recipe:
         return None
 
     def _precision_problem(self) -> str | None:
-        if self.autocast is not None and self.autocast not in HALVES:
+        if self.autocast is not None and self.autocast not in HALF_DTYPES:
             return f"autocast must be torch.float16, torch.bfloat16 or None, but is {self.autocast!r}"
         if self.scaler is not None and not isinstance(self.scaler, GradScaler):
             return f"scaler must be a torch.amp.GradScaler or None, but is {self.scaler!r}"
@@ -118,7 +118,7 @@ class Recipe:
                 "LoopWatch checks each step on all processes of the job, but this model's process_group has only some "
                 "of them. Run each group as a job of its own."
             )
-        if any(_is_accelerates(member) for member in family(self.optimizer)):
+        if any(_is_accelerates(member) for member in with_inner_optimizers(self.optimizer)):
             return (
                 "LoopWatch cannot use an optimizer that accelerator.prepare() has returned: its zero_grad() and step() "
                 "obey the accelerator, so gradients would pile up. Take the accelerator out of this loop, and pass the "

@@ -73,7 +73,7 @@ def test_every_form_has_a_failing_formula():
 def test_with_its_patch_in_a_copy_of_the_source_a_run_is_finite_and_learns(name, tmp_path):
     (form, precision), objective = FORMULAS[name], getattr(failing_formulas, name)
     incident = diagnose(toy(objective), batches(zero_row, bad=[0], count=1), precision=precision)
-    assert incident.advice.startswith(f"tried in a replay, where it removed the fault: {FORMS[form].words}")
+    assert incident.advice.startswith(f"tried in a replay, where it removed the fault: {FORMS[form].advice}")
     if name in NEED_COLUMNS and sys.version_info < (3, 11):
         assert incident.patch is None
         return
@@ -240,6 +240,6 @@ def test_a_patch_imports_what_its_file_lacks(tmp_path):
 
 @pytest.mark.parametrize(("name", "is_clear"), [("cost_in_half", True), ("power_beside_other_powers", False)])
 def test_where_python_gives_no_columns_a_patch_is_written_only_for_a_line_without_doubt(name, is_clear, monkeypatch):
-    monkeypatch.setattr("lightning_nanwatch.diagnosis.stable_ops.trial._end_of_the_call", lambda frame: None)
+    monkeypatch.setattr("lightning_nanwatch.diagnosis.stable_ops.mode._end_of_the_call", lambda frame: None)
     incident = diagnose(toy(getattr(failing_formulas, name)), batches(zero_row, bad=[0], count=1))
     assert incident.advice.startswith("tried in a replay") and (incident.patch is not None) == is_clear

@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from lightning_nanwatch.diagnosis.stable_ops.mode import Repairing
+from lightning_nanwatch.diagnosis.stable_ops.mode import RepairMode, Trial
 from lightning_nanwatch.diagnosis.stable_ops.repair import CallSite, Repair
 from lightning_nanwatch.diagnosis.stable_ops.table import FORMS
-from lightning_nanwatch.diagnosis.stable_ops.trial import Trial
 
 SHAPE = (8, 5)
 SLACK = 1e-5
@@ -35,7 +34,7 @@ class Formula:
     def repaired(self, trial=None):
         code, dtype = self.written.__code__, str(self.dtype).removeprefix("torch.")
         spot = CallSite(self.op, code.co_filename, code.co_firstlineno)
-        return Repairing([Repair(self.form, (spot,), dtype, SLACK)], trial)
+        return RepairMode([Repair(self.form, (spot,), dtype, SLACK)], trial)
 
 
 def normal(scale=1.0):

@@ -1,11 +1,10 @@
 """A ``pickle_module`` for ``torch.load`` that imports and calls nothing that the file names.
 
 ``weights_only=True`` refuses ordinary containers, such as a ``defaultdict``, even with their classes allowed. Here each
-class or function becomes a ``StandIn``, which only keeps what it is given.
+class or function becomes a ``Stub``, which only keeps what it is given.
 """
 
 import functools
-import json
 import pickle
 import types
 from collections.abc import Iterable, Iterator
@@ -15,8 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_nanwatch.base.nesting import subscripts
 
-class StandIn:
+
+class Stub:
     """An object as the pickle describes it. Its class has the original's name."""
 
     package = ""
@@ -24,13 +25,13 @@ class StandIn:
     items: list[tuple[Any, Any]]
     state: Any
 
-    def __new__(cls, /, *args: Any, **kwargs: Any) -> "StandIn":
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> "Stub":
         made = super().__new__(cls)
         made.arguments, made.items, made.state = (*args, *kwargs.values()), [], None
         return made
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> "StandIn":
-        return StandIn(*args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> "Stub":
+        return Stub(*args, **kwargs)
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -60,7 +61,7 @@ class Unpickler(pickle.Unpickler):
             # A pickle can set attributes on what it is handed, and torch's legacy loader writes a patch file for
             # anything that has source code and asks for one. A partial is a fresh object without source.
             return functools.partial(build)
-        return type(name, (StandIn,), {"package": package})
+        return type(name, (Stub,), {"package": package})
 
 
 def load(file: IO[bytes], **options: Any) -> Any:
@@ -69,38 +70,31 @@ def load(file: IO[bytes], **options: Any) -> Any:
 
 def tensors_under(root: Any, path: str) -> Iterator[tuple[str, Tensor]]:
     """Each tensor and NumPy float array in what was loaded, at any depth, with the expression that leads to it."""
-    pending, seen = [(path, root)], {}
+    pending = [(path, root)]
+    seen = {}
     while pending:
         path, value = pending.pop()
         if isinstance(value, Tensor):
             yield path, value
         elif (array := _float_array(value)) is not None:
             yield path, array
-        elif isinstance(value, dict | list | tuple | set | frozenset | StandIn) and id(value) not in seen:
+        elif isinstance(value, dict | list | tuple | set | frozenset | Stub) and id(value) not in seen:
             seen[id(value)] = value
             pending += [(path + step, child) for step, child in reversed(_children(value))]
 
 
 def _children(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, dict):
-        return _subscripts(value.items())
-    if not isinstance(value, StandIn):
-        return _subscripts(enumerate(value))
+        return subscripts(value.items())
+    if not isinstance(value, Stub):
+        return subscripts(enumerate(value))
     if value.package == "torch":  # a parameter, or a sparse or quantized tensor, made from plain tensors
         arguments = [("", tensor) for _, tensor in tensors_under(value.arguments, "")]
     elif len(value.arguments) == 1:
         arguments = [("", value.arguments[0])]
     else:
-        arguments = _subscripts(enumerate(value.arguments))
-    return arguments + _subscripts(value.items) + _attributes(value.state)
-
-
-def _subscripts(items: Iterable[tuple[Any, Any]]) -> list[tuple[str, Any]]:
-    return [(f"[{_literal(key)}]", item) for key, item in items]
-
-
-def _literal(key: object) -> str:
-    return json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)
+        arguments = subscripts(enumerate(value.arguments))
+    return arguments + subscripts(value.items) + _attributes(value.state)
 
 
 def _attributes(state: Any) -> list[tuple[str, Any]]:
@@ -113,46 +107,32 @@ def _attributes(state: Any) -> list[tuple[str, Any]]:
 
 def _float_array(value: Any) -> Tensor | None:
     """The values, flat, if this stands for a NumPy array of floats."""
-    if not isinstance(value, StandIn) or value.package != "numpy":
+    if not isinstance(value, Stub) or value.package != "numpy":
         return None
     match type(value).__name__, value.arguments, value.state:
-        case "_frombuffer", (bytes() | bytearray() as data, StandIn() as dtype, *_), _:
-            pass
-        case _, _, (_, _, StandIn() as dtype, _, bytes() as data, *_):
-            pass
-        case _:
-            return None
-    code, order = dtype.arguments[0], dtype.state[1]
-    if code not in ("f2", "f4", "f8") or order not in ("<", ">", "="):
-        return None
-    return torch.from_numpy(np.frombuffer(data, order + code).astype(code))
+        case ("_frombuffer", (data, dtype, *_), _) | (_, _, (_, _, dtype, _, data, *_)) if isinstance(dtype, Stub):
+            code, order = dtype.arguments[0], dtype.state[1]
+            if isinstance(data, bytes | bytearray) and code in ("f2", "f4", "f8") and order in ("<", ">", "="):
+                return torch.from_numpy(np.frombuffer(data, order + code).astype(code))
+    return None
 
 
 def _tensor(storage: Any, offset: int, size: Any, stride: Any, *_: Any, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty(0, dtype=dtype or storage.dtype).set_(storage.untyped(), offset, size, stride)
 
 
-def _tensor_with_dtype(*args: Any) -> Tensor:
-    return _tensor(*args, dtype=args[6])
-
-
-def _tensor_subclass(build: Any, cls: Any, arguments: tuple[Any, ...], state: Any) -> StandIn:
+def _tensor_subclass(build: Any, cls: Any, arguments: tuple[Any, ...], state: Any) -> Stub:
     """A wrapper, such as a ``DTensor``, has its values in its attributes."""
-    made = StandIn(build(*arguments))
+    made = Stub(build(*arguments))
     made.state = state
     return made
-
-
-def _bytes(text: str, encoding: str) -> bytes:
-    """Protocol 2 spells bytes as Latin-1 text."""
-    return str.encode(text, "latin1")
 
 
 _BUILDERS: dict[tuple[str, str], Any] = {
     ("torch", "_rebuild_tensor"): _tensor,
     ("torch", "_rebuild_tensor_v2"): _tensor,
-    ("torch", "_rebuild_tensor_v3"): _tensor_with_dtype,
+    ("torch", "_rebuild_tensor_v3"): lambda *args: _tensor(*args, dtype=args[6]),
     ("torch", "_rebuild_from_type"): _tensor_subclass,
     ("torch", "_rebuild_from_type_v2"): _tensor_subclass,
-    ("_codecs", "encode"): _bytes,
+    ("_codecs", "encode"): lambda text, _: str.encode(text, "latin1"),  # how protocol 2 spells bytes
 }
