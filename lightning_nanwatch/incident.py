@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +41,6 @@ _PHASES = {
     "backward": " in the backward pass",
     "optimizer": " in the optimizer",
     "setup": ", found before any harm",
-    "unknown": "",
 }
 
 
@@ -53,61 +52,39 @@ class Incident:
     the culprit caused a failure; ``count``, ``outcome`` and ``action`` follow the latest.
     """
 
-    step: int
-    """``global_step`` of the failed step."""
-    stage: str = "train"
-    """``"train"``, ``"validate"``, ``"test"``, ``"predict"`` or ``"sanity_check"``."""
-    rank: int | None = None
-    """The global rank on which the value first appeared."""
-    ranks: int = 1
+    step: int  # global_step of the failed step
+    stage: str = "train"  # or "validate", "test", "predict" or "sanity_check"
+    rank: int | None = None  # the global rank on which the value first appeared
+    ranks: int = 1  # how many the job has
     epoch: int | None = None
     batch_idx: int | None = None
     dataloader_idx: int | None = None
     host: str | None = None
     device: str | None = None
-    symptom: str | None = None
-    """What the check saw, such as ``"NaN loss"``."""
-    phase: str = "unknown"
-    """Where the value first appeared: input, parameter, buffer, forward, backward, optimizer, setup or unknown."""
-    module: str | None = None
-    """The innermost module, as ``named_modules()`` spells it."""
-    op: str | None = None
-    """The operator as it was written. For the backward pass, the one whose derivative failed."""
+    symptom: str | None = None  # what the check saw, such as "NaN loss"
+    phase: str = "unknown"  # or "input", "parameter", "buffer", "forward", "backward", "optimizer" or "setup"
+    module: str | None = None  # the innermost, as named_modules() spells it
+    op: str | None = None  # as it was written; for the backward pass, the one whose derivative failed
     file: str | None = None
     line: int | None = None
-    source: str | None = None
-    """The text of that line, unless the file has been edited since the code was imported."""
-    caller: str | None = None
-    """``"file:line"`` of the user's own code, when the culprit is in an installed library."""
-    tensor: str | None = None
-    """The bad input, parameter or buffer, by path."""
-    samples: tuple[int, ...] = ()
-    """The rows of the batch that are involved."""
-    records: tuple[int | str, ...] = ()
-    """The dataset indices, or ``id_key`` values, of the samples that have failed with this culprit, sorted."""
-    about_records: str | None = None
-    """Where the first of them lies and what it holds, or why they cannot be named."""
-    onset: int | None = None
-    """For a divergence or an outlier, the step at which it began."""
-    patch: str | None = None
-    """The stable form of the line, if a replay has confirmed one."""
-    path: tuple[str, ...] = ()
-    """The operators that carried the value from its origin to the symptom."""
-    kind: str = "unknown"
-    """A code for the cause: a key of ``KINDS``."""
-    outcome: str | None = None
-    """A code for what was done."""
-    count: int = 1
-    """How often this culprit has caused a failure."""
-    finite_in: tuple[str, ...] = ()
-    """The wider dtypes in which a replay of the step was finite."""
-    fails_in: tuple[str, ...] = ()
-    """The wider dtypes in which a replay of the step failed as well."""
+    source: str | None = None  # the text of that line, unless the file has been edited since it was imported
+    caller: str | None = None  # "file:line" of the user's own code, when the culprit is in an installed library
+    tensor: str | None = None  # the bad input, parameter or buffer, by path
+    samples: tuple[int, ...] = ()  # the rows of the batch that are involved
+    records: tuple[int | str, ...] = ()  # the sorted dataset indices, or id_key values, of this culprit's samples
+    about_records: str | None = None  # where the first of them lies and what it holds, or why they cannot be named
+    onset: int | None = None  # for a divergence or an outlier, the step at which it began
+    patch: str | None = None  # the stable form of the line, if a replay has confirmed one
+    path: tuple[str, ...] = ()  # the operators that carried the value from its origin to the symptom
+    kind: str = "unknown"  # a code for the cause: a key of KINDS
+    outcome: str | None = None  # a code for what was done
+    count: int = 1  # how often this culprit has caused a failure
+    finite_in: tuple[str, ...] = ()  # the wider dtypes in which a replay of the step was finite
+    fails_in: tuple[str, ...] = ()  # those in which it failed as well
     cause: str | None = None
     advice: str | None = None
     action: str | None = None
-    notes: tuple[str, ...] = ()
-    """Further observations, and the limits of this diagnosis."""
+    notes: tuple[str, ...] = ()  # further observations, and the limits of this diagnosis
 
     def __str__(self) -> str:
         lines = [printable(self.headline)]
@@ -193,8 +170,7 @@ class NonFiniteError(RuntimeError):
         return type(self), (self.incident,)
 
 
-def to_primitives(incident: Incident) -> dict[str, Any]:
-    return dataclasses.asdict(incident)
+to_primitives: Callable[[Incident], dict[str, Any]] = dataclasses.asdict
 
 
 def from_primitives(stored: Mapping[str, Any]) -> Incident:
@@ -205,11 +181,7 @@ def from_primitives(stored: Mapping[str, Any]) -> Incident:
 
 
 def listed(items: Sequence[object], most: int = 8) -> str:
-    """Items as a sentence lists them.
-
-    >>> listed([1, 2, 3]), listed(range(20), most=2)
-    ('1, 2 and 3', '0, 1 and 18 more')
-    """
+    """Items as a sentence lists them: ``1, 2 and 3``, or ``0, 1 and 18 more``."""
     words = [str(item) for item in items[:most]]
     if len(items) > most:
         words.append(f"{len(items) - most} more")

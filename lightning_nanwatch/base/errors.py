@@ -22,14 +22,7 @@ class PeerError(RuntimeError):
 
 
 def describe(error: BaseException, place: str = "") -> str:
-    """The type, and those parts of the message's first line that are literals of the program.
-
-    >>> try:
-    ...     raise ValueError(f"cannot parse {7 * 6} as a date")
-    ... except ValueError as error:
-    ...     describe(error)
-    'ValueError: `cannot parse ... as a date`'
-    """
+    """The type, and those parts of the message's first line that are literals of the program."""
     if isinstance(error, PeerError):
         return str(error)
     message = _without_data(str(error).partition("\n")[0], error)[:_MAX_MESSAGE]

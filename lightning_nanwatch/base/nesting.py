@@ -22,14 +22,13 @@ _SEQUENCES = (list, tuple, deque)
 # A batch may refer to something large, such as its dataset. Beyond these limits objects are shared.
 _MAX_DEPTH = 12
 _MAX_OBJECTS = 2_000
+_Convert = Callable[[Tensor], Tensor] | None
+_Clone = Callable[[Tensor, Tensor], Tensor] | None
+_Test = Callable[[Any], bool] | None
 
 
 def tensors_in(value: Any, path: str = "", *, most: int | None = _MAX_OBJECTS) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor and float array under ``value``, with the expression that leads to it.
-
-    >>> [path for path, _ in tensors_in({"views": [torch.ones(1)], "id": "a"}, "batch")]
-    ['batch["views"][0]']
-    """
+    """Each tensor and float array under ``value``, with the expression that leads to it."""
     for name, leaf in leaves_in(value, path, most=most):
         if isinstance(leaf, Tensor):
             yield name, leaf
@@ -41,7 +40,7 @@ def tensors_in(value: Any, path: str = "", *, most: int | None = _MAX_OBJECTS) -
 
 
 def leaves_in(
-    value: Any, path: str = "", *, most: int | None = _MAX_OBJECTS, stop_at: Callable[[Any], bool] | None = None
+    value: Any, path: str = "", *, most: int | None = _MAX_OBJECTS, stop_at: _Test = None
 ) -> Iterator[tuple[str, Any]]:
     """The tensors, arrays, numbers and modules under ``value``, and whatever ``stop_at`` chooses."""
     seen: set[int] = set()
@@ -72,7 +71,6 @@ def subscripts(items: Iterable[tuple[Any, Any]]) -> list[tuple[str, Any]]:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """What an object holds in its ``__dict__`` and its slots."""
     found = dict(getattr(value, "__dict__", {}))
     for cls in type(value).__mro__:
         if "__slots__" in vars(cls):
@@ -81,12 +79,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return found
 
 
-def copy_nested(
-    value: Any,
-    convert: Callable[[Tensor], Tensor] | None = None,
-    shares: Callable[[Any], bool] | None = None,
-    clone: Callable[[Tensor, Tensor], Tensor] | None = None,
-) -> Any:
+def copy_nested(value: Any, convert: _Convert = None, shares: _Test = None, clone: _Clone = None) -> Any:
     """A copy of ``value`` that a step can change freely, with ``convert`` applied to each copied tensor.
 
     What ``shares`` chooses is not copied. ``clone`` copies a tensor, given that tensor and the values that it stores.
@@ -96,9 +89,9 @@ def copy_nested(
 
 @dataclass
 class _Copier:
-    convert: Callable[[Tensor], Tensor] | None
-    shares: Callable[[Any], bool] | None
-    clone: Callable[[Tensor, Tensor], Tensor] | None
+    convert: _Convert
+    shares: _Test
+    clone: _Clone
     copies: dict[int, Any] = field(default_factory=dict)
     objects: int = 0
 
@@ -146,12 +139,9 @@ class _Copier:
         overlaps = extent < values.numel()
         stored = values.as_strided((extent,), (1,)) if overlaps else values
         made = stored.clone() if self.clone is None else self.clone(tensor, stored)
-        if self.convert is not None:
-            made = self.convert(made)
-        if overlaps:
-            made = made.as_strided(values.shape, values.stride())
-        if values is not detached:
-            made = made.expand(tensor.shape)
+        made = made if self.convert is None else self.convert(made)
+        made = made.as_strided(values.shape, values.stride()) if overlaps else made
+        made = made if values is detached else made.expand(tensor.shape)
         return made.requires_grad_() if tensor.requires_grad else made
 
 

@@ -215,9 +215,8 @@ def is_exporting() -> bool:
 
 def is_transforming() -> bool:
     """Whether tensors now stand for others: under ``vmap``, ``grad`` and their relatives, or in any tracing."""
-    if torch._C._functorch.peek_interpreter_stack() is not None or is_exporting() or in_fake_mode():
-        return True
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    has_proxies = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return has_proxies or torch._C._functorch.peek_interpreter_stack() is not None or is_exporting() or in_fake_mode()
 
 
 def is_fake_or_wrapped(tensor: Tensor) -> bool:

@@ -55,7 +55,6 @@ def inspect(path: str) -> int:
 
 
 def _read(path: str) -> _Tensors:
-    """The format is told from the contents."""
     filesystem, inner = fsspec.core.url_to_fs(path)
     if not filesystem.isfile(inner):
         sharded = "a folder; consolidate a sharded checkpoint into one file first"

@@ -182,8 +182,9 @@ class _ReplayCallback(Callback):
         if self._options.pdb:  # a first pass finds the culprit's number, and a second stops there
             step.run(looking_for=symptom.kind, observer=(tracer := Tracer(step.module)))
             if (origin := tracer.culprit()) is not None:
-                stop = origin.value.forward.number, _debug
-                step.run(looking_for=symptom.kind, observer=Tracer(step.module, stop=stop))
+                tracer = Tracer(step.module)
+                tracer.breakpoints[origin.value.forward.number] = _debug
+                step.run(looking_for=symptom.kind, observer=tracer)
         if not self._options.repair:
             return 1
         if proven := prove(step, candidates := diagnoser.candidates(found), found):

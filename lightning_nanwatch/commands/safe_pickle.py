@@ -42,12 +42,8 @@ class Stub:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.arguments))})"
 
-    def append(self, value: Any) -> None:
-        self[len(self.items)] = value
-
     def extend(self, values: Iterable[Any]) -> None:
-        for value in values:
-            self.append(value)
+        self.items += enumerate(values, len(self.items))
 
 
 class Unpickler(pickle.Unpickler):
@@ -74,26 +70,19 @@ def tensors_under(root: Any, path: str) -> Iterator[tuple[str, Tensor]]:
     seen = {}
     while pending:
         path, value = pending.pop()
-        if isinstance(value, Tensor):
-            yield path, value
-        elif (array := _float_array(value)) is not None:
-            yield path, array
+        if (tensor := value if isinstance(value, Tensor) else _float_array(value)) is not None:
+            yield path, tensor
         elif isinstance(value, dict | list | tuple | set | frozenset | Stub) and id(value) not in seen:
             seen[id(value)] = value
             pending += [(path + step, child) for step, child in reversed(_children(value))]
 
 
 def _children(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, dict):
-        return subscripts(value.items())
     if not isinstance(value, Stub):
-        return subscripts(enumerate(value))
+        return subscripts(value.items() if isinstance(value, dict) else enumerate(value))
+    arguments = [("", value.arguments[0])] if len(value.arguments) == 1 else subscripts(enumerate(value.arguments))
     if value.package == "torch":  # a parameter, or a sparse or quantized tensor, made from plain tensors
         arguments = [("", tensor) for _, tensor in tensors_under(value.arguments, "")]
-    elif len(value.arguments) == 1:
-        arguments = [("", value.arguments[0])]
-    else:
-        arguments = subscripts(enumerate(value.arguments))
     return arguments + subscripts(value.items) + _attributes(value.state)
 
 
@@ -106,7 +95,6 @@ def _attributes(state: Any) -> list[tuple[str, Any]]:
 
 
 def _float_array(value: Any) -> Tensor | None:
-    """The values, flat, if this stands for a NumPy array of floats."""
     if not isinstance(value, Stub) or value.package != "numpy":
         return None
     match type(value).__name__, value.arguments, value.state:
@@ -129,10 +117,8 @@ def _tensor_subclass(build: Any, cls: Any, arguments: tuple[Any, ...], state: An
 
 
 _BUILDERS: dict[tuple[str, str], Any] = {
-    ("torch", "_rebuild_tensor"): _tensor,
-    ("torch", "_rebuild_tensor_v2"): _tensor,
+    **dict.fromkeys([("torch", "_rebuild_tensor"), ("torch", "_rebuild_tensor_v2")], _tensor),
     ("torch", "_rebuild_tensor_v3"): lambda *args: _tensor(*args, dtype=args[6]),
-    ("torch", "_rebuild_from_type"): _tensor_subclass,
-    ("torch", "_rebuild_from_type_v2"): _tensor_subclass,
+    **dict.fromkeys([("torch", "_rebuild_from_type"), ("torch", "_rebuild_from_type_v2")], _tensor_subclass),
     ("_codecs", "encode"): lambda text, _: str.encode(text, "latin1"),  # how protocol 2 spells bytes
 }

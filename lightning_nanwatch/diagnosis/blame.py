@@ -6,16 +6,15 @@ run again with the non-finite elements of all origins but one replaced by a harm
 
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from lightning_nanwatch.base.nesting import unexpanded
-from lightning_nanwatch.diagnosis.graph import Evidence, Origin, Value
+from lightning_nanwatch.diagnosis.graph import Evidence, Origin, StepTensor, Value
 from lightning_nanwatch.diagnosis.operator_call import Call, cut, fully_masked_rows, has_word, measure
-from lightning_nanwatch.diagnosis.step_inputs import StepTensor
 from lightning_nanwatch.numerics import value_range
 from lightning_nanwatch.numerics.value_range import count_non_finite, non_finite, non_finite_kind, real_values
 
@@ -26,8 +25,7 @@ _SUMS = frozenset({"sum", "mean", "linalg_vector_norm", "mm", "bmm"})
 _NEW = -1  # the label of an element that no input accounts for
 _MAX_SENT_LABELS = 2**20
 
-Labels = int | Tensor
-"""The origin of a tensor's non-finite elements: one for all, or one each. Labels of finite ones mean nothing."""
+Labels = int | Tensor  # the origin of a tensor's non-finite elements: one for all, or one for each
 
 
 def origins_in(labels: Labels | None, values: Tensor) -> frozenset[int]:
@@ -144,13 +142,6 @@ class SentLabels:
     origins: dict[int, bool]  # their numbers on that rank, the most to blame first, and whether each is a mask
     labels: Tensor | None  # the origin of each element, unless there are too many
 
-    @classmethod
-    def of(cls, parts: Sequence[tuple[Tensor, Labels | None]], origins: dict[int, bool]) -> "SentLabels":
-        if sum(values.numel() for values, _ in parts) > _MAX_SENT_LABELS:
-            return cls(origins, None)
-        labels = [torch.where(values.isfinite(), _NEW, _NEW if own is None else own) for values, own in parts]
-        return cls(origins, torch.cat([part.flatten().int().cpu() for part in labels]))
-
 
 class Origins(list[Origin]):
     """All origins of one replay, by number."""
@@ -204,9 +195,8 @@ class Origins(list[Origin]):
             is_mask = value.range.worst == "-inf" and (values.numel() == 1 or value_range.is_additive_mask(values))
             return self._add(value, value.range.worst, count_non_finite(values), is_intended=is_mask).number
         has_rows = named.tensor.layout == torch.strided and not named.tensor.is_nested
-        is_mask = value_range.is_additive_mask(whole) and not (
-            named.phase == "parameter" and named.tensor.requires_grad
-        )
+        is_trainable = named.phase == "parameter" and named.tensor.requires_grad
+        is_mask = value_range.is_additive_mask(whole) and not is_trainable
         stored = unexpanded(whole)
         numbers = []
         for is_nan in (True, False):
@@ -222,6 +212,16 @@ class Origins(list[Origin]):
             return self._add(value, value.range.worst, count_non_finite(values)).number
         value.origins = frozenset(numbers)
         return numbers[0] if len(numbers) == 1 else torch.where(values.isnan(), numbers[0], numbers[1]).int()
+
+    def to_ranks(self, parts: list[tuple[Tensor, Value, Labels | None]]) -> SentLabels | None:
+        sent = {number: producer for values, producer, labels in parts for number in origins_in(labels, values)}
+        for number, producer in sent.items():
+            self[number].sent_as = self[number].sent_as or producer
+        is_mask = {number: self[number].is_intended for number in self.by_blame(sent)}
+        if not sent or sum(values.numel() for values, _, _ in parts) > _MAX_SENT_LABELS:
+            return SentLabels(is_mask, None) if sent else None
+        labels = [torch.where(values.isfinite(), _NEW, _NEW if own is None else own) for values, _, own in parts]
+        return SentLabels(is_mask, torch.cat([part.flatten().int().cpu() for part in labels]))
 
     def from_ranks(self, value: Value, outputs: list[Tensor], sent: list[SentLabels | None]) -> list[Labels | None]:
         """Label a collective's outputs. Where ranks are mixed, as in a sum, the lowest is blamed."""

@@ -82,8 +82,10 @@ class MatchContext:
         self.finite_in = finite_in
         self.is_hidden = is_hidden  # the loss never showed the value, which came back in the gradients
         self.hider = origin.hidden_in.site if origin.hidden_in else None
+        mask = origin.misused_mask
+        self.from_mask = f", from {mask.value.name or mask.value.site}" if mask else ""
         self.is_derivative = forward is not origin.value
-        name = self.value.site.op if self.value.site else self.value.kernel
+        name = self.value.op or self.value.kernel
         self.op = f"the derivative of {name}" if self.is_derivative else name
         self.call = f"{self.value.kernel}({', '.join(map(number, self.evidence.arguments))})"
         has_arguments = self.evidence.arguments and not self.is_derivative
@@ -143,12 +145,8 @@ class MatchContext:
     def far_outside(self) -> float | None:
         """The argument that lies farthest outside the operator's domain, if rounding cannot account for it."""
         value = self.value
-        if (
-            value.kernel not in _BOUNDS
-            or not value.operands
-            or self.evidence.worst != "nan"
-            or value.phase == "backward"
-        ):
+        is_nan_result = self.evidence.worst == "nan" and value.phase != "backward"
+        if not is_nan_result or value.kernel not in _BOUNDS or not value.operands:
             return None
         (low, high), found = _BOUNDS[value.kernel], value.operands[0].range
         below, above = low - found.low, found.high - high
@@ -182,18 +180,16 @@ def rounding_slack(value: Value) -> float:
 def explain_bad_tensor(
     phase: str, name: str, dtype: torch.dtype, worst: str, count: int, rows: tuple[int, ...]
 ) -> Explanation:
-    """For a tensor that was non-finite before the step read it."""
     held = f"{name} ({dtype_name(dtype)}) held {counted(count, f'{worst} value')} when the step began"
     if phase == "input":
         advice = "repair or remove these samples in the dataset; if NaN marks a missing value, select around it first"
         if worst != "nan" and dtype == torch.float16:
             advice += "; data beyond 65,504 becomes inf when it is cast to float16, so normalise it before"
         return Explanation("bad_data", held, advice)
-    held += f", first in row {rows[0]}" if rows else ""
     advice = "check how it is initialised or loaded (torch.empty leaves arbitrary bits), and what else writes to it"
-    return Explanation(
-        "bad_state", held, STARTS_AT_MINUS_INFINITY if (phase, worst) == ("parameter", "-inf") else advice
-    )
+    if phase == "parameter" and worst == "-inf":
+        advice = STARTS_AT_MINUS_INFINITY
+    return Explanation("bad_state", f"{held}, first in row {rows[0]}" if rows else held, advice)
 
 
 def _bad_tensor(ctx: MatchContext) -> Explanation | None:
@@ -218,7 +214,7 @@ def _outside_torch(ctx: MatchContext) -> Explanation | None:
     site, worst = ctx.value.site, ctx.evidence.worst
     if ctx.value.kernel not in ("", "lift_fresh") or ctx.origin.is_intended:
         return None
-    if site and site.op == CUSTOM_KERNEL:
+    if ctx.value.op == CUSTOM_KERNEL:
         cause = f"no torch operator wrote the {worst} into the tensor that this line allocates"
         advice = "check the kernel that fills it, and that it writes every element: torch.empty leaves arbitrary bits"
         return Explanation("outside_torch", f"{cause}, and no other tensor of that code held a fault", advice)
@@ -239,7 +235,7 @@ def _masked_softmax(ctx: MatchContext) -> Explanation | None:
     what = f"{counted(rows, 'row')} of the softmax" if rows else "a row of the attention"
     advice = "keep at least one position of each row unmasked (drop sequences that are all padding), or mask with "
     advice += "torch.finfo(dtype).min and zero those rows afterwards"
-    return Explanation("masked_softmax", f"{what} held nothing but -inf{_from(mask)}", advice)
+    return Explanation("masked_softmax", f"{what} held nothing but -inf{ctx.from_mask}", advice)
 
 
 def _empty_reduction(ctx: MatchContext) -> Explanation | None:
@@ -252,10 +248,9 @@ def _empty_reduction(ctx: MatchContext) -> Explanation | None:
 
 
 def _masked_value_used(ctx: MatchContext) -> Explanation | None:
-    mask = ctx.origin.misused_mask
-    if mask is None and not (ctx.evidence.worst == "nan" and any(map(math.isinf, ctx.value.scalars))):
+    if not ctx.origin.misused_mask and not (ctx.evidence.worst == "nan" and any(map(math.isinf, ctx.value.scalars))):
         return None
-    cause = f"{ctx.seen}, because it computes with a deliberate infinity{_from(mask)}"
+    cause = f"{ctx.seen}, because it computes with a deliberate infinity{ctx.from_mask}"
     advice = "select the unmasked elements before this operator, or mask with a finite value such as finfo(dtype).min"
     return Explanation("masked_value_used", cause, f"{advice}; a target must not be a masked class")
 
@@ -274,10 +269,8 @@ def _far_outside(ctx: MatchContext) -> Explanation | None:
     """A clamp would hide the mistake, and can leave a finite loss of 1e14."""
     if (argument := ctx.far_outside()) is None:
         return None
-    source = _source_of_argument(ctx.value)
-    cause = (
-        f"{ctx.seen}: it needs {_DOMAINS[ctx.value.kernel][0]}, and {number(argument)} is too far outside for rounding"
-    )
+    source, domain = _source_of_argument(ctx.value), _DOMAINS[ctx.value.kernel][0]
+    cause = f"{ctx.seen}: it needs {domain}, and {number(argument)} is too far outside for rounding"
     advice = "correct the formula or the data that gives this argument; forcing it into range would hide the mistake"
     if source and source.name:
         cause += f". The argument comes from {source.name}"
@@ -293,12 +286,8 @@ def _far_outside(ctx: MatchContext) -> Explanation | None:
 def _source_of_argument(value: Value) -> Value | None:
     """Where the operator's first argument came from: a named tensor, or the last operator on another line."""
     found = value.operands[0].producer
-    while found.name is None:
-        is_same_line = (
-            found.site and value.site and (found.site.file, found.site.line) == (value.site.file, value.site.line)
-        )
-        if not is_same_line and found.kernel != "to_copy":
-            break
+    line = value.site and (value.site.file, value.site.line)
+    while not found.name and (found.kernel == "to_copy" or found.site and (found.site.file, found.site.line) == line):
         if (largest := found.largest_operand) is None:
             return None
         leaves_the_weights = largest.producer.name is not None or not any(largest.producer.from_weights)
@@ -316,9 +305,8 @@ def _lost_eps(ctx: MatchContext) -> Explanation | None:
     dtype, limits = dtype_name(value.dtype), torch.finfo(value.dtype)
     advice = f"use an eps that {dtype} can hold: at least {number(limits.eps if stored else limits.tiny)}"
     advice = f"compute this in float32, or {advice}" if value.dtype.itemsize < 4 else advice
-    return Explanation(
-        "eps_underflow", f"{ctx.seen}: {scalar!r} in {value.site} rounds to {stored:g} in {dtype}", advice
-    )
+    cause = f"{ctx.seen}: {scalar!r} in {value.site} rounds to {stored:g} in {dtype}"
+    return Explanation("eps_underflow", cause, advice)
 
 
 def _lost_probability(ctx: MatchContext) -> Explanation | None:
@@ -403,10 +391,6 @@ def _division_by_zero(ctx: MatchContext) -> Explanation | None:
 
 def _is_norm(value: Value) -> bool:
     return has_word(value.kernel, "norm", "renorm")
-
-
-def _from(origin: Origin | None) -> str:
-    return "" if origin is None else f", from {origin.value.name or origin.value.site}"
 
 
 RULES: tuple[Callable[[MatchContext], Explanation | None], ...] = (

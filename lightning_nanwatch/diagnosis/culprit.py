@@ -1,15 +1,15 @@
 """Put a traced culprit into an incident's words: its place, its path to the symptom, and its cause."""
 
 import itertools
+import math
 import os
 from dataclasses import replace
 
 from torch import nn
 
 from lightning_nanwatch.diagnosis import causes
-from lightning_nanwatch.diagnosis.graph import Origin, Value
+from lightning_nanwatch.diagnosis.graph import Origin, Value, owner_of
 from lightning_nanwatch.diagnosis.replay_protocol import Symptom
-from lightning_nanwatch.diagnosis.step_inputs import owner_of
 from lightning_nanwatch.diagnosis.tracer import CUSTOM_KERNEL, Tracer
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics.value_range import number
@@ -56,7 +56,7 @@ class Finding:
         end = f"gradient of {symptom.name}" if symptom.kind == "gradient" else symptom.name
         path = (*_path(self._carriers), *via, end)
         found = replace(blank, phase=value.phase, tensor=value.name, batch_idx=batch_idx, path=path)
-        site = value.site if value.kernel or value.site and value.site.op == CUSTOM_KERNEL else None
+        site = value.site if value.kernel or value.op == CUSTOM_KERNEL else None
         if not value.kernel and self._is_hidden and self._returns_in:
             site = self._returns_in.site
         if site is not None:
@@ -91,10 +91,7 @@ class Finding:
         ctx = self.context()
         if not ctx.is_independent_of_weights() and ctx.explanation.kind not in causes.ZERO_KINDS:
             return None
-        found, seen = [ctx.forward], {ctx.forward}
-        for value in found:
-            found += dict.fromkeys(operand.producer for operand in value.operands if operand.producer not in seen)
-            seen.update(operand.producer for operand in value.operands)
+        found = [ctx.forward, *ctx.forward.ancestors(None, math.inf)]
         return list(dict.fromkeys(value.name for value in found if value.phase == "input" and value.name))
 
 
@@ -114,9 +111,7 @@ def _path(values: list[Value]) -> list[str]:
 
 
 def _label(value: Value) -> str:
-    if value.name is not None or value.site is None:
-        return value.name or "unknown"
-    return value.site.op + (" backward" if value.phase == "backward" else "")
+    return value.name or (f"{value.op} backward" if value.op and value.phase == "backward" else value.op) or "unknown"
 
 
 def _first_jump(culprit: Value) -> str | None:

@@ -13,21 +13,22 @@ from lightning_nanwatch.base.nesting import map_stored, tensors_in
 from lightning_nanwatch.diagnosis.blame import HARMLESS
 from lightning_nanwatch.diagnosis.causes import explain_bad_tensor, suggestion
 from lightning_nanwatch.diagnosis.culprit import Finding
-from lightning_nanwatch.diagnosis.graph import Value
+from lightning_nanwatch.diagnosis.graph import StepTensor, Value, owner_of
+from lightning_nanwatch.diagnosis.operator_call import results_of
 from lightning_nanwatch.diagnosis.replay_protocol import Outcome, Replay, Symptom
 from lightning_nanwatch.diagnosis.stable_ops import table
 from lightning_nanwatch.diagnosis.stable_ops.mode import Trial
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, patch_of
-from lightning_nanwatch.diagnosis.step_inputs import StepTensor, owner_of
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics import value_range
-from lightning_nanwatch.numerics.value_range import dtype_name, non_finite_kind
+from lightning_nanwatch.numerics.value_range import dtype_name, non_finite_kind, real_values
 
 _MAX_ROW_REPLAYS = 10
 _MAX_REPAIRED_LINES = 4
 _MAX_TRIALS = 8
 _LOSS_TOLERANCE = 0.02
+_FILL = HARMLESS, HARMLESS, HARMLESS  # for NaN, inf and -inf
 _CONFIRMED = "tried in a replay, where it removed the fault"
 _NOT_REPRODUCED = (
     "the same step was finite when it was replayed. That points to something that a replay cannot repeat: "
@@ -40,8 +41,6 @@ FindKnown = Callable[[Incident], Incident | None]  # finds an earlier incident w
 
 @dataclass(frozen=True)
 class OriginalStep:
-    """What is known of the step as it first ran."""
-
     symptom: Symptom
     here: Incident  # a blank incident for this rank
     batch_indices: tuple[int, ...]
@@ -56,7 +55,7 @@ class OriginalStep:
 class Diagnosis:
     incident: Incident
     candidates: tuple[Repair, ...] = ()  # the stable forms that the culprit calls for
-    is_of_the_batch: bool = False  # the failing value does not depend on the weights
+    is_data_fault: bool = False  # the failing value does not depend on the weights
 
 
 class UntrustedReplay(Exception):
@@ -87,22 +86,21 @@ def diagnose(replay: Replay, original: OriginalStep, blank: Incident, known: Fin
     incident = from_owner(lambda it: it.explained(it.located(original.here, original.batch_indices, replay.module)))
     if incident.phase == "unknown":
         return Diagnosis(incident)
-    is_of_the_batch = from_owner(lambda it: it.context().is_independent_of_weights())
+    is_data_fault = from_owner(lambda it: it.context().is_independent_of_weights())
     if (earlier := known(incident)) and not earlier.finite_in:
         repeat = replace(incident, fails_in=earlier.fails_in, advice=earlier.advice, patch=earlier.patch)
-        return Diagnosis(repeat, from_owner(lambda it: table.candidates(it.context())), is_of_the_batch)
+        return Diagnosis(repeat, from_owner(lambda it: table.candidates(it.context())), is_data_fault)
     incident = replace(incident, notes=(f"ranks {listed(ranks)} each had such a fault",) if len(ranks) > 1 else ())
     if incident.tensor is None:
         incident = _try_wider_dtypes(replay, incident, from_owner(lambda it: it.origin.value.dtype))
     elif incident.phase == "input" and len(incident.samples) > 1 and original.symptom.kind != "exception":
         rows = _harmful_rows(replay, incident.samples, finding.origin.value if finding else None, symptom)
         incident = replace(incident, samples=rows)
-    explained, candidates, fields = from_owner(
-        lambda it: (it.explained(incident), table.candidates(it.context(incident.finite_in)), it.batch_fields())
-    )
+    explained, fields = from_owner(lambda it: (it.explained(incident), it.batch_fields()))
+    candidates = from_owner(lambda it: table.candidates(it.context(incident.finite_in)))
     proven = () if known(explained) else prove(replay, candidates, explained)
     advice = _advice(explained, proven, fields)
-    return Diagnosis(replace(explained, advice=advice, patch=patch_of(proven)), candidates, is_of_the_batch)
+    return Diagnosis(replace(explained, advice=advice, patch=patch_of(proven)), candidates, is_data_fault)
 
 
 def _trace(replay: Replay, original: OriginalStep) -> tuple[Tracer, Outcome]:
@@ -191,7 +189,7 @@ def _harmful_rows(replay: Replay, suspects: tuple[int, ...], value: Value | None
             if value is not None and micro_batch == value.micro_batch:
                 tensor = dict(tensors_in(batch, "batch"))[value.name or ""].detach()
                 for row in set(suspects) - set(rows):
-                    tensor[row].nan_to_num_(HARMLESS, HARMLESS, HARMLESS)
+                    tensor[row].nan_to_num_(*_FILL)
 
         return not replay.run(looking_for=symptom.kind, edit_batch=sanitize_others).finite
 
@@ -275,18 +273,12 @@ def diagnose_without_replay(
     rows, count = value_range.bad_rows(named.tensor), value_range.count_non_finite(named.tensor)
     worst = non_finite_kind(named.tensor) or "nan"
     explanation = explain_bad_tensor(named.phase, named.name, named.tensor.dtype, worst, count, rows)
-    return replace(
-        blank,
-        batch_idx=batch_idx,
-        phase=named.phase,
-        tensor=named.name,
-        module=None if named.phase == "input" else owner_of(module, named.name),
-        samples=rows if named.phase == "input" else (),
-        kind=explanation.kind,
-        cause=explanation.cause,
-        advice=suggestion(explanation.advice),
-        notes=(*blank.notes, f"found by inspection, which cannot show that it reached the symptom: {why}"),
-    )
+    note = f"found by inspection, which cannot show that it reached the symptom: {why}"
+    incident = replace(blank, batch_idx=batch_idx, phase=named.phase, tensor=named.name, notes=(*blank.notes, note))
+    incident = replace(incident, kind=explanation.kind, cause=explanation.cause, advice=suggestion(explanation.advice))
+    if named.phase == "input":
+        return replace(incident, module=None, samples=rows)
+    return replace(incident, module=owner_of(module, named.name), samples=())
 
 
 def sanitized_outcome(replay: Replay) -> Outcome | None:
@@ -294,8 +286,8 @@ def sanitized_outcome(replay: Replay) -> Outcome | None:
 
     def sanitize_batch(_: int, batch: Any) -> None:  # the step may hand it to NumPy before any operator has read it
         for _path, tensor in tensors_in(batch):
-            if (values := value_range.real_values(tensor)) is not None and 0 not in values.stride():
-                _sanitize(values)
+            if non_finite_kind(tensor) and (values := real_values(tensor)) is not None and 0 not in values.stride():
+                values.nan_to_num_(*_FILL)
 
     again = replay.run(looking_for="exception")
     if again.error is None or again.is_refused:
@@ -321,14 +313,9 @@ class _NanToNumMode(Tracer):
         leaves, rebuild = torch_internals.flatten((args, kwargs))
         for index, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor) and id(leaf) not in written and non_finite_kind(leaf):
-                leaves[index] = map_stored(leaf, lambda values: values.nan_to_num(HARMLESS, HARMLESS, HARMLESS))
+                leaves[index] = map_stored(leaf, lambda values: values.nan_to_num(*_FILL))
         args, kwargs = rebuild(leaves)
         returned = func(*args, **kwargs)
-        for values in value_range.real_values_of(list(filter(torch.is_tensor, torch_internals.leaves(returned)))):
-            _sanitize(values)
+        for values in filter(non_finite_kind, value_range.real_values_of(results_of(returned, []))):
+            values.nan_to_num_(*_FILL)
         return returned
-
-
-def _sanitize(values: Tensor) -> None:
-    if non_finite_kind(values):
-        values.nan_to_num_(HARMLESS, HARMLESS, HARMLESS)

@@ -1,12 +1,15 @@
-"""The graph that a traced replay leaves behind. It holds no tensors."""
+"""The graph that a traced replay leaves behind, and the step's inputs at its leaves: batch, weights and buffers."""
 
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
+from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.diagnosis.source_location import Site
-from lightning_nanwatch.numerics.value_range import ValueRange, dtype_name
+from lightning_nanwatch.numerics.value_range import ValueRange, dtype_name, real_values
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,18 +51,23 @@ class Value:
         return self if self.derivative_of is None else self.derivative_of.forward
 
     @property
+    def op(self) -> str | None:
+        return self.site.op if self.site else None
+
+    @property
     def largest_operand(self) -> Operand | None:
         return max(self.operands, key=lambda operand: operand.range.peak, default=None)
 
-    def ancestors(self, through: Set[str], depth: int = 8) -> Iterator["Value"]:
-        """The producers of its operands, nearest first, and theirs as long as the kernel is one of ``through``."""
+    def ancestors(self, through: Set[str] | None, depth: float = 8) -> Iterator["Value"]:
+        """The producers of its operands, nearest first, and theirs if the kernel is in ``through``, or that is None."""
         layer, seen = [self], {self}
-        for _ in range(depth):
+        while layer and depth > 0:
+            depth -= 1
             producers = dict.fromkeys(operand.producer for value in layer for operand in value.operands)
             fresh = [producer for producer in producers if producer not in seen]
             seen.update(fresh)
             yield from fresh
-            layer = [producer for producer in fresh if producer.kernel in through]
+            layer = [producer for producer in fresh if through is None or producer.kernel in through]
 
 
 @dataclass
@@ -88,3 +96,23 @@ class Origin:
     carried_by: list[Value] = field(default_factory=list)  # the first few forward results that held these elements
     hidden_in: Value | None = None  # the first forward result that no longer held them
     sent_as: Value | None = None  # the first value that carried them into a collective
+
+
+@dataclass(frozen=True)
+class StepTensor:
+    phase: str  # "input", "parameter" or "buffer"
+    name: str
+    tensor: Tensor
+
+
+def named_tensors(module: nn.Module, batch: Any, state: dict[str, Tensor]) -> list[StepTensor]:
+    """Those that hold floating-point numbers."""
+    found = [StepTensor("input", path, tensor) for path, tensor in tensors_in(batch, "batch")]
+    found += [StepTensor("parameter", name, parameter) for name, parameter in module.named_parameters()]
+    found += [StepTensor("buffer", name, tensor) for name, tensor in state.items()]
+    return [named for named in found if real_values(named.tensor) is not None]
+
+
+def owner_of(module: nn.Module, name: str) -> str:
+    """The innermost module on the path of a parameter, buffer or attribute."""
+    return max((prefix for prefix, _ in module.named_modules() if name.startswith(prefix + ".")), key=len, default="")

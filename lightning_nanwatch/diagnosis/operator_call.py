@@ -30,16 +30,16 @@ class Call:
         self.live, self._rebuild = torch_internals.flatten((args, kwargs))
         self.leaves = [leaf.clone() if _is_among(leaf, self.written) else leaf for leaf in self.live]
         self.scalars = tuple(leaf for leaf in self.live if isinstance(leaf, float))
-        tensors = {index: leaf for index, leaf in enumerate(self.live) if isinstance(leaf, Tensor)}
+        self.tensors = [leaf for leaf in self.live if isinstance(leaf, Tensor)]
         unread = torch_internals.leaves(kwargs.get("out"))
         is_template = func.namespace == "aten" and (self.kernel.endswith("_like") or self.kernel.startswith("new_"))
         if self.kernel in _IGNORES_SELF and self.written or is_template:
             unread += args[:1]
-        self.read = {index: tensor for index, tensor in tensors.items() if not _is_among(tensor, unread)}
+        self.read = {i: x for i, x in enumerate(self.live) if isinstance(x, Tensor) and not _is_among(x, unread)}
         self._rng = None
         if torch.Tag.nondeterministic_seeded in func.tags:
             generators = [leaf for leaf in self.live if isinstance(leaf, torch.Generator)]
-            self._rng = TorchRngState([tensor.device for tensor in tensors.values()], generators)
+            self._rng = TorchRngState([tensor.device for tensor in self.tensors], generators)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -48,10 +48,9 @@ class Call:
     def pieces(self, shape: torch.Size) -> list[Piece]:
         """Of a result of this shape. It stays whole unless each piece follows from the same piece of the operands."""
         is_separable = self.is_pointwise and self._rng is None
-        return pieces_of(shape) if is_separable and all(_broadcasts_to(shape, leaf) for leaf in self.leaves) else [()]
+        return pieces_of(shape) if is_separable and all(_broadcasts_to(shape, x) for x in self.tensors) else [()]
 
     def cut(self, shape: torch.Size, piece: Piece) -> "Call":
-        """The call that gives one of the ``pieces``."""
         part = copy.copy(self)
         part.leaves = [cut(leaf, shape, piece) for leaf in self.leaves]
         return part
@@ -92,9 +91,7 @@ def _is_among(leaf: Any, others: list[Any]) -> bool:
     return id(leaf) in map(id, others)
 
 
-def _broadcasts_to(shape: torch.Size, leaf: Any) -> bool:
-    if not isinstance(leaf, Tensor):
-        return True
+def _broadcasts_to(shape: torch.Size, leaf: Tensor) -> bool:
     if leaf.layout != torch.strided or leaf.is_nested or leaf.is_complex() or leaf.dim() > len(shape):
         return False
     return all(own in (1, length) for own, length in zip(reversed(leaf.shape), reversed(shape), strict=False))
@@ -102,8 +99,7 @@ def _broadcasts_to(shape: torch.Size, leaf: Any) -> bool:
 
 def measure(evidence: Evidence, call: Call, result: int, values: Tensor, new: Tensor) -> None:
     """Fill in the evidence. ``new`` marks the new non-finite elements in the ``values`` of that result of the call."""
-    tensors = [leaf for leaf in call.leaves if isinstance(leaf, Tensor)]
-    if call.is_pointwise and not any(tensor.is_complex() or tensor.layout != torch.strided for tensor in tensors):
+    if call.is_pointwise and not any(tensor.is_complex() or tensor.layout != torch.strided for tensor in call.tensors):
         shape = new.shape or (1,)
         first = tuple(map(int, torch.unravel_index(new.flatten().byte().argmax(), shape)))
         at_first = [leaf.expand(shape)[first] if isinstance(leaf, Tensor) else leaf for leaf in call.leaves]
@@ -119,7 +115,6 @@ def measure(evidence: Evidence, call: Call, result: int, values: Tensor, new: Te
 
 
 def fully_masked_rows(call: Call) -> Tensor | None:
-    """For a softmax, which of its rows hold nothing but -inf."""
     if call.kernel not in ("softmax", "log_softmax", "masked_softmax"):
         return None
     arguments = call.arguments

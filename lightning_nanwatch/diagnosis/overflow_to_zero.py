@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.diagnosis.replay_protocol import Outcome
 from lightning_nanwatch.diagnosis.source_location import op_name, users_frame
-from lightning_nanwatch.diagnosis.stable_ops.functions import Invocation, call_with_mode, is_real
+from lightning_nanwatch.diagnosis.stable_ops.functions import Invocation, OnError, call_with_mode, is_real
 
 _OPS = frozenset({"sqrt", "rsqrt", "pow", "div", "normalize", "backward", "grad"})
 _SMALL_NUMERATOR = 16.0  # over more than 65,504 it is next to nothing anyway, as in 1 / (1 + exp(x))
@@ -20,6 +20,7 @@ _GRADIENT_SHARE = 0.25
 _NEGLIGIBLE_SHARE = 1e-3
 
 OpLocation = tuple[str, str, int]  # the operator, file and line of a call
+_OnCall = Callable[[OpLocation, Tensor, Tensor], None]  # also its argument, and whether an infinity there matters
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,7 @@ class OverflowProbe:
 class OverflowToZeroMode(TorchFunctionMode):
     """It reads nothing from the device, and changes nothing unless a probe asks for ``bounds``."""
 
-    def __init__(
-        self,
-        on_call: Callable[[OpLocation, Tensor, Tensor], None],
-        probe: OverflowProbe | None = None,
-        on_error: Callable[[Exception], None] | None = None,
-    ) -> None:
-        """``on_call`` gets each such call, its argument, and whether that has an infinity that matters."""
+    def __init__(self, on_call: _OnCall, probe: OverflowProbe | None = None, on_error: OnError | None = None) -> None:
         super().__init__()
         self._on_call, self._probe, self._on_error = on_call, probe, on_error
 
@@ -64,12 +59,10 @@ class OverflowToZeroMode(TorchFunctionMode):
             argument = call.args[index]
             fill = argument.masked_fill_ if call.is_in_place and not index else argument.masked_fill
             return call(*call.args[:index], fill(argument.isposinf(), torch.finfo(torch.float16).max))
-        if call.is_in_place:
-            self._report(location, call, index)
-        result = func(*args, **kwargs)
-        if not call.is_in_place:  # afterwards, so that a trace has the call that hides the infinity
-            self._report(location, call, index)
-        return result
+        # Afterwards if possible, so that a trace has the call that hides the infinity.
+        result = None if call.is_in_place else func(*args, **kwargs)
+        self._report(location, call, index)
+        return func(*args, **kwargs) if call.is_in_place else result
 
     def _report(self, location: OpLocation, call: Invocation, index: int) -> None:
         try:

@@ -38,8 +38,6 @@ _COMPILES = {"OptimizeContext": True, "DisableContext": False}
 
 @dataclass
 class Site:
-    """A place in the model and in the source."""
-
     op: str
     module: str | None = None
     file: str | None = None

@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_nanwatch.base import errors, nesting, rng, torch_internals
-from lightning_nanwatch.diagnosis import blame, step_inputs
+from lightning_nanwatch.diagnosis import blame, graph
 from lightning_nanwatch.diagnosis.blame import BadArgument, Labels, origins_in
 from lightning_nanwatch.diagnosis.graph import Operand, Origin, Value
 from lightning_nanwatch.diagnosis.operator_call import Call, results_of
@@ -34,29 +34,20 @@ _MAX_CALLERS = 4
 class Tracer(torch_internals.DispatchMode):
     """An ``Observer``. After the replay, ``culprit()`` is the origin of the symptom."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        *,
-        names_ops: bool = True,
-        excused: frozenset[str] = frozenset(),
-        stop: tuple[int, Callable[[FrameType], None]] | None = None,
-    ) -> None:
-        """``excused`` names tensors from outside that are blamed only if nothing else can be.
-
-        ``stop`` is an operator's number, and a function to call with the user's frame once that operator has run.
-        """
+    def __init__(self, module: nn.Module, *, names_ops: bool = True, excused: frozenset[str] = frozenset()) -> None:
+        """``excused`` names tensors from outside that are blamed only if nothing else can be."""
         super().__init__()
         self.origins = blame.Origins(excused)
         self.symptom: Value | None = None  # if the step raised, the last non-finite value that it examined
         self.failure: str | None = None  # the tracer's own; the step runs on unwatched, as not every pass can be left
         self.drew_other_numbers = False
-        self._module, self._names_ops, self._stop = module, names_ops, stop
+        self.breakpoints: dict[int, Callable[[FrameType], None]] = {}  # called after the operator of that number
+        self._module, self._names_ops = module, names_ops
         self._locator = Locator(module)
         self._namer = _OpNamer(self._on_user_result, self._on_export)
         self._provenance = blame.Provenance()
         self._weights = _WeightFlow()
-        self._inputs: dict[int, list[step_inputs.StepTensor]] = {}  # by address, which survives torch.from_numpy
+        self._inputs: dict[int, list[graph.StepTensor]] = {}  # by address, which survives torch.from_numpy
         self._forward: dict[int, Value | None] = {}  # by autograd's sequence number
         self._allocations = WeakKeyDictionary[UntypedStorage, Value]()
         self._compared = WeakKeyDictionary[UntypedStorage, Value]()
@@ -102,7 +93,7 @@ class Tracer(torch_internals.DispatchMode):
 
     def begin_batch(self, batch: Any, state: dict[str, Tensor]) -> None:
         self._inputs = {}
-        for named in step_inputs.named_tensors(self._module, batch, state):
+        for named in graph.named_tensors(self._module, batch, state):
             if (values := real_values(named.tensor)) is not None and values.numel():
                 self._inputs.setdefault(values.untyped_storage().data_ptr(), []).append(named)
         self._weights.add(self._module.parameters())
@@ -118,16 +109,8 @@ class Tracer(torch_internals.DispatchMode):
 
     def sending(self, tensors: list[Tensor]) -> blame.SentLabels | None:
         with self._own_work():
-            parts = []
-            sent: dict[int, Value] = {}
-            for values in real_values_of(tensors):
-                operand, labels = self._read(values, values, None, recheck=True)
-                parts.append((values, labels))
-                sent |= dict.fromkeys(origins_in(labels, values), operand.producer)
-            for number, producer in sent.items():
-                self.origins[number].sent_as = self.origins[number].sent_as or producer
-            is_mask = {number: self.origins[number].is_intended for number in self.origins.by_blame(sent)}
-            return blame.SentLabels.of(parts, is_mask) if sent else None
+            read = [(values, *self._read(values, values, None, recheck=True)) for values in real_values_of(tensors)]
+            return self.origins.to_ranks([(values, operand.producer, labels) for values, operand, labels in read])
         return None
 
     def received(self, tensors: list[Tensor], sent: list[Any], kernel: str) -> None:
@@ -153,7 +136,7 @@ class Tracer(torch_internals.DispatchMode):
                 self._weights.add(args[:1])
             returned = func(*args, **kwargs)
         elif kernel == "copy" and self._completes_a_collective(*args[:2]):
-            returned = func(*args, **kwargs)
+            return func(*args, **kwargs)
         else:
             returned = self._run_traced(func, args, kwargs)
         if kernel in _ALLOCATIONS:
@@ -184,8 +167,8 @@ class Tracer(torch_internals.DispatchMode):
             raise
         with self._own_work():
             self._note_call(call, site, results_of(returned, call.written))
-            if self._stop and self._stop[0] == self._calls and (frame := users_frame()):
-                self._stop[1](frame)
+            if self._calls in self.breakpoints and (frame := users_frame()):
+                self.breakpoints[self._calls](frame)
         return returned
 
     def _value(self, phase: str, values: Tensor, *fields: Any) -> Value:
@@ -280,10 +263,8 @@ class Tracer(torch_internals.DispatchMode):
     ) -> tuple[Operand, Labels | None]:
         """``live`` says which tensor this is, and ``values`` what it held before the operator ran."""
         producer, is_as_made, labels = self._provenance.read(live)
-        if producer and is_as_made and (producer.range.worst or not recheck or not non_finite_kind(values)):
-            found = producer.range
-        else:
-            found = range_of(values)
+        is_current = producer and is_as_made and (producer.range.worst or not recheck or not non_finite_kind(values))
+        found = producer.range if producer and is_current else range_of(values)
         if producer and (labels is not None or not found.worst):
             return Operand(producer, found, values.dtype, tuple(values.shape)), labels if found.worst else None
         named = None
@@ -305,11 +286,10 @@ class Tracer(torch_internals.DispatchMode):
         self._provenance.write(live, producer, labels)
         return Operand(producer, found, values.dtype, tuple(values.shape)), labels
 
-    def _input_at(self, values: Tensor) -> step_inputs.StepTensor | None:
+    def _input_at(self, values: Tensor) -> graph.StepTensor | None:
         sharing = self._inputs.get(values.untyped_storage().data_ptr(), [])
-        if len(sharing) > 1:  # a recurrent layer keeps all its weights in one storage
-            return min(sharing, key=lambda named: not non_finite_kind(named.tensor))
-        return sharing[0] if sharing else None
+        # A recurrent layer keeps all its weights in one storage.
+        return min(sharing, key=lambda named: len(sharing) > 1 and not non_finite_kind(named.tensor), default=None)
 
     def _on_user_result(self, result: Any) -> None:
         """``linear`` folds the batch into other dimensions, and only its own result has the samples as rows again."""
@@ -393,12 +373,10 @@ def _tensors_in_scope() -> list[Tensor]:
     stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     if any(package_of(frame).startswith(("torch.nn.", "torch.autograd.graph")) for frame in stack[: stack.index(user)]):
         return []  # a function of torch's is allocating, and its kernels are all seen
-    frames = [user]
-    for caller in stack[stack.index(user) + 1 :][: _MAX_CALLERS + 1]:
-        if package_of(caller).partition(".")[0] == "torch":
-            if package_of(caller) == "torch.autograd.function":
-                frames = stack[stack.index(user) : stack.index(caller)]
-            break
+    callers = stack[stack.index(user) :][: _MAX_CALLERS + 2]
+    first_of_torch = next((frame for frame in callers if package_of(frame).partition(".")[0] == "torch"), user)
+    in_a_function = package_of(first_of_torch) == "torch.autograd.function"
+    frames = callers[: callers.index(first_of_torch)] if in_a_function else [user]
     values = [value for frame in frames for value in frame.f_locals.values()]
     values += [item for value in values if type(value) in (list, tuple) for item in value]
     return list({id(value): value for value in values if isinstance(value, Tensor)}.values())

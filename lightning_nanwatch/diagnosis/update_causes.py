@@ -1,7 +1,7 @@
 """Why an optimizer step wrote non-finite weights or optimizer state, as far as that can be told without a replay."""
 
-import dataclasses
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.base.optimizers import with_inner_optimizers
 from lightning_nanwatch.diagnosis.causes import Explanation, suggestion
-from lightning_nanwatch.diagnosis.step_inputs import owner_of
+from lightning_nanwatch.diagnosis.graph import owner_of
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.numerics.value_range import count_non_finite, dtype_name, non_finite_kind, number, range_of
 
@@ -24,10 +24,8 @@ def explain_update(
         if worst := non_finite_kind(tensor):
             wrote = f"the update left {count_non_finite(tensor):,} of {tensor.numel():,} values of {what} {worst}"
             op = type(optimizer).__name__.lower()
-            found = dataclasses.replace(blank, phase="optimizer", module=owner_of(module, name), op=op, tensor=name)
-            return dataclasses.replace(
-                found, kind=why.kind, cause=f"{wrote}: {why.cause}", advice=suggestion(why.advice)
-            )
+            found = replace(blank, phase="optimizer", module=owner_of(module, name), op=op, tensor=name)
+            return replace(found, kind=why.kind, cause=f"{wrote}: {why.cause}", advice=suggestion(why.advice))
     return blank  # another rank's shard has the values
 
 

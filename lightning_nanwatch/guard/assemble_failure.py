@@ -110,7 +110,7 @@ class FailureBuilder:
         def search() -> Failure:
             replay = failure.replay or investigator.replayer.of(failure.records)
             usual = self.extreme_inputs.usual(failure.records[0].place.dataloader_idx) if failure.is_evaluation else {}
-            traced = dataclasses.replace(failure, is_of_the_batch=investigator.is_of_the_batch(failure.incident))
+            traced = dataclasses.replace(failure, is_data_fault=investigator.is_data_fault(failure.incident))
             return self.search(traced, replay, usual)
 
         return self._attempt("looking for the records", investigator.ranks.all_ranks, search) or failure

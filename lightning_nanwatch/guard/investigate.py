@@ -19,9 +19,9 @@ from lightning_nanwatch.diagnosis.diagnose import (
     suspects_among,
     unknown,
 )
+from lightning_nanwatch.diagnosis.graph import StepTensor, named_tensors
 from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
-from lightning_nanwatch.diagnosis.step_inputs import StepTensor, named_tensors
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.guard.verdicts import Fault, Undone
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
@@ -57,7 +57,7 @@ class Diagnoser:
         """The stable forms that this culprit called for when it was last traced."""
         return self._candidates.get(incident.key, ())
 
-    def is_of_the_batch(self, incident: Incident) -> bool:
+    def is_data_fault(self, incident: Incident) -> bool:
         """Whether this culprit is known to owe nothing to the weights. It holds a collective."""
         return incident.phase == "input" or self.ranks.any(self._of_the_batch.get(incident.key, False))
 
@@ -178,7 +178,7 @@ class Diagnoser:
         self._candidates.pop(diagnosis.incident.key, None)
         if diagnosis.candidates:
             self._candidates[diagnosis.incident.key] = diagnosis.candidates
-        self._of_the_batch[diagnosis.incident.key] = diagnosis.is_of_the_batch
+        self._of_the_batch[diagnosis.incident.key] = diagnosis.is_data_fault
         for table in (self._candidates, self._of_the_batch):
             if len(table) > _MOST_CULPRITS:
                 del table[next(iter(table))]

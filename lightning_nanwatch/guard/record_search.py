@@ -56,7 +56,7 @@ class RecordSearch:
         subsets, guilty = Subsets(replay), self.guilty[stage_of(incident)]
         roster = StepSamples.gathered(replay, incident, subsets.spots, guilty)
         culprit = self._culprit(incident)
-        is_of_the_batch = failure.is_of_the_batch or bool(culprit.fails_with_any_weights)
+        is_of_the_batch = failure.is_data_fault or bool(culprit.fails_with_any_weights)
         is_untried = not is_of_the_batch and incident.kind in ZERO_KINDS and culprit.fails_with_any_weights is None
         # Any other value that is computed from the weights is a sample's own only if that is far larger than the rest.
         may_be_bad = roster.spots if is_of_the_batch else roster.extreme(usual)
@@ -68,7 +68,7 @@ class RecordSearch:
             guilt = search.of_the_known(trials) or search.by_trials(trials, culprit, failure)
         entries = guilt.entries if guilt else ()
         note = described(entries[0]) if entries else None
-        if guilt is not None and not guilt.is_own and not failure.is_of_the_batch:
+        if guilt is not None and not guilt.is_own and not failure.is_data_fault:
             note = "none is named: the failing value is computed from the weights, so it is not a sample's own"
         elif not entries and (guilt and guilt.is_own or incident.samples and roster.why_no_ids):
             note = roster.why_unnamed

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.diagnosis import causes, update_causes
-from lightning_nanwatch.diagnosis.step_inputs import owner_of
+from lightning_nanwatch.diagnosis.graph import owner_of
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.numerics import norms
 from lightning_nanwatch.numerics.value_range import bad_rows, count_non_finite, non_finite_kind

@@ -14,7 +14,7 @@ from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.optimizers import parameters_in
 from lightning_nanwatch.diagnosis import update_causes
 from lightning_nanwatch.diagnosis.causes import STARTS_AT_MINUS_INFINITY, suggestion
-from lightning_nanwatch.diagnosis.step_inputs import owner_of
+from lightning_nanwatch.diagnosis.graph import owner_of
 from lightning_nanwatch.guard.policy import FIRST_STEPS, next_sampled
 from lightning_nanwatch.guard.spoiled_weights import WeightAudit
 from lightning_nanwatch.guard.verdicts import Failure

@@ -162,7 +162,7 @@ class Failure:
     is_a_retry: bool = False
     leeway: Leeway = Leeway()
     """For an evaluation's batch."""
-    is_of_the_batch: bool = False
+    is_data_fault: bool = False
     """Whether the failing value is known to owe nothing to the weights."""
     guilt: BadSamples | None = None
     onset: Onset | None = None

@@ -29,14 +29,12 @@ _WATCHING: dict[int, "AssertFlags"] = {}  # by thread
 
 
 def asserted_arguments(op: Any, args: tuple[Any, ...]) -> dict[int, Tensor]:
-    """The arguments of this call that a device would assert on, by position."""
     return {index: args[index] for index in _ASSERTED_POSITIONS.get(op, ()) if _is_on_a_device(args[index])}
 
 
 def _is_on_a_device(arg: Any) -> bool:
-    if not isinstance(arg, Tensor) or arg.layout != torch.strided or arg.is_nested or arg.is_cpu or arg.is_meta:
-        return False
-    return arg.is_floating_point() and not torch_internals.is_fake_or_wrapped(arg)
+    is_dense = isinstance(arg, Tensor) and arg.layout == torch.strided and not arg.is_nested and arg.is_floating_point()
+    return is_dense and not (arg.is_cpu or arg.is_meta or torch_internals.is_fake_or_wrapped(arg))
 
 
 def with_safe_arguments(op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -76,7 +76,6 @@ class Reading(NamedTuple):
         return self.sample, *self.reduced
 
     def completed(self, tensors: list[Tensor]) -> "Reading":
-        """The finished reading, from its ``tensors`` on the host."""
         values, *reduced = tensors
         if not reduced:
             return self if self.sample.is_cpu else take_reading(values, is_signed=self.is_signed)

@@ -149,7 +149,6 @@ def exact_norm(tensors: Sequence[Tensor], mean_over_ranks: Callable[[Tensor], Te
 
 
 def plain_sum(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The sum of all elements, as a float32 scalar on ``device``."""
     if not tensors:
         return torch.zeros((), dtype=torch.float32, device=device)
     totals = []
@@ -200,7 +199,6 @@ def partial_norms(tensors: Sequence[Tensor], order: float, device: torch.device)
 
 
 def combine_norms(parts: Tensor, order: float) -> Tensor:
-    """The partial norm of several tensors taken as one."""
     return parts.max() if order == math.inf and len(parts) else parts.sum()
 
 

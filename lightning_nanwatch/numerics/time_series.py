@@ -23,12 +23,7 @@ _SUSTAINED = 0.6
 
 
 class Baseline:
-    """The median and spread of the last 64 finite values that it was given.
-
-    >>> baseline = Baseline([1.0, 1.1, 0.9] * 5)
-    >>> round(baseline.sigmas(1.1)), round(baseline.sigmas(4.0))
-    (1, 20)
-    """
+    """The median and spread of the last 64 finite values that it was given."""
 
     def __init__(self, values: Iterable[float] = ()) -> None:
         self.median = self.spread = math.nan
@@ -68,12 +63,7 @@ class Outliers:
         return self.usual[name].sigmas(value) > self._sigma
 
     def add(self, values: Mapping[str, float]) -> str | None:
-        """The first series in which this point is an outlier. It then stays out of the baselines.
-
-        >>> outliers = Outliers(sigma=6, longest=2)
-        >>> [outliers.add({"loss": value}) for value in [1.0] * 12 + [9.0] * 4][-4:]
-        ['loss', 'loss', None, None]
-        """
+        """The first series in which this point is an outlier. It then stays out of the baselines."""
         accepted = [values]
         for name, value in values.items():
             usual = self.usual[name]
@@ -106,11 +96,7 @@ def margin_above(best: float, first: float) -> float:
 
 
 def rise_in(losses: Sequence[float], first: float) -> Rise | None:
-    """If the last loss is far above the best level, and most have been since some position.
-
-    >>> rise_in([3.0, 2.0] + [1.0] * 12 + [0.9, 4.0, 90.0], first=3.0).begins_at
-    15
-    """
+    """If the last loss is far above the best level, and most have been since some position."""
     if len(losses) < 2:
         return None
     levels = [statistics.median_low(losses[max(end - SMOOTHING, 0) : end]) for end in range(1, len(losses))]
@@ -133,11 +119,7 @@ class Forecast:
 
 
 def forecast(steps: Sequence[int], headrooms: Sequence[float]) -> Forecast | None:
-    """A warning, if the headroom is low, or its fall is large, close to a straight line and not levelling off.
-
-    >>> forecast([0, 10, 20, 30], [9.0, 8.0, 7.0, 6.0]), forecast([0, 10, 20, 30], [9.0, 7.0, 6.2, 6.0])
-    (Forecast(headroom=6.0, steps_left=60.0), None)
-    """
+    """A warning, if the headroom is low, or its fall is large, close to a straight line and not levelling off."""
     now = headrooms[-1]
     if now >= WATCHED_HEADROOM:
         return None

@@ -35,15 +35,13 @@ def real_values(tensor: Tensor) -> Tensor | None:
         return None if tensor.is_meta else tensor.detach()
     if torch.nn.parameter.is_lazy(tensor) or not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta:
         return None
-    if getattr(tensor, "quant_state", None) is not None:  # bitsandbytes packs 4-bit codes into any dtype
+    if tensor.is_mkldnn or getattr(tensor, "quant_state", None) is not None:  # bitsandbytes packs codes into any dtype
         return None
     tensor = torch_internals.local(tensor)
     if torch_internals.is_wrapper(tensor):
         parts = torch_internals.parts_of(tensor)
         return real_values(parts[0]) if len(parts) == 1 and parts[0].shape == tensor.shape else None
     tensor = tensor.detach()
-    if tensor.is_mkldnn:
-        return None
     if tensor.is_nested or tensor.layout != torch.strided:
         tensor = torch_internals.stored_values(tensor)
     if tensor.is_complex():
@@ -140,7 +138,6 @@ def count_marked(mask: Tensor) -> int:
 
 
 def bad_rows(tensor: Tensor) -> tuple[int, ...]:
-    """The indices along the first dimension that hold a non-finite value."""
     tensor = torch_internals.local(tensor)
     if tensor.dim() == 0 or tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
         return ()
@@ -160,11 +157,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def number(value: float) -> str:
-    """A number as reports print it.
-
-    >>> number(65504.0), number(1.3e5), number(0.123456), number(1e-8)
-    ('65,504', '1.3e5', '0.123', '1e-8')
-    """
+    """A number as reports print it: 65,504, 1.3e5, 0.123, 1e-8."""
     if 1000 <= abs(value) < 1e5:
         return f"{value:,.0f}"
     mantissa, _, exponent = f"{value + 0.0:.3g}".partition("e")

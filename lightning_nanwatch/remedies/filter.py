@@ -135,7 +135,7 @@ class LeaveOut(Remedy):
                 yield Pass(otherwise.adding(f"no record is left out, since {share}"))
         elif guilt.change is not None and failure.may_retry:
             action = f"the step was taken again {_without(failure, guilt)}"
-            if not guilt.is_own and not failure.is_of_the_batch:
+            if not guilt.is_own and not failure.is_data_fault:
                 action += "; they are not bad, but the model fails on them"
             elif guilt.entries:
                 action += "; known ones are left out of later steps"
@@ -146,7 +146,7 @@ class LeaveOut(Remedy):
         guilt, incident = failure.guilt, failure.incident
         if not self.filters_validation or incident.stage not in ("validate", "sanity_check") or not failure.may_retry:
             return
-        if not (guilt.is_own if guilt else failure.is_of_the_batch and incident.kind in _OF_THE_WHOLE_BATCH):
+        if not (guilt.is_own if guilt else failure.is_data_fault and incident.kind in _OF_THE_WHOLE_BATCH):
             return
         if self._is_too_many(failure):
             share = f"more than max_share={self._recent.limit:g} of the validation data is bad"

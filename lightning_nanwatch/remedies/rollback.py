@@ -92,7 +92,7 @@ class GoBack(Remedy):
     def _ways_back(self, failure: Failure) -> Iterator[tuple[str, Change | None, Callable[[], str | None]]]:
         """Each with what a replay has to confirm, where one can tell."""
         is_spoiled = self._audit.spoiled_since_start
-        if (failure.is_of_the_batch or failure.incident.phase == "input") and not is_spoiled and not failure.is_damaged:
+        if (failure.is_data_fault or failure.incident.phase == "input") and not is_spoiled and not failure.is_damaged:
             return
         if failure.incident.tensor in self._audit.poisoned_at_start:
             return  # every earlier state holds it too

@@ -183,7 +183,7 @@ class Skip(Remedy):
         has_lasted_an_epoch = began is not None and (began.epoch < place.epoch or began.batch_idx == 0)
         if place.is_last_batch and streak.consecutive and has_lasted_an_epoch:
             return CONSECUTIVE
-        least = CONSECUTIVE_FOR_THE_BATCHES if failure.is_of_the_batch else CONSECUTIVE
+        least = CONSECUTIVE_FOR_THE_BATCHES if failure.is_data_fault else CONSECUTIVE
         least = CONSECUTIVE_FOR_BAD_DATA if failure.incident.phase == "input" else least
         return min(max(least, streak.longest_by_chance()), MOST_CONSECUTIVE)
 

@@ -82,7 +82,7 @@ def through_dropout_and_a_fourier_transform(model, x, y):
         through_dropout_and_a_fourier_transform,
     ],
 )
-def test_the_harmful_birth_is_blamed_and_not_the_first(objective):
+def test_the_harmful_origin_is_blamed_and_not_the_first(objective):
     incident = diagnose(Toy(objective), batches(put(-1.0, into="y")))
     assert (incident.step, incident.op, incident.line) == (BAD, "log", marked_line(objective))
 
@@ -167,7 +167,7 @@ def test_a_bad_buffer_is_named():
     assert (incident.phase, incident.tensor, incident.module) == ("buffer", "body.weights", "body")
 
 
-def test_a_buffer_spoiled_while_the_loss_is_finite_is_traced_to_its_operator():
+def test_a_buffer_made_non_finite_while_the_loss_is_finite_is_traced_to_its_operator():
     def objective(model, x, y):
         model.level.lerp_(y.log().mean(), 0.1)  # here
         return F.mse_loss(model.body(x), y)
@@ -184,7 +184,7 @@ def test_a_nan_embedding_row_is_reported_at_once_and_skipped_when_read():
     model.table.weight.data[7] = NAN
     data = [(torch.arange(6) + 2 * (index == BAD), y) for index, (_, y) in enumerate(batches())]
     fit(model, data, watch := NanWatch())
-    assert [(each.step, each.phase, each.tensor, each.module, each.outcome) for each in watch.incidents] == [
+    assert [(found.step, found.phase, found.tensor, found.module, found.outcome) for found in watch.incidents] == [
         (0, "parameter", "table.weight", "table", "reported"),
         (BAD, "parameter", "table.weight", "table", "skipped"),
     ]
@@ -192,7 +192,7 @@ def test_a_nan_embedding_row_is_reported_at_once_and_skipped_when_read():
     assert model.body[0].weight.isfinite().all()
 
 
-def test_a_parameter_that_the_step_itself_poisons_is_not_blamed():
+def test_a_parameter_that_the_step_itself_makes_non_finite_is_not_blamed():
     def objective(model, x, y):
         centred = x - model.centre
         model.centre.data.lerp_(y.log().mean(0), 0.1)

@@ -9,9 +9,9 @@ from kit import BAD, INF, NAN, Toy, batches, diagnose, fp16, marked_line, put
 FAULTS = []
 
 
-def fault(spoil, op, kind, advice, *, phase="forward", half=False, cause=""):
+def fault(corrupt, op, kind, advice, *, phase="forward", half=False, cause=""):
     def register(objective):
-        FAULTS.append(pytest.param(objective, spoil, op, kind, advice, phase, half, cause, id=objective.__name__))
+        FAULTS.append(pytest.param(objective, corrupt, op, kind, advice, phase, half, cause, id=objective.__name__))
         return objective
 
     return register
@@ -275,9 +275,9 @@ def test_an_operator_that_is_named_like_a_factory_passes_a_nan_on():
     assert incident.op == "log"
 
 
-@pytest.mark.parametrize(("objective", "spoil", "op", "kind", "advice", "phase", "half", "cause"), FAULTS)
-def test_a_fault_is_named_and_explained(objective, spoil, op, kind, advice, phase, half, cause):
-    incident = diagnose(Toy(objective), batches(spoil), **fp16(4.0) if half else {})
+@pytest.mark.parametrize(("objective", "corrupt", "op", "kind", "advice", "phase", "half", "cause"), FAULTS)
+def test_a_fault_is_named_and_explained(objective, corrupt, op, kind, advice, phase, half, cause):
+    incident = diagnose(Toy(objective), batches(corrupt), **fp16(4.0) if half else {})
     print(incident)
     assert (incident.step, incident.batch_idx, incident.phase) == (BAD, BAD, phase)
     assert (incident.op, incident.file, incident.line) == (op, __file__, marked_line(objective))

@@ -30,4 +30,4 @@ def test_blame_passes_through_flex_attention_in_evaluation():
             return flex_attention(tokens, tokens, tokens).mean()
 
     fit(Attends(), batches(count=1), detector := NanDetector(), validation=batches(put(NAN), bad=[1], count=2))
-    assert [(each.phase, each.samples) for each in detector.incidents] == [("input", (2,))]
+    assert [(incident.phase, incident.samples) for incident in detector.incidents] == [("input", (2,))]

@@ -22,6 +22,7 @@ ARCS = frozenset({"acos", "asin", "atanh"})
 _REFLECTED = frozenset({"__rsub__", "rsub", "__rpow__", "__rdiv__", "__rtruediv__"})
 _AUGMENTED = frozenset({"__iadd__", "__isub__", "__imul__", "__ipow__", "__idiv__", "__itruediv__"})
 _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+OnError = Callable[[Exception], None]
 
 
 class Invocation:
@@ -48,7 +49,6 @@ class Invocation:
         return next((self.kwargs[name] for name in names if name in self.kwargs), None)
 
     def mapped(self, convert: Callable[[Tensor], Tensor]) -> Any:
-        """The result when each tensor among the arguments goes through ``convert``."""
         args = [convert(value) if isinstance(value, Tensor) else value for value in self.args]
         kwargs = {name: convert(value) if isinstance(value, Tensor) else value for name, value in self.kwargs.items()}
         return self.func(*args, **kwargs)

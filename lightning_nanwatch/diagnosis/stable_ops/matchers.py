@@ -38,10 +38,8 @@ def log_of(source: str, *through: str) -> Matcher:
 
 def edge_of(kernels: Collection[str]) -> Matcher:
     def match(ctx: MatchContext) -> Matches:
-        is_overflow = ctx.explanation.kind == "overflow" and not ctx.is_derivative
-        return (
-            [(ctx.forward,)] if ctx.forward.kernel in kernels and not is_overflow and ctx.far_outside() is None else []
-        )
+        is_rounding = ctx.far_outside() is None and (ctx.is_derivative or ctx.explanation.kind != "overflow")
+        return [(ctx.forward,)] if ctx.forward.kernel in kernels and is_rounding else []
 
     return match
 
@@ -51,20 +49,20 @@ def derivative_of(*kernels: str) -> Matcher:
 
 
 def masked_row(ctx: MatchContext) -> Matches:
-    is_sum = _op(ctx.forward) == "logsumexp" and (ctx.is_derivative or ctx.is_hidden)
+    is_sum = ctx.forward.op == "logsumexp" and (ctx.is_derivative or ctx.is_hidden)
     return [(ctx.forward,)] if ctx.explanation.kind == "masked_softmax" or is_sum else []
 
 
 def discarded(ctx: MatchContext) -> Matches:
     """First the failing call alone, then with the products that carry its value on to the mask."""
     forward, hider = ctx.forward, ctx.origin.hidden_in
-    if not ctx.is_hidden or _op(forward) not in _ELEMENTWISE:
+    if not ctx.is_hidden or forward.op not in _ELEMENTWISE:
         return []
     saturates = hider is not None and hider.kernel in _SATURATING
     if hider is not None and forward.kernel.startswith("exp") and hider.kernel in ("div", "reciprocal"):
         # As in x / (1 + exp(-x)), where the true result and its gradient are too small to tell from 0.
         saturates = hider.kernel != "div" or hider.operands[0].range.peak < (64 if forward.dtype.itemsize < 4 else 1e20)
-    products = [value for value in ctx.origin.carried_by if _op(value) in _ELEMENTWISE]
+    products = [value for value in ctx.origin.carried_by if value.op in _ELEMENTWISE]
     return [(forward,), (forward, *products)] if saturates or ctx.is_selected_away() else []
 
 
@@ -73,9 +71,8 @@ def masked_product(ctx: MatchContext) -> Matches:
     if ctx.explanation.kind == "masked_value_used" and not ctx.is_derivative and _may_be_masked(ctx.forward):
         return [(ctx.forward,)]
     product = next(filter(_may_be_masked, ctx.origin.carried_by), None)
-    return (
-        [(ctx.forward, product)] if product and _op(ctx.forward) in _ELEMENTWISE - {"mul"} and not ctx.is_hidden else []
-    )
+    is_elementwise = ctx.forward.op in _ELEMENTWISE - {"mul"}
+    return [(ctx.forward, product)] if product and is_elementwise and not ctx.is_hidden else []
 
 
 def _may_be_masked(product: Value) -> bool:
@@ -99,16 +96,10 @@ def lost_square(ctx: MatchContext) -> Matches:
         end = ctx.forward
     else:
         return []
-    squares = [
-        value for value in near if value.kernel in _SQUARES or value.kernel == "mul" and len(value.operands) == 2
-    ]
+    squares = [value for value in near if value.kernel in _SQUARES or (value.kernel, len(value.operands)) == ("mul", 2)]
     return _widened(squares[0], end) if squares else []
 
 
 def _widened(start: Value, end: Value | None) -> Matches:
     matches: Matches = [(start,), (start, end)] if end and end.site != start.site else [(start,)]
     return matches if start.dtype in HALF_DTYPES else []
-
-
-def _op(value: Value) -> str | None:
-    return value.site.op if value.site else None

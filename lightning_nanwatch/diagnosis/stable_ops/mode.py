@@ -16,7 +16,7 @@ from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.patches import Patches, shared
 from lightning_nanwatch.diagnosis.source_location import op_name, users_frame
 from lightning_nanwatch.diagnosis.stable_ops import functions, log_space
-from lightning_nanwatch.diagnosis.stable_ops.functions import Invocation, call_with_mode
+from lightning_nanwatch.diagnosis.stable_ops.functions import Invocation, OnError, call_with_mode
 from lightning_nanwatch.diagnosis.stable_ops.repair import CallSite, Repair
 from lightning_nanwatch.diagnosis.stable_ops.source import ReplacedCall
 from lightning_nanwatch.diagnosis.stable_ops.table import FORMS
@@ -24,17 +24,54 @@ from lightning_nanwatch.numerics.value_range import non_finite_kind, pieces_of
 
 _RUNS_AUTOGRAD = frozenset({"backward", "grad"})
 _ROUNDINGS = 16
+_ATTENTION = "multi_head_attention_forward"  # the fused path would miss a repair inside it
+
+
+@dataclass
+class Trial:
+    """What the forms do in a replay, by the key of each repair."""
+
+    replaced: dict[tuple[object, ...], set[ReplacedCall]] = field(default_factory=dict)
+    disagrees: set[tuple[object, ...]] = field(default_factory=set)  # changed a finite value by more than rounding
+
+    def compare(self, call: Invocation, new: Tensor, repair: Repair, site: CallSite, frame: FrameType) -> None:
+        with torch_internals.no_modes(), torch.no_grad():
+            old = call()
+            if not all(_agree(old[piece], new[piece], call.op, repair) for piece in pieces_of(old.shape)):
+                self.disagrees.add(repair.key)
+            tensors = {index: arg for index, arg in enumerate(call.args) if isinstance(arg, Tensor)}
+            # Broadcast by an edit, a single number of another dtype would change the dtype of the result.
+            fixed = [i for i, x in tensors.items() if not x.dim() and x.is_floating_point() and x.dtype != old.dtype]
+            operands = tuple(index for index in tensors if index not in fixed)
+            non_finite = tuple(index for index in operands if non_finite_kind(tensors[index]))
+            facts = len(call.tensors), call.tensors[0].dtype, call.is_reflected, bool(non_finite_kind(old))
+        replaced = ReplacedCall(site, call.op, _end_of_the_call(frame), *facts, operands, non_finite)
+        self.replaced.setdefault(repair.key, set()).add(replaced)
+
+
+def _agree(old: Tensor, new: Tensor, op: str, repair: Repair) -> bool:
+    """Whether what was finite is the same but for rounding, in the result or in a logarithm's argument."""
+    tolerance = _ROUNDINGS * max(torch.finfo(old.dtype).eps, torch.finfo(getattr(torch, repair.dtype)).eps)
+    old, new = old.cpu().double(), new.cpu().double()
+    close = ~old.isfinite() | ((new - old).abs() <= tolerance * old.abs().clamp_min(1))
+    if base := log_space.BASES.get(op):
+        close |= ((new * base).exp() - (old * base).exp()).abs() <= tolerance
+    if FORMS[repair.form].compute is functions.widen:
+        close |= old == 0  # what an overflow inside the call has left
+    return bool(close.all())
+
+
+def _end_of_the_call(frame: FrameType) -> tuple[int, int] | None:
+    """Its line and column, which Python knows from 3.11 on."""
+    positions: Any = getattr(frame.f_code, "co_positions", tuple)()
+    _, line, _, column = next(itertools.islice(positions, frame.f_lasti // 2, None), (None,) * 4)
+    return None if line is None or column is None else (line, column)
 
 
 class RepairMode(TorchFunctionMode):
     """For one batch. In a ``trial``, each replaced call also runs as it was written, to be compared."""
 
-    def __init__(
-        self,
-        repairs: Sequence[Repair],
-        trial: "Trial | None" = None,
-        on_error: Callable[[Exception], None] | None = None,
-    ) -> None:
+    def __init__(self, repairs: Sequence[Repair], trial: Trial | None = None, on_error: OnError | None = None) -> None:
         """With ``on_error``, a form that raises gives way to the call as it was written."""
         super().__init__()
         self.on_line: Callable[[FrameType], None] | None = None  # gets the frame of each call from a repair's line
@@ -127,48 +164,6 @@ def _own_ops(repair: Repair, site: CallSite) -> set[str]:
     return {*form.ops, *(log_space.SOURCES if form.compute is None else ())} or {site.op}
 
 
-@dataclass
-class Trial:
-    """What the forms do in a replay, by the key of each repair."""
-
-    replaced: dict[tuple[object, ...], set[ReplacedCall]] = field(default_factory=dict)
-    disagrees: set[tuple[object, ...]] = field(default_factory=set)  # changed a finite value by more than rounding
-
-    def compare(self, call: Invocation, new: Tensor, repair: Repair, site: CallSite, frame: FrameType) -> None:
-        with torch_internals.no_modes(), torch.no_grad():
-            old = call()
-            if not all(_agree(old[piece], new[piece], call.op, repair) for piece in pieces_of(old.shape)):
-                self.disagrees.add(repair.key)
-            # Broadcast by an edit, a single number of another dtype would change the dtype of the result.
-            tensors = {index: arg for index, arg in enumerate(call.args) if isinstance(arg, Tensor)}
-            operands = tuple(
-                i for i, x in tensors.items() if x.dim() or not x.is_floating_point() or x.dtype == old.dtype
-            )
-            non_finite = tuple(index for index in operands if non_finite_kind(tensors[index]))
-            facts = len(call.tensors), call.tensors[0].dtype, call.is_reflected, bool(non_finite_kind(old))
-        replaced = ReplacedCall(site, call.op, _end_of_the_call(frame), *facts, operands, non_finite)
-        self.replaced.setdefault(repair.key, set()).add(replaced)
-
-
-def _agree(old: Tensor, new: Tensor, op: str, repair: Repair) -> bool:
-    """Whether what was finite is the same but for rounding, in the result or in a logarithm's argument."""
-    tolerance = _ROUNDINGS * max(torch.finfo(old.dtype).eps, torch.finfo(getattr(torch, repair.dtype)).eps)
-    old, new = old.cpu().double(), new.cpu().double()
-    close = ~old.isfinite() | ((new - old).abs() <= tolerance * old.abs().clamp_min(1))
-    if base := log_space.BASES.get(op):
-        close |= ((new * base).exp() - (old * base).exp()).abs() <= tolerance
-    if FORMS[repair.form].compute is functions.widen:
-        close |= old == 0  # what an overflow inside the call has left
-    return bool(close.all())
-
-
-def _end_of_the_call(frame: FrameType) -> tuple[int, int] | None:
-    """Its line and column, which Python knows from 3.11 on."""
-    positions: Any = getattr(frame.f_code, "co_positions", tuple)()
-    _, line, _, column = next(itertools.islice(positions, frame.f_lasti // 2, None), (None,) * 4)
-    return None if line is None or column is None else (line, column)
-
-
 @contextlib.contextmanager
 def _fast_paths_kept() -> Iterator[None]:
     """Under any function mode, torch's transformer layers leave their fused path, and padded positions are not zero.
@@ -191,10 +186,8 @@ def _has_override(args: Any) -> bool:
 @torch_internals.never_compiled
 def _has_another_override(args: Any) -> bool:
     mode = None if torch.compiler.is_compiling() else torch_internals.innermost_function_mode()
-    if not isinstance(mode, RepairMode):
+    if not isinstance(mode, RepairMode) or any(site.op == _ATTENTION for _, site in mode.repairs_at(users_frame())):
         return has_torch_function(args)
-    if any(site.op == "multi_head_attention_forward" for _, site in mode.repairs_at(users_frame())):
-        return has_torch_function(args)  # the fused path would miss this repair
     with torch_internals.without_function_mode(mode):
         return has_torch_function(args)
 

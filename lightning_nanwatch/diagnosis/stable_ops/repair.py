@@ -55,17 +55,12 @@ class CallSite:
 class Repair:
     """One stable form at one line."""
 
-    form: str
-    """Its name in the table of forms."""
-    spots: tuple[CallSite, ...]
-    """The call that is replaced, and then any others that the form has to take part in."""
-    dtype: str = "float32"
-    """The coarsest that the argument has been through, which says what counts as rounding."""
-    slack: float = 0.0
-    """How far past the edge of its domain rounding can take the argument."""
-    is_compiled: bool = False
-    patch: str | None = field(default=None, compare=False)
-    """The edit that makes the repair needless, if one could be written."""
+    form: str  # its name in the table of forms
+    spots: tuple[CallSite, ...]  # the call that is replaced, and then any others that the form has to take part in
+    dtype: str = "float32"  # the coarsest that the argument has been through, which says what counts as rounding
+    slack: float = 0.0  # how far past the edge of its domain rounding can take the argument
+    is_compiled: bool = False  # the line is in code that torch.compile has been given
+    patch: str | None = field(default=None, compare=False)  # the edit that makes it needless, if one could be written
 
     @property
     def op(self) -> str:
@@ -100,11 +95,8 @@ class Repair:
 
 
 def _digest(text: str) -> str:
-    return (
-        text
-        if text.startswith(_DIGEST)
-        else _DIGEST + hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
-    )
+    digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+    return text if text.startswith(_DIGEST) else _DIGEST + digest
 
 
 def superseded(old: Sequence[Repair], new: Sequence[Repair]) -> list[Repair]:

@@ -34,8 +34,6 @@ def require(condition: object) -> None:
 
 @dataclass(frozen=True)
 class ReplacedCall:
-    """A call that a form took in a trial."""
-
     site: CallSite
     op: str
     end: tuple[int, int] | None  # the line and column at which it ends
@@ -96,10 +94,8 @@ class Source:
             return SourceCall(node, _OPERATORS[type(node.op)], operands)
         if not isinstance(node, ast.Call) or not isinstance(func := node.func, ast.Attribute | ast.Name):
             return None
-        is_imported = ast.unparse(func).partition(".")[0] in self._imports
-        if isinstance(func, ast.Attribute) and (
-            not is_imported or nodes_in(func, ast.Call | ast.Subscript | ast.BinOp)
-        ):
+        is_computed = nodes_in(func, ast.Call | ast.Subscript | ast.BinOp)
+        if isinstance(func, ast.Attribute) and (is_computed or ast.unparse(func).split(".")[0] not in self._imports):
             return SourceCall(node, op_name(func.attr), (func.value, *node.args), tuple(node.keywords), is_method=True)
         name = self.full_name(func)
         op = op_name(name.rpartition(".")[2]) if name.startswith("torch.") else ""
@@ -170,7 +166,6 @@ class Source:
         return ", ".join(map(self.text, [*call.operands[1:], *call.keywords]))
 
     def spliced(self, node: ast.AST, instead: dict[ast.AST, str]) -> str:
-        """The node as it is written, but for some of its parts."""
         return self._between(*self._byte_range(node), ast.iter_child_nodes(node), instead)
 
     def patch(self, culprits_line: int | None) -> str:

@@ -40,11 +40,10 @@ class Edit:
         return self.source.fresh_name(wanted, self.call.node)
 
     def spliced(self, instead: dict[ast.AST, str]) -> str:
-        """The call with other operands."""
         return self.source.spliced(self.call.node, instead)
 
     def atom(self, instead: dict[ast.AST, str]) -> str:
-        """Likewise, so that a method can be called on it."""
+        """The call with other operands, so that a method can be called on it."""
         return self.spliced(instead) if isinstance(self.call.node, ast.Call) else f"({self.spliced(instead)})"
 
     def where(self, test: str, chosen: str, otherwise: str) -> str:
@@ -143,9 +142,8 @@ def masked_row(edit: Edit) -> str:
     source, call = edit.source, edit.call
     if edit.seen.site.op == "multi_head_attention_forward":
         # Torch's attention takes the fused path, which gives such rows zeros, unless it is asked for the weights.
-        require(
-            isinstance(call.node, ast.Call) and len(call.node.args) <= 4 and source.is_second_result_unused(call.node)
-        )
+        require(isinstance(call.node, ast.Call) and len(call.node.args) <= 4)
+        require(source.is_second_result_unused(call.node))
         if given := [keyword.value for keyword in call.keywords if keyword.arg == "need_weights"]:
             return edit.spliced({given[0]: "False"})
         return f"{edit.spliced({})[:-1].rstrip().rstrip(',')}, need_weights=False)"

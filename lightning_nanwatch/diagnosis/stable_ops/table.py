@@ -1,4 +1,4 @@
-"""The table of stable forms. A new one is an entry here and a test.
+"""The table of stable forms. A new one is an entry in ``FORMS``, one in ``ADVICE``, and a test.
 
 A form belongs here only if the mathematics gives one value where the call fails: not for 0/0, ``log(-2)`` or bad data.
 """
@@ -17,85 +17,54 @@ from lightning_nanwatch.diagnosis.stable_ops.source import ReplacedCall, Source,
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.numerics.value_range import dtype_name
 
+_NORMS = ("norm", "vector_norm")
+_SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
 _NO_FORMULA_AT_FAULT = ("bad_data", "bad_state", "outside_torch", "constant", "empty_reduction", "ctc_lengths")
 
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    advice: str
     match: matchers.Matcher
     compute: Callable[[functions.Invocation, Repair], Tensor | None] | None  # None for what log_space computes
     write: Callable[[edits.Edit], str]
     ops: Collection[str] = ()  # the calls that it takes; without any, whichever the failure was in
 
 
-def _logarithm(advice: str, source: str, *through: str) -> Form:
-    return Form(advice, matchers.log_of(source, *through), None, edits.logarithm, log_space.BASES)
-
-
 FORMS = {  # in the order in which they are tried
-    "eps_in_float32": Form("apply the eps in float32", matchers.lost_eps, functions.widen, edits.widen),
-    "log_softmax": _logarithm("take log_softmax of the logits", "softmax"),
-    "logsigmoid": _logarithm("take logsigmoid of the logits, as binary_cross_entropy_with_logits does", "sigmoid"),
-    "log_tanh_slope": _logarithm("compute log(1 - tanh(x)**2) from x, with softplus", "tanh"),
-    "log1mexp": _logarithm("compute log(1 - exp(x)) with expm1", "exp", "rsub", "sub"),
-    "logsumexp": _logarithm("take logsumexp of the exponents", "exp", "sum", "mean"),
-    "softplus": _logarithm("stay in log space, with softplus or logaddexp", "exp"),
-    "square_in_float32": Form("call .float() before the square", matchers.lost_square, functions.widen, edits.widen),
-    "root": Form(
-        "use a zero gradient at 0, as an eps inside the root does; masking its result afterwards does not help",
-        matchers.edge_of(functions.ROOTS),
-        functions.root,
-        edits.root,
-        functions.ROOTS,
-    ),
-    "arc": Form(
-        "keep the argument within [-1 + eps, 1 - eps], since rounding takes it to the edge or just past",
-        matchers.edge_of(functions.ARCS),
-        functions.arc,
-        edits.arc,
-        functions.ARCS,
-    ),
-    "norm": Form(
-        "keep all-zero vectors out of the norm, and give them 0",
-        matchers.derivative_of("linalg_vector_norm", "norm"),
-        functions.norm,
-        edits.norm,
-        {"norm", "vector_norm"},
-    ),
-    "std": Form(
-        "keep rows of equal values out of the deviation, and give them 0",
-        matchers.derivative_of("std"),
-        functions.norm,
-        edits.norm,
-        {"std"},
-    ),
-    "origin": Form(
-        "use a zero gradient for points at the origin",
-        matchers.derivative_of("atan2", "hypot"),
-        functions.origin,
-        edits.origin,
-        {"atan2", "hypot"},
-    ),
-    "masked_row": Form(
-        "give a fully masked row the weights 0",
-        matchers.masked_row,
-        functions.masked_row,
-        edits.masked_row,
-        {"softmax", "log_softmax", "logsumexp"},
-    ),
-    "discarded_branch": Form(
-        "mask before the operator, not after it, so that the discarded elements pass no gradient",
-        matchers.discarded,
-        functions.discarded,
-        edits.discarded,
-    ),
-    "masked_product": Form(
-        "select with the mask instead of multiplying by it, since 0 x inf is NaN",
-        matchers.masked_product,
-        functions.masked_product,
-        edits.masked_product,
-    ),
+    "eps_in_float32": Form(matchers.lost_eps, functions.widen, edits.widen),
+    "log_softmax": Form(matchers.log_of("softmax"), None, edits.logarithm, log_space.BASES),
+    "logsigmoid": Form(matchers.log_of("sigmoid"), None, edits.logarithm, log_space.BASES),
+    "log_tanh_slope": Form(matchers.log_of("tanh"), None, edits.logarithm, log_space.BASES),
+    "log1mexp": Form(matchers.log_of("exp", "rsub", "sub"), None, edits.logarithm, log_space.BASES),
+    "logsumexp": Form(matchers.log_of("exp", "sum", "mean"), None, edits.logarithm, log_space.BASES),
+    "softplus": Form(matchers.log_of("exp"), None, edits.logarithm, log_space.BASES),
+    "square_in_float32": Form(matchers.lost_square, functions.widen, edits.widen),
+    "root": Form(matchers.edge_of(functions.ROOTS), functions.root, edits.root, functions.ROOTS),
+    "arc": Form(matchers.edge_of(functions.ARCS), functions.arc, edits.arc, functions.ARCS),
+    "norm": Form(matchers.derivative_of("linalg_vector_norm", "norm"), functions.norm, edits.norm, _NORMS),
+    "std": Form(matchers.derivative_of("std"), functions.norm, edits.norm, {"std"}),
+    "origin": Form(matchers.derivative_of("atan2", "hypot"), functions.origin, edits.origin, {"atan2", "hypot"}),
+    "masked_row": Form(matchers.masked_row, functions.masked_row, edits.masked_row, _SOFTMAXES),
+    "discarded_branch": Form(matchers.discarded, functions.discarded, edits.discarded),
+    "masked_product": Form(matchers.masked_product, functions.masked_product, edits.masked_product),
+}
+ADVICE = {
+    "eps_in_float32": "apply the eps in float32",
+    "log_softmax": "take log_softmax of the logits",
+    "logsigmoid": "take logsigmoid of the logits, as binary_cross_entropy_with_logits does",
+    "log_tanh_slope": "compute log(1 - tanh(x)**2) from x, with softplus",
+    "log1mexp": "compute log(1 - exp(x)) with expm1",
+    "logsumexp": "take logsumexp of the exponents",
+    "softplus": "stay in log space, with softplus or logaddexp",
+    "square_in_float32": "call .float() before the square",
+    "root": "use a zero gradient at 0, as an eps inside the root does; masking its result afterwards does not help",
+    "arc": "keep the argument within [-1 + eps, 1 - eps], since rounding takes it to the edge or just past",
+    "norm": "keep all-zero vectors out of the norm, and give them 0",
+    "std": "keep rows of equal values out of the deviation, and give them 0",
+    "origin": "use a zero gradient for points at the origin",
+    "masked_row": "give a fully masked row the weights 0",
+    "discarded_branch": "mask before the operator, not after it, so that the discarded elements pass no gradient",
+    "masked_product": "select with the mask instead of multiplying by it, since 0 x inf is NaN",
 }
 
 
@@ -122,7 +91,7 @@ def candidates(ctx: causes.MatchContext) -> tuple[Repair, ...]:
 
 def describe_repairs(repairs: Sequence[Repair]) -> str:
     first, *others = repairs
-    return FORMS[first.form].advice + "".join(f"; and for {r.spots[0]}, {FORMS[r.form].advice}" for r in others)
+    return ADVICE[first.form] + "".join(f"; and for {r.spots[0]}, {ADVICE[r.form]}" for r in others)
 
 
 def with_patch(repair: Repair, replaced: dict[Repair, set[ReplacedCall]], culprit: Incident) -> Repair:

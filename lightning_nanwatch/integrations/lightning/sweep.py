@@ -44,7 +44,7 @@ class _BadBatches(Remedy):
         self._last_loss: Any = None
 
     def decided(self, failure: Failure, plan: Plan | None) -> None:
-        is_bad = failure.is_of_the_batch or failure.guilt is not None and failure.guilt.is_own
+        is_bad = failure.is_data_fault or failure.guilt is not None and failure.guilt.is_own
         self.count += is_bad and not failure.is_a_retry
         self.was_skipped = is_bad and not (plan and plan.retries)
         self.records |= dict.fromkeys(failure.incident.records if is_bad else ())

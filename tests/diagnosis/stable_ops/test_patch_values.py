@@ -84,8 +84,8 @@ def with_and_without_patch(folder, lines, failing, dtype, is_second_order=False)
     incident = diagnose(Toy(objective), batches(count=1), accelerator="cpu")
     if incident.patch is None:
         return formula, None
-    span = re.match(r"# in place of lines? (\d+)(?: to (\d+))?", incident.patch)
-    first, last = (int(span[1]), int(span[2] or span[1])) if span else (incident.line, incident.line)
+    header = re.match(r"# in place of lines? (\d+)(?: to (\d+))?", incident.patch)
+    first, last = (int(header[1]), int(header[2] or header[1])) if header else (incident.line, incident.line)
     edited = text.splitlines()
     edited[first - 1 : last] = textwrap.indent(incident.patch, "    ").splitlines()
     return formula, imported(folder / "patched.py", "\n".join(edited))

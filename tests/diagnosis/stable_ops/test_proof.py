@@ -15,7 +15,7 @@ from kit import NAN, Toy, batches, diagnose, fit, fp16, is_finite, marked_line, 
 from torch import nn
 
 from lightning_nanwatch import NanDetector, OperatorRepair
-from lightning_nanwatch.diagnosis.stable_ops.table import FORMS
+from lightning_nanwatch.diagnosis.stable_ops.table import ADVICE, FORMS
 
 
 def zero_row(x, y):
@@ -66,14 +66,14 @@ NEED_COLUMNS = {"cross_entropy_by_hand", "power_beside_other_powers", "padding_i
 
 
 def test_every_form_has_a_failing_formula():
-    assert {form for form, _ in FORMULAS.values()} == set(FORMS)
+    assert {form for form, _ in FORMULAS.values()} == set(FORMS) == set(ADVICE)
 
 
 @pytest.mark.parametrize("name", FORMULAS)
 def test_with_its_patch_in_a_copy_of_the_source_a_run_is_finite_and_learns(name, tmp_path):
     (form, precision), objective = FORMULAS[name], getattr(failing_formulas, name)
     incident = diagnose(toy(objective), batches(zero_row, bad=[0], count=1), precision=precision)
-    assert incident.advice.startswith(f"tried in a replay, where it removed the fault: {FORMS[form].advice}")
+    assert incident.advice.startswith(f"tried in a replay, where it removed the fault: {ADVICE[form]}")
     if name in NEED_COLUMNS and sys.version_info < (3, 11):
         assert incident.patch is None
         return
@@ -86,8 +86,8 @@ def test_with_its_patch_in_a_copy_of_the_source_a_run_is_finite_and_learns(name,
 def test_a_run_in_which_every_step_fails_is_repaired_and_learns(name):
     (form, precision), repair, detector = FORMULAS[name], OperatorRepair(), NanDetector()
     losses = losses_of(getattr(failing_formulas, name), precision, repair, detector)
-    assert {each.form for each in repair.repairs} == {form}
-    assert [(each.count, each.outcome) for each in detector.incidents] == [(3, "repaired")]
+    assert {repaired.form for repaired in repair.repairs} == {form}
+    assert [(incident.count, incident.outcome) for incident in detector.incidents] == [(3, "repaired")]
     assert losses[-1] < losses[-10]
 
 

@@ -26,7 +26,7 @@ class Formula:
     draw: Callable
     """Arguments of which the first rows are at or past the edge, and the others short of it."""
     exact: Callable | None = None
-    """In float64, where the written formula has no value or slope there either."""
+    """In float64, where the written formula has no value or gradient there either."""
     dtype: torch.dtype = torch.float32
     order: int = 1
     """The derivative that fails."""
@@ -123,7 +123,7 @@ FORMULAS = {
     "log of 1 less sigmoid": Formula(
         "logsigmoid", "log", lambda x: (1 - x.sigmoid()).log(), lambda: large(18), lambda x: -(1 + x.exp()).log()
     ),
-    "log of tanh's slope": Formula(
+    "log of tanh's derivative": Formula(
         "log_tanh_slope", "log", lambda x: (1 - x.tanh() ** 2).log(), lambda: large(10), lambda x: -2 * x.cosh().log()
     ),
     "log of 1 plus exp": Formula("softplus", "log", lambda x: torch.log(1 + torch.exp(x)), large),
@@ -242,7 +242,7 @@ def measured(function, x, order):
     for _ in range(order):
         weights = torch.linspace(0.5, 1.5, found[-1].numel()).view(found[-1].shape).to(found[-1].dtype)
         found += torch.autograd.grad((found[-1] * weights).sum(), x, create_graph=True)
-    return [each.detach().double() for each in found]
+    return [tensor.detach().double() for tensor in found]
 
 
 def test_every_form_has_a_formula():
@@ -268,11 +268,11 @@ def test_as_it_is_written_a_formula_fails_at_its_edge(name):
     torch.manual_seed(0)
     formula = FORMULAS[name]
     bare = measured(formula.written, formula.draw().to(formula.dtype), formula.order)
-    assert not all(each.isfinite().all() for each in bare)
+    assert not all(tensor.isfinite().all() for tensor in bare)
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, each in FORMULAS.items() if each.form in ("root", "arc", "norm", "std")]
+    "name", [name for name, formula in FORMULAS.items() if formula.form in ("root", "arc", "norm", "std")]
 )
 def test_elements_away_from_the_edge_keep_their_bits(name):
     torch.manual_seed(0)
