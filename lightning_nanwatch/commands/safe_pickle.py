@@ -99,8 +99,8 @@ def _float_array(value: Any) -> Tensor | None:
         return None
     match type(value).__name__, value.arguments, value.state:
         case ("_frombuffer", (data, dtype, *_), _) | (_, _, (_, _, dtype, _, data, *_)) if isinstance(dtype, Stub):
-            code, order = dtype.arguments[0], dtype.state[1]
-            if isinstance(data, bytes | bytearray) and code in ("f2", "f4", "f8") and order in ("<", ">", "="):
+            code, order = (dtype.arguments[0], dtype.state[1]) if isinstance(data, bytes | bytearray) else ("", "")
+            if code in ("f2", "f4", "f8") and order in ("<", ">", "="):
                 return torch.from_numpy(np.frombuffer(data, order + code).astype(code))
     return None
 
