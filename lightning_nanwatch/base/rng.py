@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 _WARM_UP = 32
-_CHECK_EVERY = 128
+_CHECK_EVERY = 256
 
 
 class TorchRngState:
@@ -112,7 +112,8 @@ def _host_state() -> tuple[Any, Any]:
 
 
 def _is_current(state: tuple[Any, Any]) -> bool:
-    return pickle.dumps(state) == pickle.dumps(_host_state())  # NumPy's is a nested dict with arrays
+    # NumPy's is a nested dict with arrays, which == cannot compare.
+    return state[1] == random.getstate() and pickle.dumps(state[0]) == pickle.dumps(np.random.get_state(legacy=False))
 
 
 def _set_device_state(device: torch.device, state: torch.Tensor) -> None:
