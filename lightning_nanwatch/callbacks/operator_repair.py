@@ -51,4 +51,4 @@ class OperatorRepair(NanWatchCallback):
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         super().__setstate__(stored)
-        self._repairs[:] = [repair.found_again() or repair for repair in self._repairs]
+        self._repairs[:] = [repair.relocated() or repair for repair in self._repairs]

@@ -12,7 +12,7 @@ from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.plugins import Plugin
 from lightning_nanwatch.integrations.lightning.internals import session_of
 from lightning_nanwatch.integrations.setup import Setup
-from lightning_nanwatch.numerics.value_range import HALVES
+from lightning_nanwatch.numerics.value_range import HALF_DTYPES
 from lightning_nanwatch.remedies.precision.fallback import FallbackState, WidenPrecision
 from lightning_nanwatch.remedies.skip.policy import ImplicitSkip
 from lightning_nanwatch.replay.loop import Loop
@@ -71,7 +71,7 @@ class PrecisionFallback(NanWatchCallback):
         """Before the plugin casts the model, and with the checkpoint at hand in case it was made in 16 bits."""
         if state := checkpoint["callbacks"].get(self.state_key):
             self.load_state_dict(state)
-            rounded = any(parameter.dtype in HALVES for parameter in pl_module.parameters())
+            rounded = any(parameter.dtype in HALF_DTYPES for parameter in pl_module.parameters())
             self.resume(session_of(trainer))
             if rounded and self._fallback.training:
                 pl_module.load_state_dict(checkpoint.get("current_model_state", checkpoint["state_dict"]), strict=False)

@@ -14,14 +14,14 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.base import errors, torch_internals
 from lightning_nanwatch.base.optimizers import gradients_in, named_gradients
-from lightning_nanwatch.diagnosis.protocols import Symptom, spoiled_buffers, spoiled_name, symptoms
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom, previously_finite, symptom_label, symptoms
 from lightning_nanwatch.guard.diagnose import Diagnoser
 from lightning_nanwatch.guard.exceptions import is_device_assert
 from lightning_nanwatch.guard.record import OpenStep
 from lightning_nanwatch.guard.results import Fault, Update
 from lightning_nanwatch.numerics.device_asserts import AssertFlags
 from lightning_nanwatch.numerics.norms import SumOfSquares, exact_norm, plain_sum, total_of
-from lightning_nanwatch.numerics.value_range import worst_of
+from lightning_nanwatch.numerics.value_range import non_finite_kind
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.early_writes import EarlyWrites
@@ -79,14 +79,14 @@ class Check:
             sums = torch.full((len(_SUMS),), math.nan, device=ranks.device)
         read = dict(zip(_SUMS, (ranks.mean(sums) if ranks.size > 1 else sums).tolist(), strict=True))
         if flags and math.isfinite(read["overflow"]):
-            torch_internals.tell_scaler(scaler, optimizer, overflow=read["overflow"] > 0)
+            torch_internals.set_scaler_overflow(scaler, optimizer, overflow=read["overflow"] > 0)
         fault, norm = None, math.sqrt(read["gradients"] * ranks.flat_shards)
         if not math.isfinite(norm + read["buffers"] + read["loss"]):  # no symptom yet: a sum of finite values overflows
             # A hook can make gradients non-finite after the GradScaler has looked at them.
             is_skipped = not flags or read["overflow"] > 0
             fault = self._fault_or_unchecked(step, pending if is_skipped else pending._replace(scaler=None))
             if not math.isfinite(norm) and optimizer is not None and not (fault and fault.bad_gradients):
-                norm = self.reporter.attempt(_SUMMING, ranks.together, self._exact_norm, optimizer) or math.nan
+                norm = self.reporter.attempt(_SUMMING, ranks.all_ranks, self._exact_norm, optimizer) or math.nan
         loss, update = read["loss"] if step.losses else None, None
         if optimizer is not None:
             loss_scale = None if scale is None else read["scale"]
@@ -118,13 +118,13 @@ class Check:
 
     def _fault_or_unchecked(self, step: OpenStep, pending: PendingUpdate) -> Fault | None:
         try:
-            return self._ranks.together(self._fault, step, pending)
+            return self._ranks.all_ranks(self._fault, step, pending)
         except Exception as error:
             if is_device_assert(error):
                 raise
             symptom = Symptom("unchecked", type(error).__name__)
             blank = step.batches[-1].position.blank_incident(self._ranks, symptom, self.loop.step)
-            cause = f"looking for non-finite values raised {errors.described(error)}"
+            cause = f"looking for non-finite values raised {errors.describe(error)}"
             return Fault(symptom, self.loop.step, incident=replace(blank, cause=cause))
 
     def _fault(self, step: OpenStep, pending: PendingUpdate) -> Fault | None:
@@ -137,7 +137,7 @@ class Check:
         if not found:
             return None
         bad_gradients = tuple(dict.fromkeys(name for _, symptom, name in found if symptom.kind == "gradient"))
-        bad_losses = frozenset(position for position, loss in step.losses if worst_of(loss))
+        bad_losses = frozenset(position for position, loss in step.losses if non_finite_kind(loss))
         for rank, (_, incident) in enumerate(by_rank):
             if incident is not None:
                 symptom = Symptom("exception", incident.symptom or "")
@@ -173,7 +173,7 @@ class Check:
         others = (
             *symptoms("argument", self.asserts.take()),
             *symptoms("gradient", gradients.items()),
-            *symptoms("buffer", spoiled_buffers(buffers, before)),
+            *symptoms("buffer", previously_finite(buffers, before)),
         )
         found = [*losses[:1], *((symptom, 0) for symptom, _ in others)]
-        return [(symptom, spoiled_name(symptom, self._ranks.rank, at)) for symptom, at in found]
+        return [(symptom, symptom_label(symptom, self._ranks.rank, at)) for symptom, at in found]

@@ -24,7 +24,7 @@ class Decider:
 
         def ask(policy: Policy, skip_plan: Plan | None) -> Plan | Decline | None:
             arguments = policy, failure, skip_plan, no_effect
-            return self.reporter.attempt(type(policy).__name__, ranks.together, self._first_confirmed, *arguments)
+            return self.reporter.attempt(type(policy).__name__, ranks.all_ranks, self._first_confirmed, *arguments)
 
         # Skipping comes last, but is asked first: the others act differently once it would give up.
         answers = (ask(policy, None) for policy in policies if policy.priority >= Priority.SKIP)

@@ -11,18 +11,18 @@ from torch import nn
 from lightning_nanwatch.base import errors
 from lightning_nanwatch.diagnosis.diagnose import (
     Diagnosis,
-    Known,
-    Original,
-    Untrusted,
+    FindKnown,
+    OriginalStep,
+    UntrustedReplay,
     diagnose,
     diagnose_without_replay,
-    healed_outcome,
+    sanitized_outcome,
     suspects_among,
     unknown,
 )
-from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.graph import StepTensor, named_tensors
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
-from lightning_nanwatch.diagnosis.step_inputs import Named, named_tensors
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.guard.clock import Clock
 from lightning_nanwatch.guard.results import Fault, UndoResult, with_notes
@@ -44,7 +44,7 @@ class Diagnoser:
     """A run has two: one that works on all ranks together, and one for what only this rank knows of."""
 
     def __init__(
-        self, loop: Loop, replayer: Replayer, known: Known, clock: Clock, shared: "Diagnoser | None" = None
+        self, loop: Loop, replayer: Replayer, known: FindKnown, clock: Clock, shared: "Diagnoser | None" = None
     ) -> None:
         """The one for this rank alone is given the other, with which it shares what is known of each culprit."""
         self.replayer, self.ranks = replayer, replayer.ranks
@@ -66,10 +66,10 @@ class Diagnoser:
         """Those that this culprit calls for."""
         return self._diagnoses[incident.key].candidates if incident.key in self._diagnoses else ()
 
-    def is_of_the_batch(self, incident: Incident) -> bool:
+    def is_data_fault(self, incident: Incident) -> bool:
         """Whether this culprit is known not to depend on the weights. It holds a collective."""
         known = self._diagnoses.get(incident.key)
-        return incident.phase == "input" or self.ranks.any(known is not None and known.is_of_the_batch)
+        return incident.phase == "input" or self.ranks.any(known is not None and known.is_data_fault)
 
     def replay_of(self, batches: Sequence[RecordedBatch], fault: Fault | None = None) -> Replay | None:
         """``None`` if some rank may not run these batches again."""
@@ -86,7 +86,7 @@ class Diagnoser:
             return False
         outcome = replay.run(looking_for="buffer", observer=(tracer := Tracer(replay.module)))
         origin = tracer.culprit()
-        return outcome.symptom is not None and all(self.ranks.gather(origin is None or origin.meant))
+        return outcome.symptom is not None and all(self.ranks.gather(origin is None or origin.is_intended))
 
     def diagnose(
         self, batches: Sequence[RecordedBatch], fault: Fault, replay: Replay | None, undone: UndoResult | None = None
@@ -99,9 +99,9 @@ class Diagnoser:
         if fault.rank is None and self.ranks.size > 1:
             blank = replace(blank, rank=None, host=None, device=None)
         try:
-            return self.ranks.together(self._diagnose, batches, fault, replay, undone or UndoResult(), blank, here)
+            return self.ranks.all_ranks(self._diagnose, batches, fault, replay, undone or UndoResult(), blank, here)
         except Exception as error:
-            return unknown(blank, f"the diagnosis itself failed with {errors.described(error)}")
+            return unknown(blank, f"the diagnosis itself failed with {errors.describe(error)}")
 
     def explain(self, batches: Sequence[RecordedBatch], error: Exception) -> tuple[Incident | None, bool]:
         """The incident behind an exception, if a non-finite value is, and whether the step runs through without that.
@@ -115,7 +115,7 @@ class Diagnoser:
         fault = Fault(Symptom("exception", type(error).__name__), position.step)
         why = self.replayer.obstacle_here(batches) or (_NO_PEERS if self._loop.traits.shards_the_model else None)
         replay = None if why else self.replayer.of(batches)
-        without_nan = None if replay is None else healed_outcome(replay)
+        without_nan = None if replay is None else sanitized_outcome(replay)
         if replay is not None and without_nan is None and replay.run(looking_for="exception").needs_peers:
             why = _NO_PEERS
         # With harmless numbers a step may raise all the same, as when they do not add up to 1.
@@ -168,12 +168,12 @@ class Diagnoser:
         indices = tuple(recorded.position.batch_idx for recorded in batches)
         is_exact = fault.scaler_state is None and not self._loop.traits.hooks_touch_gradients
         spreads = fault.symptom.kind != "gradient" or not is_exact
-        original = Original(
+        original = OriginalStep(
             fault.symptom, here, indices, fault.losses, changed, fault.non_finite, spreads, undone.restored_weights
         )
         try:
             incident = self._remember(diagnose(replay, original, blank, self._known))
-        except Untrusted as reason:
+        except UntrustedReplay as reason:
             incident = inspect(str(reason))
         else:
             if incident.phase == "input":  # it may have arisen in a hook, after the loader gave it
@@ -197,12 +197,12 @@ class Diagnoser:
         moved = replace(usual, step=blank.step, epoch=blank.epoch, dataloader_idx=blank.dataloader_idx)
         return with_notes(replace(moved, rank=rank, batch_idx=batch_idx, samples=samples), NOT_REPLAYED)
 
-    def _tensors(self, recorded: RecordedBatch) -> list[Named]:
+    def _tensors(self, recorded: RecordedBatch) -> list[StepTensor]:
         """The batch and the modules' state as the step found them, and the parameters as they are."""
         state = recorded.undo_point.tensors | recorded.undo_point.copies()
         return named_tensors(self._loop.module, recorded.copy.batch, state)
 
-    def _suspects(self, batches: Sequence[RecordedBatch], excused: frozenset[str]) -> list[tuple[int, Named]]:
+    def _suspects(self, batches: Sequence[RecordedBatch], excused: frozenset[str]) -> list[tuple[int, StepTensor]]:
         found = [(batches[0].position.batch_idx, named) for named in self._tensors(batches[0])] + _inputs(batches[1:])
         found.sort(key=lambda pair: pair[1].phase != "input")
         excused |= self._harmless | batches[0].undo_point.lost()
@@ -219,7 +219,7 @@ def _raised_at(error: Exception) -> Hashable:
     return type(error).__name__, frame.f_code, line
 
 
-def _inputs(batches: Sequence[RecordedBatch]) -> list[tuple[int, Named]]:
+def _inputs(batches: Sequence[RecordedBatch]) -> list[tuple[int, StepTensor]]:
     """The batches' tensors, each with the index of its batch."""
     return [
         (batch.position.batch_idx, named)

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_nanwatch.base import signals
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.diagnosis.diagnose import unknown
-from lightning_nanwatch.diagnosis.protocols import Symptom, SymptomKind, spoiled_name, symptoms
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom, SymptomKind, symptom_label, symptoms
 from lightning_nanwatch.guard import undo
 from lightning_nanwatch.guard.clock import Clock
 from lightning_nanwatch.guard.decide import Decider
@@ -136,7 +136,7 @@ class EvaluationGuard:
         found = [] if total.isfinite() else list(symptoms("argument", asserted)) or list(symptoms(values.kind, tensors))
         if not found:
             return None, dict(zip(wanted, arrived, strict=True))
-        names = () if known else (spoiled_name(symptom, self._ranks.rank, 0) for symptom, _ in found)
+        names = () if known else (symptom_label(symptom, self._ranks.rank, 0) for symptom, _ in found)
         return Fault(found[0][0], recorded.position.step, non_finite=frozenset(names)), {}
 
     def _check_epoch(self, last: BatchPosition, values: Callable[[], NamedTensors], trace: TraceEpochValue) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_nanwatch.base.nesting import leaves_in
 from lightning_nanwatch.base.text import printable
-from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.guard import undo
 from lightning_nanwatch.guard.diagnose import Diagnoser
 from lightning_nanwatch.guard.history import TrainingHistory

@@ -13,7 +13,7 @@ from lightning_nanwatch.guard.record import OpenStep
 from lightning_nanwatch.guard.results import MAX_RETRIES, Failure, Fault, UndoResult, with_notes
 from lightning_nanwatch.guard.weight_check import WeightCheck
 from lightning_nanwatch.incident import listed
-from lightning_nanwatch.numerics.value_range import worst_of
+from lightning_nanwatch.numerics.value_range import non_finite_kind
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.state.early_writes import EarlyWrites
 
@@ -43,7 +43,9 @@ class FailureBuilder:
         """The weights are about to move, and the diagnosis will need those with which the step failed."""
         named = dict(self.loop.module.named_parameters())
         if self.diagnoser.replayer.obstacle_here(step.batches) or self.loop.traits.shards_the_model:
-            return replace(fault, finite_before=frozenset(name for name, param in named.items() if not worst_of(param)))
+            return replace(
+                fault, finite_before=frozenset(name for name, param in named.items() if not non_finite_kind(param))
+            )
         trainable: list[Tensor] = [param for param in named.values() if param.requires_grad]
         return replace(fault, weights={param: param.detach().to("cpu", copy=True) for param in trainable})
 

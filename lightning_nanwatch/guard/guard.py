@@ -14,7 +14,7 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_nanwatch.base import signals
 from lightning_nanwatch.base.nesting import copy_nested
-from lightning_nanwatch.base.optimizers import has_a_line_search, without_momentum
+from lightning_nanwatch.base.optimizers import has_line_search, states_without_momentum
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
 from lightning_nanwatch.guard import undo
@@ -141,7 +141,7 @@ class Guard:
 
     def attempt(self, what: str, work: Callable[..., T], *args: Any) -> T | None:
         """Do work on all ranks. If it raises on any, that costs one warning, and all get ``None``."""
-        return self.reporter.attempt(what, self.loop.ranks.together, work, *args)
+        return self.reporter.attempt(what, self.loop.ranks.all_ranks, work, *args)
 
     # Record
 
@@ -268,7 +268,7 @@ class Guard:
 
     def _judge(self, step: OpenStep, update: Update | None, fault: Fault | None) -> Verdict:
         optimizer = update.optimizer if update else None
-        can_drop = step.checks == 1 or not has_a_line_search(optimizer)
+        can_drop = step.checks == 1 or not has_line_search(optimizer)
         if fault is None:
             fault = self.hooks.first("objects_to", update) if update is not None and can_drop else None
             if fault is None:
@@ -279,7 +279,7 @@ class Guard:
                 self.reporter.warn_once("unwatched", _UNWATCHED.format(fault.symptom, fault.step))
             return Verdict(is_unwatched=True)
         elif fault.scaler_state is not None:
-            step.without_momentum += without_momentum(optimizer)
+            step.without_momentum += states_without_momentum(optimizer)
             return Verdict(overflow=fault)
         elif not can_drop or not self.drops_updates or fault.is_harmless and self.hooks.first("accepts_bad_loss"):
             return Verdict(fault if optimizer is None else self._builder.with_weights(step, fault))
@@ -466,7 +466,7 @@ class Guard:
         ):
             return retry
         incident, is_sure = exceptions.explain(step.batches, error)
-        can_drop = not step.checks or not any(map(has_a_line_search, self.loop.optimizers))
+        can_drop = not step.checks or not any(map(has_line_search, self.loop.optimizers))
         if incident is not None and is_sure and can_go_on and can_drop and self.rescues:
             step.raised = step.raised or incident
             self.saw_loss(torch.full((), math.nan, device=self.loop.ranks.device))

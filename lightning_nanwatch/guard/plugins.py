@@ -239,7 +239,7 @@ class HookRegistry:
         for plugin in self.due["analyze"]:
             work = cast(Analyzer, plugin).analyze
             failure = (
-                self._reporter.attempt(type(plugin).__name__, diagnoser.ranks.together, work, failure, diagnoser)
+                self._reporter.attempt(type(plugin).__name__, diagnoser.ranks.all_ranks, work, failure, diagnoser)
                 or failure
             )
         return failure

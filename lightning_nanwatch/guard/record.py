@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nanwatch.base.rng import HostStates, Randomness
+from lightning_nanwatch.base.rng import HostRngCache, RngState
 from lightning_nanwatch.guard.clock import Clock, next_sampled
 from lightning_nanwatch.guard.results import PASSED, Update, Verdict
 from lightning_nanwatch.incident import Incident
@@ -79,7 +79,7 @@ class Recorder:
         self.devices = [loop.ranks.device]
         self._loop, self._tracker, self._clock, self._reporter = loop, tracker, clock, reporter
         self._copier = BatchCopier()
-        self._host = HostStates()
+        self._host = HostRngCache()
         self._next_sampled = 0
 
     def open(self, retries: int, follows_a_drop: bool) -> OpenStep:
@@ -151,7 +151,7 @@ class Recorder:
             position,
             copy or BatchCopy(None),
             args,
-            Randomness(*self.devices, host=self._host),
+            RngState(*self.devices, host=self._host),
             undo_point or UndoPoint([], None),
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_nanwatch.data.bad_samples import BadSample
-from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.incident import Incident, NonFiniteError, listed
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.replayer import Replay
@@ -226,7 +226,7 @@ class Failure:
     may_retry: bool = False
     is_a_retry: bool = False
     evaluation: EvaluationContext = EvaluationContext()
-    is_of_the_batch: bool = False
+    is_data_fault: bool = False
     """Whether the failing value is known not to depend on the weights."""
     bad_samples: BadSamples | None = None
     onset: Onset | None = None

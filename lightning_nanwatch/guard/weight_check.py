@@ -15,15 +15,14 @@ from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.optimizers import parameters_in
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.diagnosis import causes, update_causes
-from lightning_nanwatch.diagnosis.advice import suggestion
-from lightning_nanwatch.diagnosis.causes import STARTS_AT_MINUS_INFINITY
-from lightning_nanwatch.diagnosis.step_inputs import owner_of
+from lightning_nanwatch.diagnosis.causes import STARTS_AT_MINUS_INFINITY, suggestion
+from lightning_nanwatch.diagnosis.graph import owner_of
 from lightning_nanwatch.guard.clock import FIRST_STEPS, next_sampled
 from lightning_nanwatch.guard.results import Failure, UndoResult, with_notes
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics import norms
 from lightning_nanwatch.numerics.norms import SumOfSquares
-from lightning_nanwatch.numerics.value_range import bad_rows, count_non_finite, worst_of
+from lightning_nanwatch.numerics.value_range import bad_rows, count_non_finite, non_finite_kind
 from lightning_nanwatch.replay import outside_the_step
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.outside_the_step import UpdateCopy
@@ -64,11 +63,11 @@ class NonFiniteWeights:
         ``confirmed`` is the last update after which its weights were seen to be finite.
         """
         named = {name: param for name, param in self._inventory.parameters().items() if not is_lazy(param)}
-        is_suspicious = norms.any_suspicious(named.values(), self._ranks)
+        is_suspicious = norms.may_be_non_finite(named.values(), self._ranks)
         counts = self._count({name: [param] for name, param in named.items()}) if is_suspicious else {}
         found = [name for name, count in counts.items() if count > self.counts.get(name, 0)]
         if self._scanned_at is None:
-            found = [name for name in found if self._ranks.any(worst_of(named[name]) in ("nan", "inf"))]
+            found = [name for name in found if self._ranks.any(non_finite_kind(named[name]) in ("nan", "inf"))]
         else:
             for name in found:
                 finite_at = confirmed.step if confirmed and confirmed.wrote(named[name]) else 0
@@ -79,7 +78,7 @@ class NonFiniteWeights:
 
     def scan_state(self, optimizer: Optimizer) -> list[str]:
         """The parameters whose optimizer state has become non-finite."""
-        if not norms.any_suspicious([moment for *_, moment in self._inventory.moments()], self._ranks):
+        if not norms.may_be_non_finite([moment for *_, moment in self._inventory.moments()], self._ranks):
             return []
         state = {
             name: list(update_causes.moments(optimizer, param).values())
@@ -156,11 +155,11 @@ class WeightCheck:
         """The check has read ``last_total``. The device is waiting."""
         last, self._last, self.last_total = self._last, None, None
         if last is not None and doubts_last:
-            self._ranks.together(self._examine, last, False)
+            self._ranks.all_ranks(self._examine, last, False)
         elif last is not None:
             self._confirmed = last
         if self._applied == self._next_sampled:
-            self.unreported += self._ranks.together(self._scan, self._loop.step)
+            self.unreported += self._ranks.all_ranks(self._scan, self._loop.step)
 
     def after_update(self) -> None:
         """The update that was checked last had finite gradients, and has been applied."""
@@ -172,7 +171,7 @@ class WeightCheck:
         self._applied += 1
         if self._applied > self._next_sampled:
             self._next_sampled = next_sampled(self._applied)
-            self._ranks.together(self._examine, update, True)
+            self._ranks.all_ranks(self._examine, update, True)
         else:
             self._last = update  # also if the sum fails on this rank, since the others go by theirs
             self.last_total = self._summers[id(update.optimizer)](update.weights)
@@ -200,7 +199,9 @@ class WeightCheck:
         is_damaged = len(new) > len(by_others) or undone is not None and not undone.lost_weights.isdisjoint(earlier)
         incident = self.non_finite.with_history(incident)
         name = incident.tensor or ""
-        if name in self._minus_infinite and self._ranks.any(worst_of(self._inventory.parameters()[name]) == "nan"):
+        if name in self._minus_infinite and self._ranks.any(
+            non_finite_kind(self._inventory.parameters()[name]) == "nan"
+        ):
             note = "it started at -inf, which an update turns into NaN if it has weight decay"
             incident = with_notes(replace(incident, advice=suggestion(STARTS_AT_MINUS_INFINITY)), note)
         return incident, is_damaged
@@ -220,8 +221,8 @@ class WeightCheck:
     def _unread(self, name: str, position: BatchPosition) -> Incident:
         """The incident for a non-finite parameter that no step has failed on."""
         param = self._inventory.parameters()[name]
-        worst, count = worst_of(param), count_non_finite(param)
-        explanation = causes.outside_tensor("parameter", name, param.dtype, worst or "nan", count, bad_rows(param))
+        worst, count = non_finite_kind(param), count_non_finite(param)
+        explanation = causes.explain_bad_tensor("parameter", name, param.dtype, worst or "nan", count, bad_rows(param))
         incident = replace(
             position.blank_incident(self._ranks, _symptom(worst, "weights")),
             phase="parameter",
@@ -236,7 +237,7 @@ class WeightCheck:
 
     def _read_last(self) -> None:
         last, total, self._last, self.last_total = self._last, self.last_total, None, None
-        if last is not None and self._ranks.any(total is None or bool(worst_of(total))):
+        if last is not None and self._ranks.any(total is None or bool(non_finite_kind(total))):
             self._examine(last, False)
 
     def _examine(self, update: _Update, just_now: bool) -> None:
@@ -251,7 +252,7 @@ class WeightCheck:
         if not names:
             return
         name, param, module = names[0], params[names[0]], self._inventory.module
-        symptom = _symptom(worst_of(param), "weights" if weights else "optimizer state")
+        symptom = _symptom(non_finite_kind(param), "weights" if weights else "optimizer state")
         blank = update.position.blank_incident(self._ranks, symptom, update.step)
         incident = update_causes.explain_update(module, name, param, update.optimizer, blank, just_now=just_now)
         incident = self._ranks.first(incident if incident.phase == "optimizer" else None) or incident
@@ -281,12 +282,12 @@ class WeightCheck:
 
     def _was_the_update(self, name: str, param: Tensor, update: _Update) -> bool:
         """A value that was there before would have failed the step, unless it lay in a part that was not read."""
-        if not update.wrote(param) or not worst_of(param):
+        if not update.wrote(param) or not non_finite_kind(param):
             return False
         owner = self._inventory.module.get_submodule(owner_of(self._inventory.module, name))
         is_dense = type(owner).__module__.startswith("torch.nn.") and not isinstance(owner, _READ_IN_PART)
         is_whole = count_non_finite(param) == torch_internals.local(param).numel()
-        in_state = any(map(worst_of, update_causes.moments(update.optimizer, param).values()))
+        in_state = any(map(non_finite_kind, update_causes.moments(update.optimizer, param).values()))
         return is_dense or is_whole or in_state or bool(update_causes.optimizer_evidence(param, update.optimizer))
 
 

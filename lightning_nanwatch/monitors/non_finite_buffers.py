@@ -10,7 +10,7 @@ from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.clock import next_sampled
 from lightning_nanwatch.guard.plugins import Plugin
 from lightning_nanwatch.incident import listed
-from lightning_nanwatch.numerics.value_range import number, real_values, worst_of
+from lightning_nanwatch.numerics.value_range import non_finite_kind, number, real_values
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
@@ -74,7 +74,7 @@ class NonFiniteBuffers(Plugin):
         new = [name for name in self._peaks if not math.isfinite(peaks.get(name, 0)) and name not in self._told]
         if harmed := [name for name in new if self._is_harm(name, buffers[name])]:
             self._told.update(harmed)
-            worst, peak = worst_of(buffers[harmed[0]]), self._peaks[harmed[0]]
+            worst, peak = non_finite_kind(buffers[harmed[0]]), self._peaks[harmed[0]]
             message = f"the buffer {harmed[0]} became {worst} between {self._last_look} and {now}"
             if worst != "nan" and peak > _FLOAT16_MAX:
                 message += f"; it had reached {number(peak)}, which a cast to float16 would not survive"
@@ -84,4 +84,6 @@ class NonFiniteBuffers(Plugin):
     def _is_harm(self, name: str, buffer: Tensor) -> bool:
         """An infinity is often meant: in a mask, or in a running minimum that is reset."""
         owner = self._loop.module.get_submodule(name.rpartition(".")[0])
-        return worst_of(buffer) == "nan" or self._peaks[name] > _FLOAT16_MAX or torch_internals.is_norm_layer(owner)
+        return (
+            non_finite_kind(buffer) == "nan" or self._peaks[name] > _FLOAT16_MAX or torch_internals.is_norm_layer(owner)
+        )

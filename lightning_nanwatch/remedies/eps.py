@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from lightning_nanwatch.base.optimizers import family, inner_groups
+from lightning_nanwatch.base.optimizers import inner_groups, with_inner_optimizers
 from lightning_nanwatch.guard.clock import next_sampled
 from lightning_nanwatch.guard.plugins import Finding, Findings
 from lightning_nanwatch.guard.results import Failure, GroupKey, Plan, Update
@@ -71,7 +71,7 @@ class EpsTuner(Findings):
             is_watched = count == _CLOSE_INTERVAL or self._low_readings[index, at]
             is_due = is_watched or count % (_USUAL_INTERVAL if self.adapts else _ADVICE_INTERVAL) == 0
             if is_due and (index, at) not in self._overruled:
-                self.loop.ranks.together(self._lower_if_needed, update.optimizer, (index, at))
+                self.loop.ranks.all_ranks(self._lower_if_needed, update.optimizer, (index, at))
 
     def findings(self) -> list[Finding]:
         return [Finding("changed", f"eps is {change['new']:g}") for change in self.changes[-1:]]
@@ -162,7 +162,11 @@ class EpsTuner(Findings):
 
 def _groups_with_eps(optimizer: Optimizer, position: int) -> list[tuple[Optimizer, dict[str, Any]]]:
     """Outermost first. ZeRO copies settings both ways, so all of them have to change together."""
-    groups = [(member, at, group) for member in family(optimizer) for at, group in inner_groups(optimizer, member)]
+    groups = [
+        (member, at, group)
+        for member in with_inner_optimizers(optimizer)
+        for at, group in inner_groups(optimizer, member)
+    ]
     return [(member, group) for member, at, group in groups if at == position and "eps" in group]
 
 

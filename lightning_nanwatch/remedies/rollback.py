@@ -61,7 +61,7 @@ class SnapshotSchedule(Plugin):
         if (step := recorded.number) >= self._due_at and self._last_passed:
             self._due_at = step + (self.every_n_steps or interval_after(step))  # also if it fails
             with self.store.inventory.standing_still():
-                self.loop.ranks.together(self._take, step)
+                self.loop.ranks.all_ranks(self._take, step)
 
     def after_backward(self) -> None:
         """From here on a hook may write to the weights, and the update will."""
@@ -155,7 +155,7 @@ class RollBack(Policy, Findings):
     def _candidates(self, failure: Failure) -> Iterator[tuple[RestorePoint, Change | None]]:
         """Each with what a replay has to confirm, where one can tell."""
         incident, is_non_finite = failure.incident, self.non_finite.have_appeared
-        if (failure.is_of_the_batch or incident.phase == "input") and not is_non_finite and not failure.is_damaged:
+        if (failure.is_data_fault or incident.phase == "input") and not is_non_finite and not failure.is_damaged:
             return
         if incident.tensor in self.non_finite.at_start:
             return  # every earlier state holds it too

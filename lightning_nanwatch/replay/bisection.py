@@ -17,7 +17,7 @@ from torch import Tensor
 from lightning_nanwatch.data.bad_samples import BadSample, KnownBadSamples
 from lightning_nanwatch.data.batch_samples import Flaw
 from lightning_nanwatch.data.sample_id import SampleId
-from lightning_nanwatch.diagnosis.protocols import Outcome, Symptom, SymptomKind
+from lightning_nanwatch.diagnosis.replay_protocol import Outcome, Symptom, SymptomKind
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.replay import sample_subsets
 from lightning_nanwatch.replay.change import Change

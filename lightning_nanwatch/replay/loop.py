@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_nanwatch.base.errors import NoEffect
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
-from lightning_nanwatch.diagnosis.protocols import SymptomKind
+from lightning_nanwatch.diagnosis.replay_protocol import SymptomKind
 from lightning_nanwatch.numerics.value_range import dtype_name
 from lightning_nanwatch.replay import upcast
 from lightning_nanwatch.replay.upcast import PrecisionSetting

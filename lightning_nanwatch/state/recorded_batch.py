@@ -17,7 +17,7 @@ from torch import Tensor
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import copy_nested, leaves_in, stored_bytes
 from lightning_nanwatch.base.ranks import Ranks
-from lightning_nanwatch.base.rng import Randomness
+from lightning_nanwatch.base.rng import RngState
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.state.undo_point import UndoPoint
 
@@ -200,7 +200,7 @@ class RecordedBatch:
     position: BatchPosition
     copy: BatchCopy
     args: StepArgs
-    randomness: Randomness
+    randomness: RngState
     undo_point: UndoPoint
     grad_enabled: bool = True
     inference_mode: bool = False

@@ -105,15 +105,15 @@ class SnapshotStore:
             self._evict(self._least_useful(step, doubt))
         attributes, staging = self.tracker.undo_point([], tensors=False), self._staging(room)
         taken = Snapshot(step, self.inventory, counters, attributes, staging, shared, overlaps=overlaps)
-        self.ranks.meet()  # all ranks keep it, or none
+        self.ranks.barrier()  # all ranks keep it, or none
         self._stored.append(StoredSnapshot(taken, norm, doubt))
         return staging
 
     def restore(self, stored: StoredSnapshot) -> list[str]:
         """Returns what could not be put back, on any rank. A snapshot that fails its check is not offered again."""
         try:
-            left = self.ranks.union(self.ranks.together(stored.snapshot.restore))
-            if differing := self.ranks.union(self.ranks.together(stored.snapshot.differences)):
+            left = self.ranks.union(self.ranks.all_ranks(stored.snapshot.restore))
+            if differing := self.ranks.union(self.ranks.all_ranks(stored.snapshot.differences)):
                 raise NoEffect(f"{listed(differing, most=3)} did not take the saved values")
             self.check_finite()
         except Exception:
@@ -222,20 +222,20 @@ class RestorePoints:
         try:
             left = restore(source)
         except Exception as error:  # a file may be unreadable, and a hook of the user's may raise
-            why = str(error) if isinstance(error, NoEffect) else errors.described(error)
+            why = str(error) if isinstance(error, NoEffect) else errors.describe(error)
             raise NoEffect(f"going back to {name} failed: {why}") from error
         self.on_restored(step)
         return f"it could not restore {listed(left, most=3)}" if left else None
 
     def _load(self, checkpoint: tuple[str, int]) -> list[str]:
         def read() -> list[str]:
-            ranks.meet()
+            ranks.barrier()
             with keeping_lr_tensors(self.store.inventory.optimizers()):
                 return self.load(checkpoint[0])
 
         ranks = self.store.ranks
         self._failed_files.add(checkpoint)
-        left = ranks.union(ranks.together(read))
+        left = ranks.union(ranks.all_ranks(read))
         self.store.check_finite()
         self._failed_files.remove(checkpoint)
         return left

@@ -78,7 +78,7 @@ class Checkpoints(CheckpointFiles):
         def write(callback: Any, original: Callable[..., None], checkpoint: Any, path: str, **options: Any) -> None:
             # An exception may be one rank's alone, and a collective would hold its file up until the timeout.
             ranks = self._ranks.alone() if self._trainer.interrupted and not self._is_sharded else self._ranks
-            non_finite = reporter.attempt("checking a checkpoint", ranks.together, non_finite_in, checkpoint, ranks)
+            non_finite = reporter.attempt("checking a checkpoint", ranks.all_ranks, non_finite_in, checkpoint, ranks)
             if not non_finite:
                 original(
                     reporter.attempt("copying a checkpoint", self._as_tested, checkpoint) or checkpoint, path, **options
@@ -126,10 +126,10 @@ class Checkpoints(CheckpointFiles):
         def write(original: Callable[..., None], checkpoint: Any, _: str, **options: Any) -> None:
             if not non_finite_in(checkpoint):
                 save = functools.partial(original, checkpoint, **options)
-                self._ranks.together(self._write_whole, path, save)  # only rank 0 may be writing
+                self._ranks.all_ranks(self._write_whole, path, save)  # only rank 0 may be writing
                 written.append(path)
 
-        self._ranks.meet()
+        self._ranks.barrier()
         with Patches() as meanwhile:
             wrap(meanwhile, self._trainer, "trainer.strategy.save_checkpoint", write)
             self._trainer.save_checkpoint(path)

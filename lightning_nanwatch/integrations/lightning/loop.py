@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightning_nanwatch.base.optimizers import family
+from lightning_nanwatch.base.optimizers import with_inner_optimizers
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.integrations import ddp
@@ -107,7 +107,7 @@ class TrainerLoop(Loop):
         replace(patches, trainer, "trainer.strategy.backward", partial(self._backward, replay))
         replace(patches, trainer, "trainer.strategy.optimizer_step", partial(self._update, replay))
         for optimizer in trainer.optimizers:
-            for member in family(optimizer):
+            for member in with_inner_optimizers(optimizer):
                 replace(patches, member, "optimizer.step", partial(self._update, replay, optimizer))
         internals.impose_position(patches, trainer, recorded.position)
         internals.set_hook_name(patches, self.module, hook)

@@ -39,7 +39,7 @@ class _BadBatches(Plugin):
         self._last_loss: Any = None
 
     def decided(self, failure: Failure, plan: Plan | None) -> None:
-        is_bad = failure.is_of_the_batch or failure.bad_samples is not None and failure.bad_samples.is_own
+        is_bad = failure.is_data_fault or failure.bad_samples is not None and failure.bad_samples.is_own
         self.count += is_bad and not failure.is_a_retry
         self._was_skipped = is_bad and not (plan and plan.retries)
         self.ids |= dict.fromkeys(failure.incident.records if is_bad else ())

@@ -163,7 +163,7 @@ def hand_to_end_hooks(
                     raise
                 name = f"{type(owners[at]).__name__}.{hook}"
                 without_output.notice(
-                    f"{name} is passed over for a batch that has no output ({errors.described(error)})."
+                    f"{name} is passed over for a batch that has no output ({errors.describe(error)})."
                 )
             if at + 1 < len(owners):
                 wrap_next(at + 1)

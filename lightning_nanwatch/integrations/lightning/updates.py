@@ -10,7 +10,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.base.optimizers import family, hold_schedulers
+from lightning_nanwatch.base.optimizers import hold_schedulers, with_inner_optimizers
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.driver import StepDriver
 from lightning_nanwatch.guard.guard import Guard
@@ -40,7 +40,7 @@ class Updates:
         wrap(patches, self._trainer, "trainer.strategy.optimizer_step", eager(self._optimizer_step))
         # These catch a plugin, an override or a manual step that goes past Lightning's own way to the update.
         for optimizer in self._trainer.optimizers:
-            for member in filter(torch_internals.takes_step_hooks, family(optimizer)):
+            for member in filter(torch_internals.takes_step_hooks, with_inner_optimizers(optimizer)):
                 patches.callback(member.register_step_pre_hook(eager(partial(self._before, optimizer))).remove)
                 patches.callback(member.register_step_post_hook(eager(partial(self._after, optimizer))).remove)
 

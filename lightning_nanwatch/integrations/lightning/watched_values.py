@@ -14,13 +14,13 @@ from torchmetrics import Metric
 from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.base.patches import Patches, shared
 from lightning_nanwatch.base.ranks import Ranks
-from lightning_nanwatch.diagnosis.protocols import SymptomKind
+from lightning_nanwatch.diagnosis.replay_protocol import SymptomKind
 from lightning_nanwatch.guard.results import with_notes
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.integrations.lightning import internals
 from lightning_nanwatch.integrations.lightning.flavours import is_a
 from lightning_nanwatch.integrations.lightning.patch_table import wrap
-from lightning_nanwatch.numerics.value_range import worst_of
+from lightning_nanwatch.numerics.value_range import non_finite_kind
 from lightning_nanwatch.replay.outside_the_step import Aside, birth_in
 
 MOST_METRICS = 256
@@ -154,4 +154,4 @@ def _keeping_states() -> Iterator[None]:
 
 
 def _first_bad_number(result: Any) -> Tensor | None:
-    return next((tensor for _, tensor in tensors_in(result) if worst_of(tensor)), None)
+    return next((tensor for _, tensor in tensors_in(result) if non_finite_kind(tensor)), None)

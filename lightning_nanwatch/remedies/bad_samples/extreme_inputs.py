@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_nanwatch.data import fingerprints
 from lightning_nanwatch.data.bad_samples import KnownBadSamples
-from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.guard.diagnose import Diagnoser
 from lightning_nanwatch.guard.plugins import Detector
 from lightning_nanwatch.guard.results import MAX_RETRIES, BadSamples, EvaluationContext, Failure, Fault, as_outlier
@@ -79,7 +79,7 @@ class ExtremeInputDetector(Detector):
             may_retry=True,
             is_a_retry=context.retries > 0,
             evaluation=context,
-            is_of_the_batch=True,
+            is_data_fault=True,
             bad_samples=BadSamples(named, len(bad), len(samples.positions), True, change),
         )
 

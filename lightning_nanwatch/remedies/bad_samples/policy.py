@@ -160,7 +160,7 @@ class FilterSamples(Policy, Findings):
                 yield Decline(skip_plan.adding(f"no sample is left out, since {share}"))
         elif bad.change is not None and failure.may_retry:
             action = f"the step was taken again {_without(failure, bad)}"
-            if not bad.is_own and not failure.is_of_the_batch:
+            if not bad.is_own and not failure.is_data_fault:
                 action += "; they are not bad, but the model fails on them"
             elif bad.named:
                 action += "; known ones are left out of later steps"
@@ -171,7 +171,7 @@ class FilterSamples(Policy, Findings):
         bad, incident = failure.bad_samples, failure.incident
         if not self.filters_validation or incident.stage not in _VALIDATION or not failure.may_retry:
             return
-        if not (bad.is_own if bad else failure.is_of_the_batch and incident.kind in _OF_THE_WHOLE_BATCH):
+        if not (bad.is_own if bad else failure.is_data_fault and incident.kind in _OF_THE_WHOLE_BATCH):
             return
         if self._is_too_many(failure):
             share = f"more than max_share={self.recent.limit:g} of the validation data is bad"

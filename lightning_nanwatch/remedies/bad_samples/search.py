@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from lightning_nanwatch.data.bad_samples import BadSample, KnownBadSamples
-from lightning_nanwatch.diagnosis.weight_dependence import AT_A_ZERO
+from lightning_nanwatch.diagnosis.causes import ZERO_KINDS
 from lightning_nanwatch.guard.clock import Backoff
 from lightning_nanwatch.guard.diagnose import Diagnoser
 from lightning_nanwatch.guard.plugins import Analyzer
@@ -84,13 +84,13 @@ class SampleSearch(Analyzer):
         incident, found = failure.incident, None
         if incident.kind in ("divergence", "outlier") or failure.fault is None:
             return failure
-        failure = replace(failure, is_of_the_batch=diagnoser.is_of_the_batch(incident))
+        failure = replace(failure, is_data_fault=diagnoser.is_data_fault(incident))
         if incident.phase not in ("input", "forward", "backward"):
             return failure
         replay = failure.replay or diagnoser.replayer.of(failure.batches)
         samples, culprit = StepSamples(replay, incident, self.known[stage_of(incident)]), self._culprit(incident)
-        is_of_the_batch = failure.is_of_the_batch or bool(culprit.fails_with_any_weights)
-        is_untried = not is_of_the_batch and incident.kind in AT_A_ZERO and culprit.fails_with_any_weights is None
+        is_of_the_batch = failure.is_data_fault or bool(culprit.fails_with_any_weights)
+        is_untried = not is_of_the_batch and incident.kind in ZERO_KINDS and culprit.fails_with_any_weights is None
         # Any other value that is computed from the weights is a sample's own only if that is far larger than the rest.
         usual = self.usual_peaks(failure.batches[0].position.dataloader_idx) if failure.is_evaluation else {}
         search = _Search(failure, samples, set(samples.positions if is_of_the_batch else samples.extreme(usual)))
@@ -100,7 +100,7 @@ class SampleSearch(Analyzer):
             found = search.of_the_known() or search.by_trials(culprit, is_untried)
         named = found.named if found else ()
         note = _describe(named[0]) if named else None
-        if found is not None and not found.is_own and not failure.is_of_the_batch:
+        if found is not None and not found.is_own and not failure.is_data_fault:
             note = "none is named: the failing value is computed from the weights, so it is not a sample's own"
         elif not named and (found and found.is_own or incident.samples and samples.why_no_ids):
             note = samples.why_unnamed

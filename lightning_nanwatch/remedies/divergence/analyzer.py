@@ -122,7 +122,7 @@ class DivergenceAnalyzer(Analyzer):
                 return None
             replay = self.replayer.of(failure.batches)
             with contextlib.suppress(Exception):  # not every optimizer can be copied, or run on the host
-                return ranks.together(groups_at_fault, replay, weights, lrs, caps, suspects, self.history.first)
+                return ranks.all_ranks(groups_at_fault, replay, weights, lrs, caps, suspects, self.history.first)
             return None
 
         self._usual_norm = min(self._usual_norm, statistics.median_low(stats.norm for stats in steps[: at + 1]))

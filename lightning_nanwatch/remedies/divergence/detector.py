@@ -56,7 +56,7 @@ class DivergenceDetector(Detector):
         self._steps += 1
         ends_the_trial = self._steps == self._trial_ends and self.cap.is_on_probation
         if ends_the_trial or not (self._levels and self._steps % _INTERVAL) and self._is_high():
-            return [found] if (found := self.diagnoser.ranks.together(self._look, step.batches)) else None
+            return [found] if (found := self.diagnoser.ranks.all_ranks(self._look, step.batches)) else None
         return None
 
     def _is_high(self) -> bool:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.base.optimizers import family, inner_groups
+from lightning_nanwatch.base.optimizers import inner_groups, with_inner_optimizers
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.plugins import Finding, Findings
 from lightning_nanwatch.guard.results import GroupKey, LearningRates, Update
@@ -116,7 +116,7 @@ class ApplyLrCap(Findings):
             return
         self._lift()
         # A wrapper may have copied its learning rates to its inner optimizer by now, as ZeRO has, or may yet set them.
-        for member in (*family(update.optimizer), *self._hidden):
+        for member in (*with_inner_optimizers(update.optimizer), *self._hidden):
             self._lower(update, member)
         self._hook(register_optimizer_step_pre_hook, partial(self._lower, update))
         self._hook(register_optimizer_step_post_hook, partial(self._check, update, set()))
@@ -174,7 +174,7 @@ class ApplyLrCap(Findings):
             lr = group.get("lr")
             if lr is None or not lr > limit * _ROUNDING:
                 continue
-            if member not in (*family(update.optimizer), *self._hidden):
+            if member not in (*with_inner_optimizers(update.optimizer), *self._hidden):
                 self._hidden.add(member)
                 self._reporter.notice(f"one update ran at a learning rate of {float(lr):g}, before the cap reached it.")
             elif self.overruled is None:

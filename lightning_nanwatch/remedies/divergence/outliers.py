@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.data.bad_samples import KnownBadSamples
 from lightning_nanwatch.data.batch_samples import MOST_COLUMNS
-from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.guard.plugins import Detector
 from lightning_nanwatch.guard.results import BadSamples, Failure, Fault, Plan, Update, as_outlier
 from lightning_nanwatch.incident import Incident, listed

@@ -73,7 +73,7 @@ class WidenPrecision(Policy, Findings):
         self._precision.go_to(_FLOAT32, evaluation_only=evaluating)
         (self._note_evaluation if evaluating else self._note_training)()
         self.reporter.action(
-            f"{HOOKS[stage]} does not run in bfloat16 ({errors.described(error)}), "
+            f"{HOOKS[stage]} does not run in bfloat16 ({errors.describe(error)}), "
             f"so {'evaluation' if evaluating else 'training'} goes on in {_FLOAT32}."
         )
         return True
@@ -83,7 +83,7 @@ class WidenPrecision(Policy, Findings):
 
     def before_step(self, recorded: RecordedBatch) -> None:
         if not recorded.number and self._precision.name == "16-true" and self._has_unsafe_eps():
-            self.loop.ranks.together(self._take_master_weights, recorded)
+            self.loop.ranks.all_ranks(self._take_master_weights, recorded)
 
     def evaluation_ended(self, stage: str) -> None:
         """Each rank has decided alone, and all go on in the widest that any needed."""

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.module_calls import intercepting
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.diagnosis.overflow_to_zero import Sink, Suspicion, Vanishing, differ
-from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.overflow_to_zero import OpLocation, OverflowProbe, OverflowToZeroMode, outcomes_differ
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.guard.clock import next_sampled
 from lightning_nanwatch.guard.diagnose import Diagnoser
@@ -45,8 +45,8 @@ class SilentOverflowDetector(Detector):
         self._loop, self._diagnoser, self._reporter = loop, diagnoser, reporter
         self._is_due = False
         self._watched: RecordedBatch | None = None
-        self._flags: list[tuple[Sink, Tensor]] = []
-        self._sightings: Counter[Sink] = Counter()
+        self._flags: list[tuple[OpLocation, Tensor]] = []
+        self._sightings: Counter[OpLocation] = Counter()
 
     def idle_for(self, step: int) -> float:
         return 0 if self._is_due else next_sampled(step) - step
@@ -69,7 +69,9 @@ class SilentOverflowDetector(Detector):
                 return call(*args, **kwargs)
 
         on_error = partial(self._reporter.failed, "looking for an overflow")
-        mode = patches.enter_context(Vanishing(lambda call, _, flag: self._flags.append((call, flag)), None, on_error))
+        mode = patches.enter_context(
+            OverflowToZeroMode(lambda call, _, flag: self._flags.append((call, flag)), None, on_error)
+        )
         patches.enter_context(intercepting(lambda it: isinstance(it, _FUSABLE) and not it.training, without_the_mode))
 
     def detect(self, step: OpenStep) -> Sequence[Failure] | None:
@@ -77,9 +79,9 @@ class SilentOverflowDetector(Detector):
             return None
         recorded, flags = self._watched or step.batches[-1], self._flags
         self._is_due, self._watched, self._flags = False, None, []
-        return [found] if (found := self._loop.ranks.together(self._examine, recorded, flags)) else None
+        return [found] if (found := self._loop.ranks.all_ranks(self._examine, recorded, flags)) else None
 
-    def _examine(self, recorded: RecordedBatch, flags: list[tuple[Sink, Tensor]]) -> Failure | None:
+    def _examine(self, recorded: RecordedBatch, flags: list[tuple[OpLocation, Tensor]]) -> Failure | None:
         own = [call for (call, _), is_set in zip(flags, to_host([flag for _, flag in flags]), strict=True) if is_set]
         seen = list(dict.fromkeys(call for calls in self._loop.ranks.gather(own) for call in calls))
         self._sightings.update(seen)
@@ -98,11 +100,11 @@ class SilentOverflowDetector(Detector):
         return Failure(incident, fault, [recorded], replay, default_plan=_REPORTED, ask_only=asked)
 
 
-def _at(replay: Replay, call: Sink, **options: bool) -> Replay:
-    return replace(replay, suspicion=Suspicion(frozenset({call}), **options))
+def _at(replay: Replay, call: OpLocation, **options: bool) -> Replay:
+    return replace(replay, suspicion=OverflowProbe(frozenset({call}), **options))
 
 
-def _does_harm(replay: Replay, call: Sink) -> bool:
+def _does_harm(replay: Replay, call: OpLocation) -> bool:
     """Whether the infinity is an overflow, and not a mask's or a saturated exponential's, and changes the step."""
     _at(replay, call).run(looking_for="vanished", observer=(tracer := Tracer(replay.module)))
     origin = tracer.culprit()
@@ -110,4 +112,4 @@ def _does_harm(replay: Replay, call: Sink) -> bool:
     if not replay.ranks.any(is_overflow):
         return False
     as_it_is, bounded = _at(replay, call, fails=False).run(), _at(replay, call, fails=False, bounds=True).run()
-    return replay.ranks.any(differ(as_it_is, bounded))
+    return replay.ranks.any(outcomes_differ(as_it_is, bounded))

@@ -10,12 +10,10 @@ import torch
 
 from lightning_nanwatch.base.patches import Patches, shared
 from lightning_nanwatch.base.text import quoted
-from lightning_nanwatch.diagnosis.advice import in_words
 from lightning_nanwatch.diagnosis.diagnose import prove
-from lightning_nanwatch.diagnosis.stable_ops.mode import Repairing
-from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, superseded
-from lightning_nanwatch.diagnosis.stable_ops.table import FORMS
-from lightning_nanwatch.diagnosis.stable_ops.verify import patch_of
+from lightning_nanwatch.diagnosis.stable_ops.mode import RepairMode
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, patch_of, superseded
+from lightning_nanwatch.diagnosis.stable_ops.table import FORMS, describe_repairs
 from lightning_nanwatch.guard.clock import RecentEvents
 from lightning_nanwatch.guard.diagnose import Diagnoser
 from lightning_nanwatch.guard.plugins import Finding, Findings, Policy
@@ -59,7 +57,7 @@ class RepairOperator(Policy, Findings):
             return
         if any(repair.is_compiled for repair in self._repairs):
             patches.enter_context(shared("uncompiled", _uncompiled()))
-        mode = patches.enter_context(Repairing(self._repairs, on_error=partial(self._reporter.failed, "a repair")))
+        mode = patches.enter_context(RepairMode(self._repairs, on_error=partial(self._reporter.failed, "a repair")))
         if recorded.position.stage == "train":
             self._scope.begin_batch(mode, patches)
 
@@ -113,7 +111,7 @@ class RepairOperator(Policy, Findings):
         ranks, reporter = self._loop.ranks, self._reporter
         stored, self._repairs[:] = ranks.gather(list(self._repairs))[0], []
         for repair in stored:
-            found = reporter.attempt("finding a repair's line", repair.found_again)
+            found = reporter.attempt("finding a repair's line", repair.relocated)
             if ranks.any(found is None or found.form not in FORMS) or found is None:
                 reporter.notice(
                     f"the repair of {repair.spots[0]} is dropped, since that code has changed or is not imported."
@@ -141,7 +139,7 @@ def _uncompiled() -> Iterator[None]:
 
 
 def _action(failure: Failure, repairs: Sequence[Repair]) -> str:
-    parts = [f"{repairs[0].spots[0]} is repaired for the rest of the run: {in_words(repairs)}"]
+    parts = [f"{repairs[0].spots[0]} is repaired for the rest of the run: {describe_repairs(repairs)}"]
     if failure.is_dropped:
         parts.append("This step was taken again" if failure.may_retry else f"This {failure.skipped}")
     if any(repair.is_compiled for repair in repairs):

@@ -13,7 +13,7 @@ from torch.optim import LBFGS
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.module_calls import intercepting
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.diagnosis.stable_ops.mode import Repairing
+from lightning_nanwatch.diagnosis.stable_ops.mode import RepairMode
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
 from lightning_nanwatch.replay.loop import Loop
 
@@ -25,7 +25,7 @@ class RepairScope:
 
     def __init__(self, loop: Loop, repairs: Sequence[Repair]) -> None:
         self._loop = loop
-        self._running: tuple[Patches, Repairing] | None = None
+        self._running: tuple[Patches, RepairMode] | None = None
         self._may_narrow = True
         self.reset(repairs)
 
@@ -43,7 +43,7 @@ class RepairScope:
         """A line has been reached in a way that was not foreseen."""
         self._may_narrow, self._unaffected = False, None
 
-    def begin_batch(self, mode: Repairing, patches: Patches) -> None:
+    def begin_batch(self, mode: RepairMode, patches: Patches) -> None:
         def without_the_mode(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             with contextlib.nullcontext() if mode.follows(args) else torch_internals.without_function_mode(mode):
                 return call(*args, **kwargs)

@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base import memory, torch_internals
-from lightning_nanwatch.base.optimizers import family, gradients_in, parameters_in
-from lightning_nanwatch.diagnosis.source_location import outermost
+from lightning_nanwatch.base.optimizers import gradients_in, parameters_in, with_inner_optimizers
+from lightning_nanwatch.diagnosis.source_location import run_as_step
 from lightning_nanwatch.guard.plugins import Detector
 from lightning_nanwatch.guard.record import OpenStep
 from lightning_nanwatch.guard.results import Failure, Fault, Plan, Update, with_notes
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
 from lightning_nanwatch.numerics import norms
-from lightning_nanwatch.numerics.value_range import worst_of
+from lightning_nanwatch.numerics.value_range import non_finite_kind
 from lightning_nanwatch.replay import confinement, outside_the_step
 from lightning_nanwatch.replay.confinement import Confinement, Refused
 from lightning_nanwatch.replay.loop import Loop
@@ -76,7 +76,7 @@ class HarmlessFaults(Detector):
             return None
         norm = update.norm
         if not math.isfinite(norm):
-            norm = self.loop.ranks.together(self._finite_norm, gradients_in(update.optimizer)) / update.still_scaled_by
+            norm = self.loop.ranks.all_ranks(self._finite_norm, gradients_in(update.optimizer)) / update.still_scaled_by
         self._excused.append(known)
         return replace(update, loss=update.loss if math.isfinite(update.loss or 0) else None, norm=norm, finite=True)
 
@@ -104,7 +104,7 @@ class HarmlessFaults(Detector):
     def after_undo(self, fault: Fault) -> Fault:
         to_try, self._to_try = self._to_try, None
         return (
-            replace(fault, is_cleaned=self.loop.ranks.together(self._is_cleaned, fault, *to_try)) if to_try else fault
+            replace(fault, is_cleaned=self.loop.ranks.all_ranks(self._is_cleaned, fault, *to_try)) if to_try else fault
         )
 
     def _is_cleaned(self, fault: Fault, optimizer: Optimizer, gradients: Mapping[Tensor, Tensor]) -> bool:
@@ -113,14 +113,16 @@ class HarmlessFaults(Detector):
         has_nothing_to_teach = fault.symptom.kind == "loss" and not self._finite_norm(tensors) > 0
         if ranks.any(confinement.obstacle() is not None):
             return False
-        if has_nothing_to_teach or not ranks.any(any(map(worst_of, tensors))):  # a manual step may have zeroed them
+        if has_nothing_to_teach or not ranks.any(
+            any(map(non_finite_kind, tensors))
+        ):  # a manual step may have zeroed them
             return False
         with Sandbox(self.loop, self.tracker).entered(UndoPoint([], None), {}):
             for param, gradient in gradients.items():
                 param.grad = gradient
             try:
                 self._confined(lambda: self.loop.clip(optimizer))
-                is_clean = not ranks.any(any(map(worst_of, gradients_in(optimizer))))
+                is_clean = not ranks.any(any(map(non_finite_kind, gradients_in(optimizer))))
                 is_clean = is_clean or _has_own_step(optimizer) and self._steps_cleanly(optimizer)
             except (Exception, Refused):  # as with error_if_nonfinite=True
                 is_clean = False
@@ -134,7 +136,7 @@ class HarmlessFaults(Detector):
         inventory, ranks = self.inventory, self.loop.ranks
         if ranks.any(2 * snapshot.size_of(inventory) * self.loop.traits.ranks_on_node > memory.free_host_bytes()):
             return False
-        members = family(optimizer)
+        members = with_inner_optimizers(optimizer)
         attributes = UndoPoint(list(map(vars, members)), lambda name, tensor: True)
         for index, member in enumerate(members):
             for key in vars(member).keys() - _OPTIMIZERS_OWN:
@@ -144,7 +146,7 @@ class HarmlessFaults(Detector):
         try:
             self._confined(lambda: type(optimizer).step(optimizer, lambda: torch.zeros(())))  # type: ignore[arg-type,return-value]
             written = [*parameters_in(optimizer), *(moment for *_, moment in inventory.moments())]
-            return not norms.any_suspicious(written, ranks)
+            return not norms.may_be_non_finite(written, ranks)
         finally:
             attributes.restore()
             before.restore()
@@ -153,13 +155,13 @@ class HarmlessFaults(Detector):
         """If one rank's trial is refused, all are."""
         confined = Confinement(self.tracker.modules.values())
         with contextlib.suppress(Refused), confined.entered():
-            outermost(run)
+            run_as_step(run)
         if self.loop.ranks.any(confined.reason is not None):
             raise Refused
 
     def _finite_norm(self, gradients: Sequence[Tensor]) -> float:
         """Of those that are finite on every rank."""
-        are_bad = self.loop.ranks.gather([bool(worst_of(grad)) for grad in gradients])
+        are_bad = self.loop.ranks.gather([bool(non_finite_kind(grad)) for grad in gradients])
         return norms.norm(
             [grad for grad, *bad in zip(gradients, *are_bad, strict=True) if not any(bad)], self.loop.ranks
         )
@@ -171,7 +173,7 @@ def _symptoms_of(fault: Fault) -> Hashable:
 
 
 def _has_own_step(optimizer: Optimizer) -> bool:
-    hooks = [hook for member in family(optimizer) for hook in torch_internals.step_pre_hooks(member)]
+    hooks = [hook for member in with_inner_optimizers(optimizer) for hook in torch_internals.step_pre_hooks(member)]
     return outside_the_step.is_custom(optimizer) or not all(map(_is_ours, hooks))
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from lightning_nanwatch.diagnosis.protocols import Symptom
+from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.guard.plugins import Detector, Findings
 from lightning_nanwatch.guard.results import Failure, Fault, Plan, Update
 from lightning_nanwatch.numerics.time_series import Outliers
