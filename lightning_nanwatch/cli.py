@@ -70,7 +70,7 @@ def _show(path: str) -> int:
         title = f"{folder} (can be replayed)" if incident_files.has_replay(folder) else folder
         show(f"\n{title}\n{incident}")
     for folder in dict.fromkeys(folder.rpartition("/")[0] for folder in incidents):
-        if count := records_csv.count_records(folder):
+        if count := records_csv.count_rows(folder):
             show(f"\n{count} {'record is' if count == 1 else 'records are'} listed in {folder}/{records_csv.FILE_NAME}")
     return status
 

@@ -6,7 +6,7 @@ from typing import Any
 from lightning_nanwatch.base import arguments
 from lightning_nanwatch.base.text import is_absolute_path
 from lightning_nanwatch.callbacks.base import NanWatchCallback
-from lightning_nanwatch.data.sample_id import rank_of
+from lightning_nanwatch.data.sample_id import sort_key
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.plugins import Plugin
 from lightning_nanwatch.remedies.bad_samples.policy import FilterSamples, FilterState, RecentShare
@@ -43,7 +43,7 @@ class SampleFilter(NanWatchCallback):
     @property
     def records(self) -> list[int | str]:
         """The training samples that were bad when they were last seen, sorted. Their fault is their own."""
-        return sorted({sample_id.value for sample_id in self._filter.known.ids}, key=rank_of)
+        return sorted({sample_id.value for sample_id in self._filter.known.ids}, key=sort_key)
 
     @property
     def filtered_records(self) -> int:

@@ -17,7 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 
 from lightning_nanwatch.commands import stand_ins
-from lightning_nanwatch.state.training_state import Shapes
+from lightning_nanwatch.state.training_state import WeightShapes
 
 _MODEL_KEYS = ("state_dict", "current_model_state")
 _AVERAGE = re.compile(r"average|avg|shadow|(?<![a-z])(ema|swa)(?![a-z])", re.IGNORECASE)
@@ -112,7 +112,7 @@ def _by_section(checkpoint: Any) -> Iterator[Stored]:
 def _averages(callbacks: dict[Any, Any], model: list[Any]) -> Iterator[Stored]:
     """The copies of the weights, by their shapes or their name. A best score so far is often infinite by design."""
     weights = [tensor for _, tensor in stand_ins.tensors_under(model, "")]
-    shapes = Shapes(weights, weights)
+    shapes = WeightShapes(weights, weights)
     for key, state in callbacks.items():
         for field, value in state.items() if isinstance(state, dict) else [(None, state)]:
             tensors = dict(stand_ins.tensors_under({key: value if field is None else {field: value}}, "callbacks"))

@@ -177,7 +177,7 @@ class _InPlaceOfABatch(Callback):
         survey.renew()
         stage, state = str(trainer.state.stage and trainer.state.stage.value), survey.undo_point(loop.logged_tables())
         convert = trainer.precision_plugin.convert_input
-        records = saved_steps.records_from(self._stored, stage, loop.ranks.device, state, convert)
+        records = saved_steps.recorded_batches(self._stored, stage, loop.ranks.device, state, convert)
         investigator = Diagnoser(
             loop, Replayer(loop, survey, None, (), True, loop.ranks), lambda incident: None, Clock()
         )

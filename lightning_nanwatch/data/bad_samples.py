@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_nanwatch.data.batch_samples import BatchSamples, Flaw
+from lightning_nanwatch.data.batch_samples import BatchSamples, NonFiniteField
 from lightning_nanwatch.data.sample_id import SampleId, SampleSet
 
 PROOFS = 5
@@ -15,14 +15,14 @@ MANY_COLUMNS = 8
 _NO_COLUMN = (-1,)
 
 
-class HarmfulFlaws:
+class HarmfulColumns:
     """Where a NaN or an infinity in a record is known to spoil the step. Elsewhere the step may mask it.
 
-    >>> flaws = HarmfulFlaws()
+    >>> flaws = HarmfulColumns()
     >>> for _ in range(PROOFS):
     ...     flaws.failed_with(Flaw("x", (2, 3)))
-    >>> flaws.passed_with([Flaw("x", (2,))])
-    >>> [flaws.is_harmful(Flaw("x", (column,))) for column in (2, 3, 4)]
+    >>> flaws.passed_with([NonFiniteField("x", (2,))])
+    >>> [flaws.is_harmful(NonFiniteField("x", (column,))) for column in (2, 3, 4)]
     [False, True, False]
     """
 
@@ -36,22 +36,22 @@ class HarmfulFlaws:
         """Those that are worth screening."""
         return [name for name, count in self._records.items() if count >= PROOFS]
 
-    def failed_with(self, flaw: Flaw) -> None:
+    def failed_with(self, flaw: NonFiniteField) -> None:
         self._records[flaw.field] += 1
         self._failed[flaw.field].update(flaw.columns or _NO_COLUMN)
 
-    def passed_with(self, flaws: Iterable[Flaw]) -> None:
+    def passed_with(self, flaws: Iterable[NonFiniteField]) -> None:
         for flaw in flaws:
             self._passed[flaw.field].update(flaw.columns or _NO_COLUMN)
 
-    def is_harmful(self, flaw: Flaw) -> bool:
+    def is_harmful(self, flaw: NonFiniteField) -> bool:
         failed, passed = self._failed[flaw.field], self._passed[flaw.field]
         columns = set(flaw.columns or _NO_COLUMN) - passed
         if passed:
             return any(failed[column] >= PROOFS for column in columns)
         return self._records[flaw.field] >= PROOFS and (len(failed) >= MANY_COLUMNS or not columns.isdisjoint(failed))
 
-    def is_masked(self, flaw: Flaw) -> bool:
+    def is_masked(self, flaw: NonFiniteField) -> bool:
         return self._passed[flaw.field].issuperset(flaw.columns or _NO_COLUMN)
 
 
@@ -63,7 +63,7 @@ class KnownBadSamples:
     """Those whose fault was their own when they were last seen. An id only says where to look."""
     fingerprints: SampleSet = field(default_factory=SampleSet)
     """Of what they held. These are not stored: after a resume the code may have been mended, and has to fail again."""
-    flaws: HarmfulFlaws = field(default_factory=HarmfulFlaws)
+    flaws: HarmfulColumns = field(default_factory=HarmfulColumns)
     dataset_sizes: list[int] = field(default_factory=list)
     """Of the datasets that the indices of ``ids`` belong to."""
     sizes_may_differ: bool | None = None

@@ -21,8 +21,8 @@ from torch.utils.data import DataLoader, default_collate
 from lightning_nanwatch.base import errors, torch_internals
 from lightning_nanwatch.base.nesting import map_stored, tensors_in, unexpanded
 from lightning_nanwatch.data import fingerprints, slicing
-from lightning_nanwatch.data.fetching import Draw, plain_ids
-from lightning_nanwatch.data.fingerprints import Delivery
+from lightning_nanwatch.data.fetching import BatchIndices, plain_ids
+from lightning_nanwatch.data.fingerprints import LoadedBatch
 from lightning_nanwatch.data.sample_id import LoaderName, SampleId
 from lightning_nanwatch.data.slicing import part_at, with_part
 
@@ -31,7 +31,7 @@ _FIX = "set id_key to a field of the batch that identifies a record"
 
 
 @dataclass(frozen=True)
-class Flaw:
+class NonFiniteField:
     """Where a record holds a NaN or an infinity."""
 
     field: str
@@ -47,14 +47,14 @@ class LoaderBatch:
     place: tuple[Any, ...]
     """The keys that lead to its share of the batch."""
     size: int | None
-    draw: Draw | None = None
+    draw: BatchIndices | None = None
     why_no_draw: str = ""
     stacked: bool = False
     """Whether it is known that row i of every tensor is record i."""
     id_key: str | int | None = None
     id_field: Any = None
     loader: Any = None
-    deliveries: Sequence[Delivery] = ()
+    deliveries: Sequence[LoadedBatch] = ()
     """If the batch was moved or changed after the loader gave it, those among whose rows its own have to be found."""
 
     @classmethod
@@ -62,13 +62,13 @@ class LoaderBatch:
         cls,
         batch: Any,
         loader: object,
-        delivery: Delivery | str,
+        delivery: LoadedBatch | str,
         *,
         name: LoaderName = None,
         place: tuple[Any, ...] = (),
         id_key: str | int | None = None,
         transformed: bool = False,
-        earlier: Sequence[Delivery] = (),
+        earlier: Sequence[LoadedBatch] = (),
     ) -> "LoaderBatch":
         """``delivery`` may be the reason that there is none. ``transformed`` says that hooks have had ``batch``.
 
@@ -80,8 +80,8 @@ class LoaderBatch:
         elif not (isinstance(id_field, Tensor | np.ndarray) and id_field.ndim):
             id_field = None
         draw, why = (None, f"{delivery}; {_FIX}") if isinstance(delivery, str) else (delivery.draw, "")
-        deliveries: Sequence[Delivery] = ()
-        if isinstance(delivery, Delivery) and delivery.tensors and not transformed and id_field is None:
+        deliveries: Sequence[LoadedBatch] = ()
+        if isinstance(delivery, LoadedBatch) and delivery.tensors and not transformed and id_field is None:
             tensors = fingerprints.stacked_tensors(batch)
             is_same = len(tensors) == len(delivery.tensors) and all(map(is_, tensors, delivery.tensors))
             if is_same and draw and torch_internals.versions(tensors) == delivery.versions:
@@ -175,7 +175,7 @@ class LoaderBatch:
         if self.draw and not self.deliveries:
             yield self.draw.only(self._in_draw(self.draw, kept)).collate()
 
-    def flaws(self, batch: Any, path: str, fields: Collection[str] | None) -> Iterator[tuple[int, Flaw]]:
+    def flaws(self, batch: Any, path: str, fields: Collection[str] | None) -> Iterator[tuple[int, NonFiniteField]]:
         tensors = {name: tensor for name, tensor in tensors_in(batch, path) if fields is None or name in fields}
         spoiled = {name: tensor for name, tensor in tensors.items() if _is_spoiled(tensor)}
         axes = {name: self._axis(batch, tensor) for name, tensor in spoiled.items()}
@@ -183,16 +183,16 @@ class LoaderBatch:
             if axis is not None:
                 bad = map_stored(spoiled[name].detach().movedim(axis, 0), lambda values: ~values.isfinite())
                 for position in bad.unsqueeze(-1).any(tuple(range(1, bad.dim() + 1))).nonzero().flatten().tolist():
-                    yield position, Flaw(name, _columns(bad[position]))
+                    yield position, NonFiniteField(name, _columns(bad[position]))
         unplaced = [name for name, axis in axes.items() if axis is None]
         for position, single in enumerate(self._singles(path) if unplaced else []):
             for name in unplaced:
                 if name in single and _is_spoiled(own := single[name].to_dense()):
                     # The last axis is one of columns unless records are joined or stacked along it.
                     has_columns = own.ndim > 1 and own.shape[-1] == spoiled[name].shape[-1]
-                    yield position, Flaw(name, _columns(~own.isfinite()) if has_columns else ())
+                    yield position, NonFiniteField(name, _columns(~own.isfinite()) if has_columns else ())
 
-    def coming_again(self, batch: Any, named: Mapping[int, SampleId]) -> list[int]:
+    def reproducible(self, batch: Any, named: Mapping[int, SampleId]) -> list[int]:
         """A batch that is not stacked was collated anew for its trials, which has shown that already."""
         draw = self.deliveries[0].draw if self.deliveries else self.draw
         if draw is None or not self.stacked:
@@ -220,7 +220,7 @@ class LoaderBatch:
         singles = _each_alone(self.draw)
         return [dict(tensors_in(singles[at], path)) for at in self._in_draw(self.draw, range(self.size or 0), singles)]
 
-    def _in_draw(self, draw: Draw, positions: Sequence[int], singles: list[Any] | None = None) -> list[int]:
+    def _in_draw(self, draw: BatchIndices, positions: Sequence[int], singles: list[Any] | None = None) -> list[int]:
         """Positions follow the field of ids, and a collate_fn may have sorted the records or dropped some."""
         values = None if self.stacked or self.id_field is None else plain_ids(self.id_field)
         if values is None or self.id_key is None:
@@ -246,7 +246,7 @@ def _is_again(sample: fingerprints.Sample, again: fingerprints.Sample) -> bool:
     )
 
 
-def _each_alone(draw: Draw) -> list[Any]:
+def _each_alone(draw: BatchIndices) -> list[Any]:
     """``None`` for a record that can't be collated alone, such as one that the collate_fn drops."""
     singles: list[Any] = [None] * len(draw.keys)
     for at in range(len(singles)):
@@ -309,7 +309,7 @@ class BatchSamples:
         """Whether other records of the batch are repeated in place of those that are left out."""
         return any(part.keeps_size for part in self.parts)
 
-    def size_of_all(self, batches: float) -> float:
+    def count_in(self, batches: float) -> float:
         """How many records so many such batches hold."""
         full = sum(getattr(part.loader, "batch_size", None) or part.size or 1 for part in self.parts)
         return min(batches * full, sum(self.dataset_sizes) or math.inf)
@@ -323,9 +323,9 @@ class BatchSamples:
         """Why ``ids()`` is ``None``, and what to do about it."""
         return self._ids if isinstance(self._ids, str) else None
 
-    def non_finite(self, batch: Any, fields: Collection[str] | None = None) -> dict[int, tuple[Flaw, ...]]:
+    def non_finite(self, batch: Any, fields: Collection[str] | None = None) -> dict[int, tuple[NonFiniteField, ...]]:
         """The records that are known to hold a NaN or an infinity, in ``fields`` or anywhere, by position."""
-        found: dict[int, tuple[Flaw, ...]] = {}
+        found: dict[int, tuple[NonFiniteField, ...]] = {}
         for start, part in self._starts():
             with contextlib.suppress(Exception):
                 for position, flaw in part.flaws(part_at(batch, part.place), _path_of(batch, part), fields):
@@ -347,12 +347,12 @@ class BatchSamples:
 
         return self._by_part(batch, positions, of_part)
 
-    def coming_again(self, batch: Any, named: Mapping[int, SampleId]) -> list[int]:
+    def reproducible(self, batch: Any, named: Mapping[int, SampleId]) -> list[int]:
         """Of these positions, those whose records are not finite, or else the very same, when fetched once more."""
 
         def of_part(part: LoaderBatch, share: Any, own: list[int]) -> dict[int, None]:
             start = next(start for start, other in self._starts() if other is part)
-            return dict.fromkeys(part.coming_again(share, {position: named[start + position] for position in own}))
+            return dict.fromkeys(part.reproducible(share, {position: named[start + position] for position in own}))
 
         return list(self._by_part(batch, named, of_part))
 

@@ -30,7 +30,7 @@ class Fetcher:
     def fetch(self, keys: Any) -> Any:
         """The global random state stays as it is."""
         loader, dataset = self.loader, self.loader.dataset
-        with forked_randomness():
+        with fork_rng():
             if loader.num_workers:
                 self._request[0] = keys
                 (batch,) = self._worker()
@@ -66,14 +66,14 @@ class Fetcher:
 
 
 @dataclass(frozen=True)
-class Draw:
+class BatchIndices:
     fetcher: Fetcher
     name: LoaderName
     keys: Any
     """One for each record, in a list, an array or a tensor, as the dataset expects them."""
 
     @classmethod
-    def of(cls, fetcher: Fetcher, name: LoaderName, drawn: Any) -> "Draw | None":
+    def of(cls, fetcher: Fetcher, name: LoaderName, drawn: Any) -> "BatchIndices | None":
         """``None`` if the sampler gave a single key: that item of the dataset is a batch of unknown records."""
         if isinstance(drawn, Tensor | np.ndarray):
             return cls(fetcher, name, drawn[list(range(len(drawn)))]) if drawn.ndim == 1 else None
@@ -86,7 +86,7 @@ class Draw:
         values = plain_ids(self.keys)
         return None if values is None else [self._id(value) for value in values]
 
-    def only(self, positions: Sequence[int]) -> "Draw":
+    def only(self, positions: Sequence[int]) -> "BatchIndices":
         keys = [self.keys[at] for at in positions] if isinstance(self.keys, list) else self.keys[list(positions)]
         return dataclasses.replace(self, keys=keys)
 
@@ -114,7 +114,7 @@ def plain_ids(values: Any) -> list[int | str] | None:
 
 
 @contextlib.contextmanager
-def forked_randomness(device: torch.device | None = None) -> Iterator[None]:
+def fork_rng(device: torch.device | None = None) -> Iterator[None]:
     """Leave the global generators of Python, NumPy and torch as they were, on the CPU and on ``device``."""
     before = Randomness(*filter(None, [device]))
     try:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import leaves_in, tensors_in, unexpanded
-from lightning_nanwatch.data.fetching import Draw
+from lightning_nanwatch.data.fetching import BatchIndices
 from lightning_nanwatch.numerics.value_range import worst_of
 
 EXTREME = 1000
@@ -22,11 +22,11 @@ Sample = list[Tensor]
 
 
 @dataclass(frozen=True)
-class Delivery:
+class LoadedBatch:
     """A batch as it left its loader."""
 
     batch: Any
-    draw: Draw | None
+    draw: BatchIndices | None
     tensors: Sequence[Tensor] = ()
     """If ``default_collate`` has made it, so that their rows are the samples."""
     versions: Sequence[int] = ()

@@ -23,8 +23,8 @@ from torch.utils.data import DataLoader, DistributedSampler, dataloader, default
 
 from lightning_nanwatch.base import errors, torch_internals
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.data.fetching import Draw, Fetcher
-from lightning_nanwatch.data.fingerprints import Delivery, stacked_tensors
+from lightning_nanwatch.data.fetching import BatchIndices, Fetcher
+from lightning_nanwatch.data.fingerprints import LoadedBatch, stacked_tensors
 from lightning_nanwatch.data.sample_id import LoaderName
 
 _MOST_UNCLAIMED = 4
@@ -33,7 +33,7 @@ _WHOLE_BATCHES = "the loader has batch_size=None, so an item of its dataset is a
 _CLASS_LOCK = threading.RLock()
 
 
-class Tap:
+class LoaderTap:
     """Iterate over this in place of a loader whose dataset has indices. Other users of the loader notice nothing.
 
     A batch is recognised by its identity, so a subclass that skips or reorders batches can't cause a wrong name.
@@ -42,14 +42,14 @@ class Tap:
     def __init__(self, loader: DataLoader, name: LoaderName) -> None:
         self._loader, self._name, self._fetcher = loader, _name_on_this_rank(loader, name), Fetcher(loader)
         self._iterators: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.waiting: deque[Delivery] = deque(maxlen=_MOST_UNCLAIMED)
+        self.waiting: deque[LoadedBatch] = deque(maxlen=_MOST_UNCLAIMED)
         """The batches that have been delivered and not claimed, the oldest first."""
         self._why_unseen = (
             f"{type(loader).__name__} doesn't hand on the batches of torch's iterator as they are, "
             "or began to fetch before it was watched"
         )
 
-    def claim(self, batch: Any) -> Delivery | str:
+    def claim(self, batch: Any) -> LoadedBatch | str:
         """What was drawn for this batch, or why that isn't known. It can be asked once."""
         for age, delivery in enumerate(reversed(self.waiting)):
             if delivery.batch is batch:
@@ -64,7 +64,7 @@ class Tap:
             if isinstance(iterator, dataloader._BaseDataLoaderIter) and iterator not in self._iterators:
                 self._attach(iterator)
 
-    def stay_on(self, patches: Patches) -> None:
+    def install(self, patches: Patches) -> None:
         """For a loop that iterates over the loader itself."""
 
         def get_iterator(original: Callable[[], Any]) -> Any:
@@ -135,7 +135,7 @@ class Tap:
         next_index, next_data = type(strong)._next_index, type(strong)._next_data
         has_workers = self._loader.num_workers > 0
         is_stacked = self._loader.batch_sampler is not None and self._loader.collate_fn is default_collate
-        pending: dict[int, Draw | None] = {}
+        pending: dict[int, BatchIndices | None] = {}
 
         def watched_next_index() -> Any:
             this: Any = iterator()
@@ -144,7 +144,7 @@ class Tap:
                 task = this._send_idx if has_workers else 0
                 while pending and next(reversed(pending)) >= task:  # from before a reset
                     pending.popitem()
-                pending[task] = Draw.of(self._fetcher, self._name, drawn)
+                pending[task] = BatchIndices.of(self._fetcher, self._name, drawn)
             except Exception as error:
                 self._failed(error)
             return drawn
@@ -156,7 +156,7 @@ class Tap:
                 done = list(map(pending.pop, pending.keys() - (this._task_info if has_workers else ())))
                 if len(done) == 1:
                     tensors = stacked_tensors(batch) if is_stacked else []
-                    self.waiting.append(Delivery(batch, done[0], tensors, torch_internals.versions(tensors)))
+                    self.waiting.append(LoadedBatch(batch, done[0], tensors, torch_internals.versions(tensors)))
             except Exception as error:
                 self._failed(error)
             return batch

@@ -16,7 +16,7 @@ LoaderName = str | int | None
 
 
 @dataclass(frozen=True, slots=True)
-class Underneath:
+class SourceIndex:
     """Where a record lies below any ``Subset`` and ``ConcatDataset``."""
 
     dataset: str
@@ -32,7 +32,7 @@ class Underneath:
 class SampleId:
     """Ids sort by loader and then by value, with numbers before strings.
 
-    >>> SampleId("labelled", 7, Underneath("MNIST", 4031)).describe()
+    >>> SampleId("labelled", 7, SourceIndex("MNIST", 4031)).describe()
     "record 7 of loader 'labelled' (index 4031 of MNIST)"
     """
 
@@ -40,7 +40,7 @@ class SampleId:
     """The key or position among several loaders. ``None`` if there is only one."""
     value: int | str
     """The index into the loader's dataset, or what the field ``id_key`` holds."""
-    underneath: Underneath | None = field(default=None, compare=False)
+    underneath: SourceIndex | None = field(default=None, compare=False)
 
     def describe(self) -> str:
         loader = "" if self.loader is None else f" of loader {self.loader!r}"
@@ -48,17 +48,17 @@ class SampleId:
         return f"record {self.value!r}{loader}{underneath}"
 
     def __lt__(self, other: "SampleId") -> bool:
-        return (rank_of(self.loader), rank_of(self.value)) < (rank_of(other.loader), rank_of(other.value))
+        return (sort_key(self.loader), sort_key(self.value)) < (sort_key(other.loader), sort_key(other.value))
 
 
-def rank_of(name: LoaderName) -> tuple[int, Any]:
+def sort_key(name: LoaderName) -> tuple[int, Any]:
     """A sort key under which ``None``, numbers and strings can be compared."""
     if name is None:
         return 0, 0
     return (2 if isinstance(name, str) else 1), name
 
 
-def look_underneath(dataset: Any, index: int) -> Underneath | None:
+def look_underneath(dataset: Any, index: int) -> SourceIndex | None:
     """``None`` if the dataset wraps no other."""
     inner, parts = dataset, []
     while True:
@@ -75,7 +75,7 @@ def look_underneath(dataset: Any, index: int) -> Underneath | None:
             break
     if inner is dataset:
         return None
-    return Underneath(type(inner).__name__ + (f" (part {'.'.join(parts)})" if parts else ""), index)
+    return SourceIndex(type(inner).__name__ + (f" (part {'.'.join(parts)})" if parts else ""), index)
 
 
 MOST_RECORDS = 1_000_000
@@ -149,9 +149,9 @@ class SampleSet:
                 self.add(SampleId(loader["name"], value))
 
     def _by_loader(self) -> Iterator[tuple[LoaderName, list[int | str]]]:
-        for loader in sorted(self._numbers.keys() | self._strings.keys(), key=rank_of):
+        for loader in sorted(self._numbers.keys() | self._strings.keys(), key=sort_key):
             values: list[int | str] = list(self._numbers.get(loader, ()))
-            yield loader, sorted([*values, *self._strings[loader]], key=rank_of) if loader in self._strings else values
+            yield loader, sorted([*values, *self._strings[loader]], key=sort_key) if loader in self._strings else values
 
 
 def _fits_an_array(value: int | str) -> bool:

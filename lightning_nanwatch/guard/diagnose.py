@@ -28,7 +28,7 @@ from lightning_nanwatch.guard.clock import Clock
 from lightning_nanwatch.guard.results import Fault, UndoResult, with_notes
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
 from lightning_nanwatch.numerics.value_range import bad_rows
-from lightning_nanwatch.replay import outside_the_step
+from lightning_nanwatch.replay import hooks_and_updates
 from lightning_nanwatch.replay.budget import MOST_IN_WINDOW, WINDOW, ReplayBudget
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replay, Replayer
@@ -177,7 +177,11 @@ class Diagnoser:
             incident = inspect(str(reason))
         else:
             if incident.phase == "input":  # it may have arisen in a hook, after the loader gave it
-                own = outside_the_step.with_its_birth(incident, replay) if incident.rank == self.ranks.rank else None
+                own = (
+                    hooks_and_updates.blame_transfer_hook(incident, replay)
+                    if incident.rank == self.ranks.rank
+                    else None
+                )
                 incident = self.ranks.first(own) or incident
         self._budget.spend(signature, self.now, incident)
         return incident

@@ -151,7 +151,7 @@ class TrainingHistory:
             if _bytes_of(batches) > MOST_SPIKE_BYTES // MOST_SPIKES:
                 batches = []  # the spike keeps its place, as it does on the other ranks
             elif self._loop.ranks.device.type != "cpu":
-                batches = [recorded.on_the_host() for recorded in batches]
+                batches = [recorded.offloaded() for recorded in batches]
             spike = Spike(stats.step, stats.norm, stats.norm / max(before) if before else math.inf, list(batches))
             largest = sorted([*self.spikes, spike], key=lambda other: -other.jump)[:MOST_SPIKES]
             self.spikes = sorted(largest, key=attrgetter("step"))

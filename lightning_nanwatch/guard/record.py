@@ -117,8 +117,8 @@ class Recorder:
         recorded = self.record(position, micro_batch, args, room, step.restart is None or micro_batch.is_placeholder)
         if earlier and self.devices:
             if sum(other.copy.device_bytes for other in (*earlier, recorded)) > ON_DEVICE:
-                recorded = self._reporter.attempt(_RECORDING, recorded.on_the_host) or recorded
-            earlier[-1].let_go_of_the_batch()
+                recorded = self._reporter.attempt(_RECORDING, recorded.offloaded) or recorded
+            earlier[-1].release_batch()
         earlier.append(recorded)
         step.restart = step.restart or recorded.undo_point
         step.had_backward = False

@@ -9,7 +9,7 @@ from lightning_nanwatch.guard.results import Failure, Plan, Stop
 from lightning_nanwatch.incident import Incident, NonFiniteError, listed
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replayer
-from lightning_nanwatch.replay.saved_steps import Capturer
+from lightning_nanwatch.replay.saved_steps import StepSaver
 from lightning_nanwatch.reporting.incident_files import MOST_REPLAY_BYTES, MOST_REPLAYS
 from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.reporter import SAVING, Reporter
@@ -41,13 +41,13 @@ class IncidentReporter:
 
     def __post_init__(self) -> None:
         self._ranks = self.loop.ranks
-        self._capturer = Capturer(self.loop.module) if self.settings.save == "replay" else None
+        self._capturer = StepSaver(self.loop.module) if self.settings.save == "replay" else None
         self._unshared: list[tuple[Incident, Plan]] = []
         self._unlisted: list[BadSample] = []
         self._told = {(incident.key, incident.outcome) for incident in self.ledger.incidents}
 
     def training(self, failure: Failure, plan: Plan | None) -> Stop | None:
-        self.reporter.list_records(self._note(failure))
+        self.reporter.list_samples(self._note(failure))
         if plan is not None and not plan.gives_up:
             self.report(failure.incident, plan)
             return None
@@ -78,14 +78,14 @@ class IncidentReporter:
         ]
         for name, incident in {incident.tensor: incident for incident in known}.items():
             if own := [replace(sample, culprit=incident.culprit) for sample in samples if sample.field == name]:
-                self.reporter.keep(self.ledger.add_records(incident, [sample.id.value for sample in own]))
-                self.reporter.list_records(own)
+                self.reporter.keep(self.ledger.add_samples(incident, [sample.id.value for sample in own]))
+                self.reporter.list_samples(own)
 
     def evaluation(self, failure: Failure, plan: Plan | None) -> None:
         """Ranks may have different numbers of batches here, so they compare notes when the loop ends."""
         samples = self._note(failure)
         if self._ranks.size == 1:
-            self.reporter.list_records(samples)
+            self.reporter.list_samples(samples)
             self.report(failure.incident, plan or _REPORTED)
         elif len(self._unshared) < _MOST_UNSHARED:
             self._unshared.append((failure.incident, _picklable(plan or _REPORTED)))
@@ -94,7 +94,7 @@ class IncidentReporter:
     def evaluation_ended(self) -> None:
         by_rank = self._ranks.gather((self._unshared, self._unlisted))
         self._unshared, self._unlisted = [], []
-        self.reporter.list_records([sample for _, samples in by_rank for sample in samples])
+        self.reporter.list_samples([sample for _, samples in by_rank for sample in samples])
         found = [pair for pairs, _ in by_rank for pair in pairs]
         # Where a step was to blame on some rank, the others have only seen its effect on the epoch's value.
         for incident, plan in [pair for pair in found if pair[0].batch_idx is not None] or found[:1]:
@@ -102,7 +102,7 @@ class IncidentReporter:
 
     def exception(self, failure: Failure, error: Exception) -> None:
         """For an exception that goes on. The other ranks know nothing of it."""
-        self.reporter.list_records(self._note(failure))
+        self.reporter.list_samples(self._note(failure))
         plan = Plan("raised", "this step cannot be rescued, so its own exception goes on")
         notes_are_shown = hasattr(error, "add_note")  # from Python 3.11
         entry = self.report(failure.incident, plan, aloud=not notes_are_shown, is_local=True)
@@ -151,14 +151,14 @@ class IncidentReporter:
         return failure.bad_samples.named if failure.bad_samples else ()
 
     def _save_last_good(self) -> str | None:
-        if non_finite := self.finite_check.poison_in_run():
+        if non_finite := self.finite_check.non_finite_in_run():
             earlier = self.loop.checkpoints.last_good()
             where = f"; the last good checkpoint is {earlier[0]}" if earlier else ""
             return f"the state is not saved as last-good.ckpt, for the non-finite {listed(non_finite, most=3)}{where}"
         path = f"{self._ranks.first(None if self._ranks.rank else self.directory.claim())}/last-good.ckpt"
         return (
             f"the last good state is in {path}"
-            if self.loop.checkpoints.save(path, self.finite_check.poison_in_checkpoint)
+            if self.loop.checkpoints.save(path, self.finite_check.non_finite_in_checkpoint)
             else None
         )
 

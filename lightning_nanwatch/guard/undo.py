@@ -21,7 +21,7 @@ def undo(loop: Loop, step: OpenStep) -> UndoResult:
     # A fault may hang on what a module's generator draws, and must not be drawn again for ever.
     (step.restart or first).restore(generators=not step.follows_a_drop)
     if step.was_interrupted:  # what the validation changed in the modules is not this step's to undo
-        first.restore_poisoned()
+        first.restore_non_finite()
     states, weights = zip(*loop.ranks.gather((lost_state, step.weights.restore(step.updated))), strict=True)
     updated = tuple(dict.fromkeys(type(optimizer).__name__ for optimizer in step.updated))
     return UndoResult(
@@ -35,7 +35,7 @@ def undo_of_hooks(loop: Loop, tracker: MutableStateTracker) -> Callable[[], None
 
     def after_hooks() -> None:
         metrics.restore()
-        state.restore_poisoned()
+        state.restore_non_finite()
 
     return after_hooks
 

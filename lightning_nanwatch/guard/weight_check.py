@@ -24,9 +24,9 @@ from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics import norms
 from lightning_nanwatch.numerics.norms import SumOfSquares
 from lightning_nanwatch.numerics.value_range import bad_rows, count_non_finite, worst_of
-from lightning_nanwatch.replay import outside_the_step
+from lightning_nanwatch.replay import hooks_and_updates
+from lightning_nanwatch.replay.hooks_and_updates import UpdateCopy
 from lightning_nanwatch.replay.loop import Loop
-from lightning_nanwatch.replay.outside_the_step import UpdateCopy
 from lightning_nanwatch.replay.replayer import Replayer
 from lightning_nanwatch.state.recorded_batch import BatchPosition
 from lightning_nanwatch.state.training_state import Inventory
@@ -263,20 +263,20 @@ class WeightCheck:
     def _copy_of(self, optimizer: Optimizer) -> UpdateCopy | None:
         if id(optimizer) not in self._copy_sizes:
             traits = self._loop.traits
-            is_custom = outside_the_step.is_custom(optimizer) or self._loop.clipping.is_custom
+            is_custom = hooks_and_updates.is_custom(optimizer) or self._loop.clipping.is_custom
             is_wanted = (
                 is_custom and self._replayer.is_allowed and not (traits.shards_the_model or traits.keeps_weights)
             )
-            self._copy_sizes[id(optimizer)] = outside_the_step.size_of(optimizer) if is_wanted else math.inf
+            self._copy_sizes[id(optimizer)] = hooks_and_updates.size_of(optimizer) if is_wanted else math.inf
         is_likely = self._applied < FIRST_STEPS or self._has_seen_a_bad_update
-        room = outside_the_step.MOST_BYTES if is_likely else outside_the_step.ALWAYS_BYTES
+        room = hooks_and_updates.MOST_BYTES if is_likely else hooks_and_updates.ALWAYS_BYTES
         return UpdateCopy(optimizer) if self._copy_sizes[id(optimizer)] <= room else None
 
     def _traced(self, failure: Failure) -> Failure:
         found = None
         if kept := self._traceable.pop(id(failure), None):
             with contextlib.suppress(Exception):
-                found = kept[0].with_its_birth(failure.incident, kept[1], self._replayer.of([]))
+                found = kept[0].blame_update(failure.incident, kept[1], self._replayer.of([]))
         return replace(failure, incident=self._ranks.first(found) or failure.incident)
 
     def _was_the_update(self, name: str, param: Tensor, update: _Update) -> bool:

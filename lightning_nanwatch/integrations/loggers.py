@@ -8,7 +8,7 @@ from lightning_nanwatch.integrations import trackers
 from lightning_nanwatch.integrations.internals import has_a_wandb_run
 from lightning_nanwatch.integrations.lightning import internals
 from lightning_nanwatch.reporting import tensorboard
-from lightning_nanwatch.reporting.loggers import Outlet, Sink, Tracker
+from lightning_nanwatch.reporting.loggers import LoggerOutput, Sink, Tracker
 
 
 class Loggers(Sink):
@@ -17,10 +17,10 @@ class Loggers(Sink):
         self._not_started: set[int] = set()
         self._trackers: dict[int, Any] = {}
 
-    def loggers(self) -> list[Outlet]:
+    def loggers(self) -> list[LoggerOutput]:
         return [self._outlet(logger) for logger in self._loggers()]
 
-    def boards(self) -> list[Any]:
+    def tensorboard_writers(self) -> list[Any]:
         return [getattr(logger, "experiment", logger) for logger in self._loggers() if _is_a_board(logger)]
 
     def trackers(self) -> list[Tracker]:
@@ -42,11 +42,11 @@ class Loggers(Sink):
             self._not_started.remove(id(logger))
         return self._trackers[id(logger)]
 
-    def _outlet(self, logger: object) -> Outlet:
+    def _outlet(self, logger: object) -> LoggerOutput:
         if _is_named(logger, "MLFlowLogger"):
-            return Outlet(logger, lambda *row: self._tracker(logger).post_scalars(*row), joins_rows=False)
+            return LoggerOutput(logger, lambda *row: self._tracker(logger).post_scalars(*row), joins_rows=False)
         log = self._log_to_wandb if _is_named(logger, "WandbLogger") else _log
-        return Outlet(logger, functools.partial(log, logger), _is_a_board(logger))
+        return LoggerOutput(logger, functools.partial(log, logger), _is_a_board(logger))
 
     def _log_to_wandb(self, logger: Any, values: Mapping[str, float], step: int) -> None:
         self._tracker(logger)

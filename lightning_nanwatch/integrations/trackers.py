@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from lightning_nanwatch.integrations import internals
+from lightning_nanwatch.reporting.console import code_block
 from lightning_nanwatch.reporting.loggers import Outbox, Tracker
-from lightning_nanwatch.reporting.markdown import code_block
 
 MOST_WAITING_VALUES = 100_000
 """Of the numbers that MLflow has not taken yet. Beyond that, the oldest are dropped."""

@@ -20,7 +20,7 @@ from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.plugins import Plugin
 from lightning_nanwatch.guard.results import Update
 from lightning_nanwatch.monitors import layer_shortlist
-from lightning_nanwatch.monitors.pooling import UNKNOWN, Attempt, contribution
+from lightning_nanwatch.monitors.readings import UNKNOWN, Attempt, contribution
 from lightning_nanwatch.numerics.host_transfer import HOST, to_host
 from lightning_nanwatch.numerics.norms import combined, partial_norms, sum_of_squares
 from lightning_nanwatch.replay.loop import Loop

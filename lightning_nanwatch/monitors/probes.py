@@ -23,7 +23,7 @@ from lightning_nanwatch.base.module_calls import intercepting
 from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.diagnosis.source_location import Locator
-from lightning_nanwatch.monitors.pooling import Attempt
+from lightning_nanwatch.monitors.readings import Attempt
 from lightning_nanwatch.numerics.layer_statistics import Reading, take_reading
 from lightning_nanwatch.numerics.value_range import real_values
 

@@ -1,8 +1,11 @@
 """Tables of readings that all ranks fill, and which of them some rank has failed to fill.
 
 Hold a logged step's small tensors on their devices, and bring all of them to the host at once.
+
+Reduce the loggers' numbers over the ranks, by collectives that no rank's failure can change.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any, Protocol
@@ -13,9 +16,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_nanwatch.base.ranks import Ranks
-from lightning_nanwatch.monitors.pooling import Attempt, contribution
 from lightning_nanwatch.numerics.host_transfer import to_host
 from lightning_nanwatch.numerics.layer_statistics import Reading
+from lightning_nanwatch.numerics.norms import widest_float
+
+Attempt = Callable[..., Any]
+"""Calls a function with arguments. If that raises, it warns once and returns ``None``."""
+
+UNKNOWN = math.inf
+"""Stands for a number that a rank could not get. Unlike NaN, it survives every backend's maximum and sum."""
+
+
+def contribution(attempt: Attempt, make: Callable[[], Tensor], length: int, device: torch.device) -> Tensor:
+    """This rank's vector for a collective. It has the ``length`` that all ranks expect, whatever ``make`` does."""
+    dtype = widest_float(device)
+    made = attempt(lambda: make().to(device, dtype).reshape(length))
+    return torch.full((length,), UNKNOWN, dtype=dtype, device=device) if made is None else made
+
 
 MOST_BYTES = 32 * 2**20
 """When more than this is waiting, as in a long accumulation, it does not wait for the end of the step."""

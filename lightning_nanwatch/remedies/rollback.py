@@ -60,7 +60,7 @@ class SnapshotSchedule(Plugin):
         """At the start of a step, the schedulers and any weight averaging have finished with the last."""
         if (step := recorded.number) >= self._due_at and self._last_passed:
             self._due_at = step + (self.every_n_steps or interval_after(step))  # also if it fails
-            with self.store.inventory.standing_still():
+            with self.store.inventory.cached_walks():
                 self.loop.ranks.together(self._take, step)
 
     def after_backward(self) -> None:

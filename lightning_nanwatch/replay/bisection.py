@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from lightning_nanwatch.data.bad_samples import BadSample, KnownBadSamples
-from lightning_nanwatch.data.batch_samples import Flaw
+from lightning_nanwatch.data.batch_samples import NonFiniteField
 from lightning_nanwatch.data.sample_id import SampleId
 from lightning_nanwatch.diagnosis.protocols import Outcome, Symptom, SymptomKind
 from lightning_nanwatch.incident import Incident
@@ -41,7 +41,7 @@ class StepSamples:
         self.replay, self.known, self.subsets = replay, known, Subsets(replay)
         self.positions = self.subsets.positions
         self.failed_before: set[SamplePosition] = set()
-        self.flaws: dict[SamplePosition, tuple[Flaw, ...]] = {}
+        self.flaws: dict[SamplePosition, tuple[NonFiniteField, ...]] = {}
         """Only if the culprit is in the batch."""
         why = None
         for at, recorded in enumerate(replay.batches):
@@ -64,7 +64,7 @@ class StepSamples:
         gone = set(positions)
         return [position for position in self.positions if position not in gone]
 
-    def flaw_in(self, position: SamplePosition, field: str | None) -> Flaw | None:
+    def flaw_in(self, position: SamplePosition, field: str | None) -> NonFiniteField | None:
         return next((flaw for flaw in self.flaws.get(position, ()) if flaw.field == field), None)
 
     def extreme(self, usual: Mapping[str, float]) -> list[SamplePosition]:
@@ -80,7 +80,7 @@ class StepSamples:
             samples, batch = recorded.samples, recorded.copy.batch
             ids, fingerprints = samples.named(batch, rows), samples.fingerprints(batch, rows)
             new = {row: found for row, found in ids.items() if (self.replay.rank, at, row) not in self.failed_before}
-            lasting = samples.coming_again(batch, new)
+            lasting = samples.reproducible(batch, new)
             return {row: (found, row in lasting, fingerprints.get(row)) for row, found in ids.items()}
 
         named = {}

@@ -16,7 +16,7 @@ from lightning_nanwatch.numerics.value_range import count_marked
 Arguments = dict[str, Any]
 
 
-class Preflight(torch_internals.DispatchMode):
+class HostSideAsserts(torch_internals.DispatchMode):
     """It lies under all other modes, and so also sees the operators that they run again with other values."""
 
     def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

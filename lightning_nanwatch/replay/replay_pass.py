@@ -31,7 +31,7 @@ from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.upcast import PrecisionSetting, widened
 from lightning_nanwatch.state.mutable_state import MutableStateTracker
 from lightning_nanwatch.state.recorded_batch import MicroBatch, RecordedBatch
-from lightning_nanwatch.state.write_journal import Journal
+from lightning_nanwatch.state.write_journal import WriteJournal
 
 OnUpdate = Callable[[Optimizer, Iterable[tuple[str, Tensor]]], None]
 """Is given each optimizer that would step, and its gradients by name."""
@@ -47,7 +47,7 @@ class ReplayPass:
         loop: Loop,
         survey: MutableStateTracker,
         ranks: Ranks,
-        journal: Journal,
+        journal: WriteJournal,
         looking_for: SymptomKind | None,
         observer: Observer | None,
         change: Change,
@@ -172,7 +172,7 @@ class ReplayPass:
         flowing = None if self._change is NO_CHANGE else self._survey.undo_point([], tensors=False)
         record.undo_point.restore()
         if flowing is not None:
-            flowing.restore_poisoned()
+            flowing.restore_non_finite()
 
     def _batch(
         self, record: RecordedBatch, portion: MicroBatch | None, edit_batch: Callable[[int, Any], None] | None

@@ -49,7 +49,7 @@ def without(
     ]
 
 
-def for_a_trial(replay: Replay, record: RecordedBatch, gone: Collection[int]) -> list[MicroBatch]:
+def recorded_without(replay: Replay, record: RecordedBatch, gone: Collection[int]) -> list[MicroBatch]:
     """The same, of a recorded batch. There is none if a transfer hook would reach outside."""
 
     def transfer(batch: Any) -> Any:
@@ -107,7 +107,7 @@ class Subsets:
         gone = set(range(record.samples.size)).difference(positions)
         if not gone:
             return MicroBatch(record.copy.fresh(), record.samples)
-        choices = for_a_trial(self._replay, record, gone)
+        choices = recorded_without(self._replay, record, gone)
         self.has_choices |= len(choices) > 1
         return choices[min(self.axis_choice, len(choices) - 1)] if choices else None
 

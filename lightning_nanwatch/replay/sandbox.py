@@ -15,12 +15,12 @@ from lightning_nanwatch.base import memory, torch_internals
 from lightning_nanwatch.base.optimizers import hold_schedulers, parameters_in
 from lightning_nanwatch.base.patches import Patches, shared
 from lightning_nanwatch.base.rng import Randomness
-from lightning_nanwatch.replay.device_asserts import Preflight
+from lightning_nanwatch.replay.device_asserts import HostSideAsserts
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.state.host_copies import HostCopy
 from lightning_nanwatch.state.mutable_state import MutableStateTracker
 from lightning_nanwatch.state.undo_point import UndoPoint
-from lightning_nanwatch.state.write_journal import Journal
+from lightning_nanwatch.state.write_journal import WriteJournal
 
 _WORTH_MOVING = 2**16  # bytes
 
@@ -77,7 +77,7 @@ class Sandbox:
         # A sharded model frees and refills the storages of its gathered weights, which must not be put back.
         shards = (part for each in survey.parameters.values() for part in torch_internals.parts_of(each))
         only = {each.untyped_storage().data_ptr() for each in shards} if loop.traits.shards_the_model else None
-        self.journal = Journal(only)
+        self.journal = WriteJournal(only)
         """To be active while the step runs."""
         self.written: frozenset[str] = frozenset()
         """Afterwards, the parameters that the step wrote."""
@@ -106,7 +106,7 @@ class Sandbox:
             hold_schedulers(patches, loop.schedulers)
             patches.enter_context(shared("replay", quiet_and_eager()))
             if self._survey.devices or loop.ranks.device.type != "cpu":
-                patches.enter_context(Preflight())
+                patches.enter_context(HostSideAsserts())
             yield patches
 
     def _note_written(self, addresses: dict[str, int | None]) -> None:

@@ -127,7 +127,7 @@ def _class_named(name: str) -> Any:
 _CARRIED = (Tensor, bool, int, float, str, torch.Generator)
 
 
-class Capturer:
+class StepSaver:
     """Only attributes that training has changed are stored. The rest come from the code, which may be fixed."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -205,7 +205,7 @@ def load_state(module: nn.Module, stored: dict[str, Any], device: torch.device) 
     return sorted(live.keys() ^ saved.keys())
 
 
-def records_from(
+def recorded_batches(
     stored: dict[str, Any], stage: str, device: torch.device, state: UndoPoint, convert: Callable[[Any], Any]
 ) -> list[RecordedBatch]:
     """``state`` is the model's after ``load_state``, and ``convert`` casts a batch as the loop would."""

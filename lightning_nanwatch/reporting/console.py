@@ -1,7 +1,11 @@
-"""Messages for the terminal. They go through the logger ``lightning_nanwatch``."""
+"""Reports as Markdown, in which users' names and source lines stay text.
+
+Messages for the terminal. They go through the logger ``lightning_nanwatch``.
+"""
 
 import logging
 import sys
+import textwrap
 
 from tqdm import tqdm
 
@@ -30,3 +34,15 @@ def _reaches_console() -> bool:
     consoles = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
     handlers = _log.handlers + (logging.getLogger().handlers if _log.propagate else [])
     return any(getattr(each, "stream", None) in consoles or hasattr(each, "console") for each in handlers)
+
+
+def code_block(text: str) -> str:
+    """An indented block. Unlike a fence, nothing inside it can end it.
+
+    >>> code_block("a\\n```")
+    '    a\\n    ```'
+    """
+    lines = text.splitlines()
+    if len(lines) == 1:  # a block does not wrap by itself
+        lines = textwrap.wrap(text, 110, break_long_words=False, break_on_hyphens=False)
+    return "\n".join("    " + line for line in lines)

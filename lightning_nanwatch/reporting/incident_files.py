@@ -14,8 +14,8 @@ import torch
 
 from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.incident import Incident, from_primitives, to_primitives
-from lightning_nanwatch.reporting.markdown import code_block
-from lightning_nanwatch.reporting.records_csv import RecordList
+from lightning_nanwatch.reporting.console import code_block
+from lightning_nanwatch.reporting.records_csv import RecordsCsv
 from lightning_nanwatch.reporting.run_directory import RunDirectory, write_whole
 
 INCIDENT_FORMAT, REPLAY_FORMAT = "lightning_nanwatch.incident", "lightning_nanwatch.replay"
@@ -37,8 +37,8 @@ class IncidentFiles:
         self.directory, self._rank = directory, rank
 
     @functools.cached_property
-    def records(self) -> RecordList:
-        return RecordList(self.directory.claim())
+    def records(self) -> RecordsCsv:
+        return RecordsCsv(self.directory.claim())
 
     def write(self, incident: Incident) -> None:
         """Create or update the incident's folder."""

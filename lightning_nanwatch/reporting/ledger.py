@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from lightning_nanwatch.data.sample_id import rank_of
+from lightning_nanwatch.data.sample_id import sort_key
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
 
 CAPACITY = 100
@@ -66,7 +66,7 @@ class Ledger:
         self._trim()
         return incident
 
-    def add_records(self, entry: Incident, records: Iterable[int | str]) -> Incident:
+    def add_samples(self, entry: Incident, records: Iterable[int | str]) -> Incident:
         """Records of a known culprit that were caught before they could strike."""
         if len(entry.records) < MOST_RECORDS:
             self._entries[entry.key] = dataclasses.replace(entry, records=_in_order([*entry.records, *records]))
@@ -93,7 +93,7 @@ class Ledger:
 
 
 def _in_order(records: Iterable[int | str]) -> tuple[int | str, ...]:
-    return tuple(sorted(list(dict.fromkeys(records))[:MOST_RECORDS], key=rank_of))
+    return tuple(sorted(list(dict.fromkeys(records))[:MOST_RECORDS], key=sort_key))
 
 
 _LEDGERS: "weakref.WeakValueDictionary[tuple[int, int], Ledger]" = weakref.WeakValueDictionary()

@@ -123,10 +123,10 @@ Log = Callable[[Mapping[str, float], int], None]
 """Takes values by tag, and their step."""
 
 
-class Outlet(NamedTuple):
+class LoggerOutput(NamedTuple):
     logger: object
     log: Log
-    is_a_board: bool = False
+    is_tensorboard: bool = False
     """Whether it is TensorBoard's, which takes any number of calls and series."""
     joins_rows: bool = True
     """Whether our values may go into the call that logs the user's."""
@@ -162,7 +162,7 @@ class Sink(Protocol):
         """Whether this process speaks for the job."""
         return True
 
-    def loggers(self) -> list[Outlet]:
+    def loggers(self) -> list[LoggerOutput]:
         return []
 
     def trackers(self) -> list[Tracker]:
@@ -172,14 +172,14 @@ class Sink(Protocol):
         """Those that have been asked for."""
         return []
 
-    def boards(self) -> list[Any]:
+    def tensorboard_writers(self) -> list[Any]:
         """TensorBoard's ``SummaryWriter`` of each logger that has one."""
         return []
 
 
-class Rows:
+class PendingRows:
     def __init__(self) -> None:
-        self._rows: dict[int, tuple[Outlet, int, dict[str, float]]] = {}
+        self._rows: dict[int, tuple[LoggerOutput, int, dict[str, float]]] = {}
 
     @property
     def waiting(self) -> list[object]:
@@ -193,13 +193,13 @@ class Rows:
     def is_of_another_step(self, step: int) -> bool:
         return any(own != step for _, own, _ in self._rows.values())
 
-    def add(self, outlet: Outlet, values: Mapping[str, float], step: int) -> None:
+    def add(self, outlet: LoggerOutput, values: Mapping[str, float], step: int) -> None:
         self._rows.setdefault(id(outlet.logger), (outlet, step, {}))[2].update(values)
 
     def take(self, logger: object, step: int | None) -> dict[str, float]:
         is_there = id(logger) in self._rows and self._rows[id(logger)][1] == step
         return self._rows.pop(id(logger))[2] if is_there else {}
 
-    def take_all(self) -> Iterator[tuple[Outlet, int, dict[str, float]]]:
+    def take_all(self) -> Iterator[tuple[LoggerOutput, int, dict[str, float]]]:
         while self._rows:
             yield self._rows.pop(next(iter(self._rows)))

@@ -32,7 +32,7 @@ _STAGE = HEADER.index("stage")
 _NEED_AN_APOSTROPHE = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
-class RecordList:
+class RecordsCsv:
     """Only one process may write it. A record is listed once for each stage, also across resumed runs.
 
     For each stage it lists as many as a ``SampleSet`` holds: a million, of which 100,000 may have strings as ids.
@@ -81,7 +81,7 @@ class RecordList:
         return len(lines)
 
 
-def count_records(dirpath: str) -> int:
+def count_rows(dirpath: str) -> int:
     """The rows of the list in this directory. 0 if there is none."""
     return sum(1 for _ in _rows(dirpath))
 

@@ -16,7 +16,7 @@ from lightning_nanwatch.reporting import console, tensorboard
 from lightning_nanwatch.reporting.heat_map import HeatMap, Scale
 from lightning_nanwatch.reporting.incident_files import IncidentFiles, folder_name
 from lightning_nanwatch.reporting.ledger import CAPACITY
-from lightning_nanwatch.reporting.loggers import Outlet, Rows, Sink, Tracker
+from lightning_nanwatch.reporting.loggers import LoggerOutput, PendingRows, Sink, Tracker
 from lightning_nanwatch.reporting.publishing import published
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class Reporter:
         self.sink = sink
         self.files: IncidentFiles | None = None
         self._replays: dict[tuple[object, ...], dict[str, Any]] = {}
-        self.rows = Rows()
+        self.rows = PendingRows()
         self._board_only: tuple[str, ...] = ()
         self._drawn: dict[str, tuple[Any, int]] = {}
         self._counted: tuple[int, dict[str, float]] | None = None
@@ -85,7 +85,7 @@ class Reporter:
         if len(self._incidents) < CAPACITY or entry.key in self._incidents:
             self._incidents[entry.key] = entry
 
-    def list_records(self, entries: Sequence[BadSample]) -> None:
+    def list_samples(self, entries: Sequence[BadSample]) -> None:
         if entries and (files := self.files) is not None and self.sink.is_main:
             self._has_listed |= bool(self.attempt(SAVING, lambda: files.records.append(entries)))
 
@@ -145,7 +145,7 @@ class Reporter:
         if self.rows.is_of_another_step(step := self.step()):
             self.flush()
         for outlet in self.sink.loggers():
-            if outlet.is_a_board:
+            if outlet.is_tensorboard:
                 self._log(outlet, step, finite)
             elif own := {tag: value for tag, value in finite.items() if not tag.startswith(self._board_only)}:
                 self.rows.add(outlet, own, step)
@@ -227,18 +227,20 @@ class Reporter:
         if not self.sink.is_main:
             return
         self._send_pictures()
-        boards, trackers = (self.attempt("logging a picture", each) for each in (self.sink.boards, self.sink.trackers))
+        boards, trackers = (
+            self.attempt("logging a picture", each) for each in (self.sink.tensorboard_writers, self.sink.trackers)
+        )
         if boards or trackers:
             work = "logging a picture", self._paint, tag, draw, self.step(), boards or []
             self._drawing = [each for each in self._drawing if each.is_alive()]
             self._drawing.append(threading.Thread(target=self.attempt, args=work))
             self._drawing[-1].start()
 
-    def _paint(self, tag: str, draw: Callable[[Any], Any], step: int, boards: list[Any]) -> None:
+    def _paint(self, tag: str, draw: Callable[[Any], Any], step: int, tensorboard_writers: list[Any]) -> None:
         from lightning_nanwatch.reporting import pictures  # so that Pillow is imported only now
 
         self._drawn[tag] = (pixels := draw(pictures)), step
-        for writer in boards:
+        for writer in tensorboard_writers:
             writer.add_image(tag, pixels, step, dataformats="HWC")
 
     def _send_pictures(self) -> None:
@@ -266,11 +268,11 @@ class Reporter:
     def _trackers(self) -> list[Tracker]:
         return (self.attempt("logging to a tracker", self.sink.trackers) if self.sink.is_main else None) or []
 
-    def _log(self, outlet: Outlet, step: int, values: Mapping[str, float]) -> None:
+    def _log(self, outlet: LoggerOutput, step: int, values: Mapping[str, float]) -> None:
         self.attempt(f"logging to {type(outlet.logger).__name__}", outlet.log, values, step)
 
     def _to_boards(self, write: Callable[..., None], *args: Any) -> None:
-        writers = self.attempt("writing to TensorBoard", self.sink.boards) if self.sink.is_main else None
+        writers = self.attempt("writing to TensorBoard", self.sink.tensorboard_writers) if self.sink.is_main else None
         for writer in writers or ():
             self.attempt("writing to TensorBoard", write, writer, *args)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightning_nanwatch.base import torch_internals
-from lightning_nanwatch.reporting.markdown import code_block
+from lightning_nanwatch.reporting.console import code_block
 
 DASHBOARD = {
     "1. Is it healthy?": {

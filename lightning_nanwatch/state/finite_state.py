@@ -24,7 +24,7 @@ from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.diagnosis.source_location import is_installed
 from lightning_nanwatch.numerics import norms
 from lightning_nanwatch.numerics.value_range import worst_of
-from lightning_nanwatch.state.training_state import Inventory, Shapes
+from lightning_nanwatch.state.training_state import Inventory, WeightShapes
 
 _ROOTS = ("forward", "__call__", "training_step", "predict_step", "on_before_batch_transfer", "on_after_batch_transfer")
 _BY_A_COMPUTED_NAME = frozenset({"getattr", "get_buffer", "buffers", "named_buffers", "_buffers", "state_dict"})
@@ -149,26 +149,26 @@ class FiniteStateCheck:
         """So it is read, whatever the code seems to say."""
         self._culprits.add(tensor)
 
-    def poison_in_run(self, *, for_going_on: bool = False) -> list[str]:
-        """The poisoned tensors of any rank, by name. ``for_going_on`` adds infinite moments, which stop learning."""
+    def non_finite_in_run(self, *, for_training: bool = False) -> list[str]:
+        """The poisoned tensors of any rank, by name. ``for_training`` adds infinite moments, which stop learning."""
         held = list(self._of_model(self._inventory.model_tensors()))
         for name, owner, moment in self._inventory.moments():
-            held.append(_Held(name, moment, must_be_finite=for_going_on and owner is not None and moment.dim() > 0))
+            held.append(_Held(name, moment, must_be_finite=for_training and owner is not None and moment.dim() > 0))
         held += [_Held(name, each) for name, each in self._inventory.averages().items()]
         # A plain loop's next loss function may read any buffer.
         return self._poison(
-            held, self._ranks, any_may_be_read=for_going_on and not hasattr(self._inventory.module, "training_step")
+            held, self._ranks, any_may_be_read=for_training and not hasattr(self._inventory.module, "training_step")
         )
 
-    def poison_in_training(self) -> list[str]:
-        """The part of ``poison_in_run`` that would spoil the next update: weights and optimizer state."""
+    def non_finite_in_training(self) -> list[str]:
+        """The part of ``non_finite_in_run`` that would spoil the next update: weights and optimizer state."""
         held = list(self._of_model(self._inventory.parameters()))
         held = [each for each in held if not is_lazy(each.tensor)]
         return self._poison(held + [_Held(name, moment) for name, _, moment in self._inventory.moments()], self._ranks)
 
-    def poison_in_checkpoint(self, checkpoint: Mapping[str, Any], ranks: Ranks | None = None) -> list[str]:
+    def non_finite_in_checkpoint(self, checkpoint: Mapping[str, Any], ranks: Ranks | None = None) -> list[str]:
         """Outside the model and the optimizers only copies of the weights count: a logged NaN loss is history."""
-        shapes = Shapes(self._inventory.parameters().values(), self._inventory.model_tensors().values())
+        shapes = WeightShapes(self._inventory.parameters().values(), self._inventory.model_tensors().values())
         entries = {str(key): value for key, value in checkpoint.items() if key not in ("callbacks", "loops")}
         held: list[_Held] = []
         for key, entry in (*entries.items(), *checkpoint.get("callbacks", {}).items()):

@@ -63,7 +63,7 @@ class BatchCopy:
         shares, homes = (lambda value: id(value) in borrowed) if borrowed else None, self.homes or {}
         return copy_nested(self.batch, convert, shares, lambda original, values: _at(homes.get(id(original)), values))
 
-    def on_the_host(self) -> "BatchCopy":
+    def offloaded(self) -> "BatchCopy":
         """It does not wait for a GPU, whose stream puts the transfer before any later write."""
         if self.homes is not None:
             return self
@@ -215,14 +215,14 @@ class RecordedBatch:
     outside: UndoPoint | None = None
     """Of the objects outside the model that steps change. They go back for a replay or a retry, but not for a skip."""
 
-    def on_the_host(self) -> "RecordedBatch":
+    def offloaded(self) -> "RecordedBatch":
         """The same, with its batch off the accelerator until it is run again."""
-        moved = dataclasses.replace(self, copy=self.copy.on_the_host())
-        moved.let_go_of_the_batch()
+        moved = dataclasses.replace(self, copy=self.copy.offloaded())
+        moved.release_batch()
         moved.undo_point.let_go(id(self.copy.kept), moved.copy.kept)
         return moved
 
-    def let_go_of_the_batch(self) -> None:
+    def release_batch(self) -> None:
         """Once it has run, its copy does as well."""
         if self.batch_id is not None and self.copy.kept is not None:
             self.undo_point.let_go(self.batch_id, self.copy.kept)

@@ -137,7 +137,7 @@ class Snapshot:
         for group, rate in rates:
             if isinstance(rate, Tensor):  # the user, or a captured graph, holds that tensor
                 group["lr"] = rate.fill_(float(group["lr"]))
-        self._attributes.restore_poisoned()
+        self._attributes.restore_non_finite()
         self._empty_later_averages()
         named = (model | inventory.averages()).items()
         known = self._model.keys() | self._averages.keys()

@@ -93,7 +93,7 @@ class SnapshotStore:
 
     def take(self, step: int, counters: Sequence[Any], room: int, *, overlaps: bool) -> Staging | None:
         """Returns what has to be joined before the update. The arguments are those of a ``Snapshot``."""
-        if self.finite_check.poison_in_run(for_going_on=True):
+        if self.finite_check.non_finite_in_run(for_training=True):
             return None
         norm = norms.norm([param for param in self.inventory.parameters().values() if not is_lazy(param)], self.ranks)
         trusted = [other for other in self._stored if not other.in_doubt and step - other.snapshot.step < LONGEST_DOUBT]
@@ -127,7 +127,7 @@ class SnapshotStore:
 
     def check_finite(self) -> None:
         """After any rollback."""
-        if non_finite := self.finite_check.poison_in_training():
+        if non_finite := self.finite_check.non_finite_in_training():
             raise NoEffect(f"{listed(non_finite, most=3)} stayed non-finite")
 
     def free(self) -> None:

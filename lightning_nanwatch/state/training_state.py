@@ -21,7 +21,7 @@ from lightning_nanwatch.base.optimizers import family
 
 _NOT_STATE = ("state", "param_groups", "defaults", "_all_state_dicts")
 """An optimizer's attributes that are no averages. The last is ZeRO's copy of all ranks' state."""
-MACHINERY = {"lightning", "pytorch_lightning", "lightning_nanwatch", "torch", "logging"}
+FRAMEWORK_PACKAGES = {"lightning", "pytorch_lightning", "lightning_nanwatch", "torch", "logging"}
 """Through objects of these packages, a search would reach the whole process. An engine's adapter adds its own."""
 _HOLDER_DEPTH = 3
 _ATOMS = frozenset({bool, int, float, str, type(None)})
@@ -59,7 +59,7 @@ class Inventory:
             self._shards = dict(module.named_parameters())
 
     @contextlib.contextmanager
-    def standing_still(self) -> Iterator[None]:
+    def cached_walks(self) -> Iterator[None]:
         """While nothing changes, each walk is made once. In a model of many modules, one costs as much as a step."""
         self._known = {}
         try:
@@ -127,7 +127,7 @@ class Inventory:
     def averages(self) -> dict[str, Tensor]:
         """Copies of the weights outside the model's own tables, as models or as plain tensors."""
         own = self.model_tensors()
-        shapes = Shapes(self.parameters().values(), own.values())
+        shapes = WeightShapes(self.parameters().values(), own.values())
         found: dict[str, Tensor] = {}
         inside = set(map(id, self.module.modules()))
         taken = {_address(each) for each in (*own.values(), *(tensor for *_, tensor in self.moments()))}
@@ -140,7 +140,7 @@ class Inventory:
         return {name: each for name, each in found.items() if not each.is_meta and _address(each) not in taken}
 
 
-class Shapes:
+class WeightShapes:
     """Tells a copy of the weights from other tensors, by what it looks like."""
 
     def __init__(self, parameters: Iterable[Tensor], tensors: Iterable[Tensor]) -> None:
@@ -174,7 +174,7 @@ def _of_other_models(leaves: list[tuple[str, Any]], inside: set[int]) -> dict[st
 
 
 def _is_machinery(value: object) -> bool:
-    return isinstance(value, Optimizer) or str(type(value).__module__).partition(".")[0] in MACHINERY
+    return isinstance(value, Optimizer) or str(type(value).__module__).partition(".")[0] in FRAMEWORK_PACKAGES
 
 
 def _is_plain_object(value: object) -> bool:
@@ -221,7 +221,7 @@ class SavedSchedule:
             self._shared[id(value)] = value
         elif hasattr(value, "optimizer") and hasattr(type(value), "load_state_dict"):
             self._inner.append(SavedSchedule(value, self._shared))
-        elif type(value).__module__.partition(".")[0] in MACHINERY:
+        elif type(value).__module__.partition(".")[0] in FRAMEWORK_PACKAGES:
             self._shared[id(value)] = value
         elif hasattr(value, "__dict__"):
             self._find_shared(vars(value), depth - 1)

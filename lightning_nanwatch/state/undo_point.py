@@ -228,7 +228,7 @@ class UndoPoint:
             for generator, state in self._generators:
                 generator.set_state(state)
 
-    def restore_poisoned(self) -> None:
+    def restore_non_finite(self) -> None:
         """Put back only what has since taken in a non-finite value."""
         for table, old in zip(self._tables, self._bindings, strict=True):
             for key in [key for key in old if key in table and _poisons([table[key]], [old[key]])]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_nanwatch.base import torch_internals
 
 
-class Journal(torch_internals.DispatchMode):
+class WriteJournal(torch_internals.DispatchMode):
     """Copies on write, so that weights which the step only reads are never copied."""
 
     def __init__(self, only: set[int] | None = None) -> None:

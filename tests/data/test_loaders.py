@@ -28,9 +28,9 @@ from torch.utils.data import (
 )
 
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.data.batch_samples import Flaw
-from lightning_nanwatch.data.fetching import Draw
-from lightning_nanwatch.data.sample_id import SampleId, Underneath
+from lightning_nanwatch.data.batch_samples import NonFiniteField
+from lightning_nanwatch.data.fetching import BatchIndices
+from lightning_nanwatch.data.sample_id import SampleId, SourceIndex
 from lightning_nanwatch.integrations.lightning.loaders import Loaders, transfer
 
 
@@ -246,8 +246,8 @@ def test_the_index_underneath_is_given():
     dataset = Subset(ConcatDataset([Records(3), Subset(Records(), np.array([9, 7]))]), [4, 1])
     _, contents = first(DataLoader(dataset, 2))
     assert [record.underneath for record in contents.ids()] == [
-        Underneath("Records (part 1)", 7),
-        Underneath("Records (part 0)", 1),
+        SourceIndex("Records (part 1)", 7),
+        SourceIndex("Records (part 0)", 1),
     ]
     assert contents.ids() == [SampleId(None, 0), SampleId(None, 1)]
 
@@ -264,7 +264,7 @@ def test_positions_run_over_all_loaders(mode):
 def test_a_record_is_taken_from_the_loader_that_gave_it():
     ragged = Records(bad=[1], ragged=True)
     batch, contents = first([DataLoader(Records(noisy=True), 2), DataLoader(ragged, 3, collate_fn=joined)])
-    assert contents.non_finite(batch) == {3: (Flaw('batch[1]["x"]', (1,)),)}
+    assert contents.non_finite(batch) == {3: (NonFiniteField('batch[1]["x"]', (1,)),)}
     (candidate,) = contents.without(batch, [3])
     assert candidate.batch[0] is batch[0]
     assert_same_batch(candidate.batch[1], joined([ragged[0], ragged[2]]))
@@ -320,7 +320,7 @@ def test_the_loader_stays_clean_and_its_workers_end():
         assert vars(loader) == before
         assert b"nanwatch" not in pickle.dumps(combined)
         assert sum(len(batch["x"]) for batch in copy.copy(loader)) == 12
-        assert contents.coming_again(batch, contents.named(batch, [1])) == [1]  # which takes a further worker
+        assert contents.reproducible(batch, contents.named(batch, [1])) == [1]  # which takes a further worker
 
     children = set(multiprocessing.active_children())
     loader = DataLoader(Records(), 4, num_workers=1)
@@ -336,7 +336,7 @@ def test_the_loader_stays_clean_and_its_workers_end():
 
 def test_a_stacked_batch_is_sliced_and_keeps_its_augmentations():
     batch, contents = first(DataLoader(Records(bad=[2], noisy=True), 3))
-    assert contents.non_finite(batch) == {2: (Flaw('batch["x"]', (1,)),)}
+    assert contents.non_finite(batch) == {2: (NonFiniteField('batch["x"]', (1,)),)}
     assert contents.non_finite(batch, fields=[]) == {}
     (candidate,) = contents.without(batch, [2])
     assert not candidate.collated_anew
@@ -348,7 +348,7 @@ def test_a_stacked_batch_is_sliced_and_keeps_its_augmentations():
 def test_any_other_batch_is_collated_anew(kind, collate):
     records = Records(bad=[2], ragged=True)
     batch, contents = first(DataLoader(kind(bad=[2], ragged=True), 4, collate_fn=collate))
-    assert contents.non_finite(batch) == {2: (Flaw('batch["x"]', (1,)),)}
+    assert contents.non_finite(batch) == {2: (NonFiniteField('batch["x"]', (1,)),)}
     (candidate,) = contents.without(batch, [2])
     assert candidate.collated_anew
     assert_same_batch(candidate.batch, collate([records[0], records[1], records[3]]))
@@ -466,7 +466,7 @@ def test_a_dataset_that_fails_the_second_time_costs_only_the_answer():
 
 
 def test_a_failure_while_observing_does_not_end_the_fit(monkeypatch):
-    monkeypatch.setattr(Draw, "of", None)
+    monkeypatch.setattr(BatchIndices, "of", None)
     seen = watched(DataLoader(Records(), 4))
     assert len(seen) == 3 and all("TypeError" in contents.why_unknown for _, contents, _ in seen)
 

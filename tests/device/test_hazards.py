@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_nanwatch import NanWatch, Rollback
-from lightning_nanwatch.replay.device_asserts import Preflight
+from lightning_nanwatch.replay.device_asserts import HostSideAsserts
 
 pytestmark = hardware.needs_a_device
 
@@ -75,7 +75,7 @@ def test_what_would_be_an_assert_is_an_exception_in_a_replay(name):
         hardware.simulator.card.asserts_are_fatal = True
     ones = torch.ones(3, 3, device=hardware.TYPE)
     last, beyond = torch.tensor([[2], [3]], device=hardware.TYPE)
-    with Preflight():
+    with HostSideAsserts():
         with pytest.raises((IndexError, RuntimeError), match="out of range|probabilit"):
             ASSERTING[name](ones, beyond)
         assert ASSERTING[name](ones, last).isfinite().all()

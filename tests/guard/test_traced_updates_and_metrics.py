@@ -8,7 +8,7 @@ from torch import nn
 from torchmetrics import Metric
 
 from lightning_nanwatch import NanDetector, NanWatch
-from lightning_nanwatch.replay import outside_the_step
+from lightning_nanwatch.replay import hooks_and_updates
 
 
 def silence(x, y):
@@ -69,7 +69,7 @@ def test_copying_and_tracing_an_update_leave_no_trace(spoil):
 
 
 def test_a_large_update_is_traced_in_the_first_steps_and_after_a_bad_one(monkeypatch):
-    monkeypatch.setattr(outside_the_step, "ALWAYS_BYTES", 0)
+    monkeypatch.setattr(hooks_and_updates, "ALWAYS_BYTES", 0)
     assert diagnose(Toy(weighted, Normalised), batches(silence, bad=[1])).op == "div"
     fit(Toy(weighted, Normalised), batches(silence, bad=[4, 11], count=14), watch := NanWatch())
     assert [(each.step, each.op) for each in watch.incidents] == [(4, "normalised"), (11, "div")]

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from lightning_nanwatch.data.sample_id import SampleId, Underneath
-from lightning_nanwatch.reporting.records_csv import HEADER, BadSample, RecordList, count_records
+from lightning_nanwatch.data.sample_id import SampleId, SourceIndex
+from lightning_nanwatch.reporting.records_csv import HEADER, BadSample, RecordsCsv, count_rows
 
 
 def entry(value, loader=None, stage="train"):
@@ -17,15 +17,15 @@ def rows():
 
 
 def test_a_row_says_where_the_record_is_and_what_it_did():
-    record = SampleId("a", 7, Underneath("Digits", 40))
-    RecordList("out").append([BadSample(record, "train", "input", 12, 'batch["x"]', (1, 5))])
+    record = SampleId("a", 7, SourceIndex("Digits", 40))
+    RecordsCsv("out").append([BadSample(record, "train", "input", 12, 'batch["x"]', (1, 5))])
     assert rows() == [list(HEADER), ["7", "a", "40", "Digits", "train", "input", 'batch["x"]', "1 5", "12"]]
 
 
 @pytest.mark.parametrize("start", "=+-@\t\r")
 def test_a_formula_stays_text(start):
     text = f"{start}SUM(1,2)"
-    RecordList("out").append([BadSample(SampleId(text, text), "train", text, 0, text)])
+    RecordsCsv("out").append([BadSample(SampleId(text, text), "train", text, 0, text)])
     assert rows()[1].count(f"'{text}") == 4
 
 
@@ -33,21 +33,21 @@ def test_a_formula_stays_text(start):
 def test_no_record_is_listed_twice_after_a_resume(folder):
     ids = [5, -5, "05", "=a", "'=a", 'two\nlines, "é"', "\udc80", 2**70]
     entries = [*map(entry, ids), entry(5, 0), entry(5, stage="validation")]
-    assert RecordList(folder).append(entries + entries) == 10
-    assert RecordList(folder).append([*entries, entry(6)]) == 1
-    assert count_records(folder) == 11
+    assert RecordsCsv(folder).append(entries + entries) == 10
+    assert RecordsCsv(folder).append([*entries, entry(6)]) == 1
+    assert count_rows(folder) == 11
 
 
 def test_a_row_that_a_kill_cut_short_is_written_again():
-    RecordList("out").append([entry(1), entry(2)])
+    RecordsCsv("out").append([entry(1), entry(2)])
     file = Path("out/records.csv")
     file.write_bytes(file.read_bytes()[:-10])
-    assert RecordList("out").append([entry(1), entry(2)]) == 1
-    assert count_records("out") == 2
+    assert RecordsCsv("out").append([entry(1), entry(2)]) == 1
+    assert count_rows("out") == 2
 
 
 def test_a_record_whose_write_failed_can_be_added_later():
-    records = RecordList("out")
+    records = RecordsCsv("out")
     Path("out").touch()
     with pytest.raises(OSError, match="out"):
         records.append([entry(1)])
@@ -56,13 +56,13 @@ def test_a_record_whose_write_failed_can_be_added_later():
 
 
 def test_there_is_no_file_without_a_record():
-    assert RecordList("out").append([]) == count_records("out") == 0 and not Path("out").exists()
+    assert RecordsCsv("out").append([]) == count_rows("out") == 0 and not Path("out").exists()
 
 
 def test_a_long_list_is_written_in_larger_pieces_and_is_whole_at_the_end():
-    records = RecordList("out")
+    records = RecordsCsv("out")
     records.append(entry(f"{index:01000}") for index in range(1100))
     records.append([entry(1)])
-    assert count_records("out") == 1100
+    assert count_rows("out") == 1100
     records.flush()
-    assert count_records("out") == 1101
+    assert count_rows("out") == 1101

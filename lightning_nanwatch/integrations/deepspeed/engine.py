@@ -21,7 +21,7 @@ from lightning_nanwatch.integrations.lightning.internals import position_of
 from lightning_nanwatch.integrations.lightning.patch_table import wrap
 from lightning_nanwatch.state import training_state
 
-training_state.MACHINERY.add("deepspeed")
+training_state.FRAMEWORK_PACKAGES.add("deepspeed")
 
 
 def is_used(strategy: object) -> bool:

@@ -68,7 +68,11 @@ class Checkpoints(CheckpointFiles):
 
     def protect(self, patches: Patches, guard: Guard, rescue: Callable[[], None]) -> None:
         """``rescue`` comes before each save, so that what is saved may be the state that it restores."""
-        reporter, directory, non_finite_in = guard.reporter, guard.directory, guard.finite_check.poison_in_checkpoint
+        reporter, directory, non_finite_in = (
+            guard.reporter,
+            guard.directory,
+            guard.finite_check.non_finite_in_checkpoint,
+        )
 
         def keep_aside(ranks: Ranks, folder: str | None, save: Callable[[str], None]) -> str:
             own = folder or ranks.first(None if self._ranks.rank else directory.claim())

@@ -26,13 +26,13 @@ from lightning_nanwatch.base import errors
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.rng import TorchRandomness
 from lightning_nanwatch.data.batch_samples import BatchSamples, LoaderBatch
-from lightning_nanwatch.data.fetching import forked_randomness
-from lightning_nanwatch.data.fingerprints import Delivery
-from lightning_nanwatch.data.loader_tap import Tap
+from lightning_nanwatch.data.fetching import fork_rng
+from lightning_nanwatch.data.fingerprints import LoadedBatch
+from lightning_nanwatch.data.loader_tap import LoaderTap
 from lightning_nanwatch.data.sample_id import LoaderName
 from lightning_nanwatch.data.slicing import part_at, with_part
 from lightning_nanwatch.integrations.lightning.patch_table import replace, wrap
-from lightning_nanwatch.replay.outside_the_step import Collated, HookedContents
+from lightning_nanwatch.replay.hooks_and_updates import CollatedBatch, SamplesBeforeHooks
 from lightning_nanwatch.state.recorded_batch import MOST_BYTES, BatchCopier
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -149,7 +149,7 @@ class Loaders:
             loader_set, shares, frame = self._loader_sets[stage], [], collated
             for at, place in [(dataloader_idx, ())] if loader_set.is_sequential else enumerate(loader_set.places):
                 share, iterable = part_at(collated, place) if place else collated, loader_set.iterables[at]
-                delivery = iterable.claim(share) if isinstance(iterable, Tap) else loader_set.why_no_indices[at]
+                delivery = iterable.claim(share) if isinstance(iterable, LoaderTap) else loader_set.why_no_indices[at]
                 shares.append(_Share(loader_set.names[at], loader_set.loaders[at], place, share, delivery))
                 frame = with_part(frame, place, None) if place else None
             before = self._before_the_hooks(collated, dataloader_idx) if self._transformed else None
@@ -170,16 +170,16 @@ class Loaders:
                     share = part_at(batch, place) if place else batch
             options: dict[str, Any] = {"id_key": self._id_key, "transformed": self._transformed}
             parts.append(LoaderBatch.of(share, loader, delivery, name=name, place=place, **options))
-        return HookedContents(tuple(parts), self._transformed, fetched.frame, fetched.before)
+        return SamplesBeforeHooks(tuple(parts), self._transformed, fetched.frame, fetched.before)
 
-    def _before_the_hooks(self, collated: Any, dataloader_idx: int) -> Collated | None:
+    def _before_the_hooks(self, collated: Any, dataloader_idx: int) -> CollatedBatch | None:
         """Large tensors are copied only once a hook has been seen to write to one."""
         room = MOST_BYTES // self._trainer.accumulate_grad_batches
         kept = BatchCopier().copy(collated, room if self._hooks_write else 0)
         if kept.copied_bytes + sum(getattr(part, "nbytes", 0) for part, _ in kept.borrowed) > room:
             return None
         again = functools.partial(transfer, self._trainer, dataloader_idx=dataloader_idx)
-        return Collated(kept, TorchRandomness([self._trainer.strategy.root_device]), again)
+        return CollatedBatch(kept, TorchRandomness([self._trainer.strategy.root_device]), again)
 
     def _close(self) -> None:
         for loader_set in self._loader_sets.values():
@@ -196,7 +196,7 @@ class Loaders:
 
 def transfer(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
     """What Lightning does to a collated batch before the step. The random state stays as it is."""
-    with forked_randomness(trainer.strategy.root_device):
+    with fork_rng(trainer.strategy.root_device):
         batch = trainer.precision_plugin.convert_input(batch)
         batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
         return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
@@ -209,13 +209,13 @@ class _Share(NamedTuple):
     loader: Any
     place: tuple[Any, ...]
     collated: Any
-    delivery: Delivery | str
+    delivery: LoadedBatch | str
 
 
 class _Fetched(NamedTuple):
     shares: list[_Share]
     frame: Any
-    before: Collated | None
+    before: CollatedBatch | None
 
 
 class _TappedFetcher:
@@ -242,7 +242,7 @@ class _LoaderSet:
         self.names = [_name(place) if len(self.loaders) > 1 else None for place in self.places]
         self.why_no_indices = list(map(_why_no_indices, self.loaders))
         self.iterables = [
-            loader if why else Tap(loader, name)
+            loader if why else LoaderTap(loader, name)
             for loader, name, why in zip(self.loaders, self.names, self.why_no_indices, strict=True)
         ]
 
@@ -250,7 +250,7 @@ class _LoaderSet:
         if (running := self.combined._iterator) is not None:
             running.iterables = self.iterables
             for iterable, iterator in zip(self.iterables, running.iterators, strict=False):
-                if isinstance(iterable, Tap):
+                if isinstance(iterable, LoaderTap):
                     iterable.adopt(iterator)
 
     def close(self) -> None:
@@ -258,7 +258,7 @@ class _LoaderSet:
         if getattr(running, "iterables", None) is self.iterables:
             running.iterables = self.loaders
         for iterable in self.iterables:
-            if isinstance(iterable, Tap):
+            if isinstance(iterable, LoaderTap):
                 iterable.close()
 
 

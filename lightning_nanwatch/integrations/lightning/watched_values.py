@@ -21,7 +21,7 @@ from lightning_nanwatch.integrations.lightning import internals
 from lightning_nanwatch.integrations.lightning.flavours import is_a
 from lightning_nanwatch.integrations.lightning.patch_table import wrap
 from lightning_nanwatch.numerics.value_range import worst_of
-from lightning_nanwatch.replay.outside_the_step import Aside, birth_in
+from lightning_nanwatch.replay.hooks_and_updates import TracedCall, trace_callable
 
 MOST_METRICS = 256
 _Computed = dict[int, tuple[Metric, dict[str, Any]]]
@@ -121,8 +121,8 @@ class MetricStates:
         as_it_was = object.__new__(type(metric))
         vars(as_it_was).update(vars(metric) | states)
         named = {key: state for key, state in states.items() if isinstance(state, Tensor)}
-        aside = Aside(functools.partial(type(metric).compute, as_it_was), _first_bad_number, name, state=named)
-        incident = birth_in(aside, nn.Module(), self._ranks, blank)
+        aside = TracedCall(functools.partial(type(metric).compute, as_it_was), _first_bad_number, name, state=named)
+        incident = trace_callable(aside, nn.Module(), self._ranks, blank)
         if incident is None:
             return None
         path = next((path for path, module in self._trainer.lightning_module.named_modules() if module is metric), None)

@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.data.batch_samples import BatchSamples, LoaderBatch
-from lightning_nanwatch.data.fingerprints import Delivery
-from lightning_nanwatch.data.loader_tap import Tap
+from lightning_nanwatch.data.fingerprints import LoadedBatch
+from lightning_nanwatch.data.loader_tap import LoaderTap
 from lightning_nanwatch.integrations.plain.loop_arguments import is_fabrics
 
 _NOT_GIVEN = "LoopWatch was not given the loop's dataloader="
@@ -26,8 +26,8 @@ class Batches:
             raise ValueError(f"dataloader must be a torch DataLoader or None, but is a {type(dataloader).__name__}")
         self._id_key, self._tap = id_key, None
         if self._loader is not None and not isinstance(self._loader.dataset, IterableDataset):
-            self._tap = Tap(self._loader, None)
-            self._tap.stay_on(patches)
+            self._tap = LoaderTap(self._loader, None)
+            self._tap.install(patches)
 
     @property
     def in_an_epoch(self) -> int | None:
@@ -37,7 +37,7 @@ class Batches:
         delivery, earlier = self._delivery(batch)
         return BatchSamples((LoaderBatch.of(batch, self._loader, delivery, id_key=self._id_key, earlier=earlier),))
 
-    def _delivery(self, batch: Any) -> tuple[Delivery | str, list[Delivery]]:
+    def _delivery(self, batch: Any) -> tuple[LoadedBatch | str, list[LoadedBatch]]:
         """The most likely one, and any others that the batch may come of."""
         if self._tap is None:
             return _NOT_GIVEN if self._loader is None else "an iterable dataset has no indices", []

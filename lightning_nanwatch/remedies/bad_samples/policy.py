@@ -188,7 +188,7 @@ class FilterSamples(Policy, Findings):
         bad = self._by_dataloader[recorded.position.dataloader_idx] + _lost_in_validation(failure)
         is_whole = batches < math.inf and recorded.position.stage == "validate"
         batches = batches if batches < math.inf else recorded.position.batch_idx + 1
-        total = batches if _size_of(failure) is None else recorded.samples.size_of_all(batches)
+        total = batches if _size_of(failure) is None else recorded.samples.count_in(batches)
         return bad > self.recent.limit * total if is_whole else self.recent.is_too_high(bad, int(total))
 
 

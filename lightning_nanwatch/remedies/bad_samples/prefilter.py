@@ -73,7 +73,7 @@ class Prefilter(Plugin):
         for row, sample_id in new.items():
             flaw = flawed[row]
             self._news.named.append(BadSample(sample_id, "train", flaw.field, position.step, flaw.field, flaw.columns))
-        self._news.lasting += [new[row] for row in samples.coming_again(batch, new)]
+        self._news.lasting += [new[row] for row in samples.reproducible(batch, new)]
         return filtered
 
     def idle_for(self, step: int) -> float:

@@ -83,7 +83,7 @@ def _extreme(replay: Replay, at: SamplePosition) -> _Extreme | None:
     if at.rank != replay.rank:
         return None
     recorded = replay.batches[at.batch]
-    others = [rest.batch for rest in sample_subsets.for_a_trial(replay, recorded, [at.row])]
+    others = [rest.batch for rest in sample_subsets.recorded_without(replay, recorded, [at.row])]
     others += [other.copy.batch for other in replay.batches if other is not recorded]
     usual, found = _magnitudes(others[0]) if others else {}, []
     for name, values in _magnitudes(recorded.copy.batch).items():

@@ -20,7 +20,7 @@ from lightning_nanwatch.guard.results import Failure, Fault, Plan, Update, with_
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
 from lightning_nanwatch.numerics import norms
 from lightning_nanwatch.numerics.value_range import worst_of
-from lightning_nanwatch.replay import confinement, outside_the_step
+from lightning_nanwatch.replay import confinement, hooks_and_updates
 from lightning_nanwatch.replay.confinement import Confinement, Refused
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.sandbox import Sandbox
@@ -172,7 +172,7 @@ def _symptoms_of(fault: Fault) -> Hashable:
 
 def _has_own_step(optimizer: Optimizer) -> bool:
     hooks = [hook for member in family(optimizer) for hook in torch_internals.step_pre_hooks(member)]
-    return outside_the_step.is_custom(optimizer) or not all(map(_is_ours, hooks))
+    return hooks_and_updates.is_custom(optimizer) or not all(map(_is_ours, hooks))
 
 
 def _is_ours(hook: object) -> bool:

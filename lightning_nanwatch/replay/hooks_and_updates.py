@@ -38,11 +38,11 @@ from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.replay.sandbox import quiet_and_eager
 from lightning_nanwatch.state.recorded_batch import BatchCopy, RecordedBatch
 from lightning_nanwatch.state.undo_point import UndoPoint
-from lightning_nanwatch.state.write_journal import Journal
+from lightning_nanwatch.state.write_journal import WriteJournal
 
 
 @dataclasses.dataclass(frozen=True)
-class Aside:
+class TracedCall:
     run: Callable[[], Any]
     symptom: Callable[[Any], Tensor | None]
     """Picks from what ``run`` returns the tensor that is to be explained. ``None`` if it did not go as it first had."""
@@ -53,14 +53,14 @@ class Aside:
     """Other tensors that it reads, by name."""
 
 
-def birth_in(aside: Aside, module: nn.Module, ranks: Ranks, blank: Incident) -> Incident | None:
+def trace_callable(aside: TracedCall, module: nn.Module, ranks: Ranks, blank: Incident) -> Incident | None:
     """``blank`` with the operator, line and cause. ``None`` unless the value is born there again, on a line of its own.
 
     What the code writes to older tensors is taken back. It is not run past a collective or a way out.
     """
     if confinement.obstacle():
         return None
-    tracer, journal, returned = Tracer(module), Journal(), []
+    tracer, journal, returned = Tracer(module), WriteJournal(), []
     tracer.begin_batch(aside.batch, dict(aside.state))
     with Patches() as patches:
         patches.callback(Randomness(ranks.device).restore)
@@ -85,7 +85,7 @@ def birth_in(aside: Aside, module: nn.Module, ranks: Ranks, blank: Incident) -> 
 
 
 @dataclass(frozen=True)
-class Collated:
+class CollatedBatch:
     """A batch before the hooks had it."""
 
     copy: BatchCopy
@@ -94,14 +94,14 @@ class Collated:
 
 
 @dataclass(frozen=True)
-class HookedContents(BatchSamples):
-    collated: Collated | None = None
+class SamplesBeforeHooks(BatchSamples):
+    collated: CollatedBatch | None = None
 
 
-def with_its_birth(incident: Incident, replay: Replay) -> Incident | None:
+def blame_transfer_hook(incident: Incident, replay: Replay) -> Incident | None:
     """``incident`` blames a tensor of this rank's batch. It stays a fault of the input, and gets the hook's line."""
     record = next((each for each in replay.batches if each.position.batch_idx == incident.batch_idx), None)
-    collated = record.samples.collated if record and isinstance(record.samples, HookedContents) else None
+    collated = record.samples.collated if record and isinstance(record.samples, SamplesBeforeHooks) else None
     if record is None or collated is None or not collated.copy.is_intact():
         return None
     batch, name = collated.copy.fresh(whole=True), incident.tensor or ""
@@ -111,8 +111,8 @@ def with_its_birth(incident: Incident, replay: Replay) -> Incident | None:
         return collated.transfer(batch)
 
     with replay.sandbox().entered(record.undo_point, {}):
-        aside = Aside(run, lambda again: _if_spoiled_alike(record, again, name), name, batch)
-        born = birth_in(aside, replay.module, replay.ranks, incident)
+        aside = TracedCall(run, lambda again: _if_spoiled_alike(record, again, name), name, batch)
+        born = trace_callable(aside, replay.module, replay.ranks, incident)
     if born is None:
         return None
     note = f"the loader's batch was sound there: a transfer hook spoiled {name} on its way to the step"
@@ -161,7 +161,7 @@ class UpdateCopy:
         with torch.no_grad():
             self._flat = [([(id(each), each.shape) for each in group], _joined(group)) for group in groups.values()]
 
-    def with_its_birth(self, incident: Incident, parameter: Tensor, replay: Replay) -> Incident | None:
+    def blame_update(self, incident: Incident, parameter: Tensor, replay: Replay) -> Incident | None:
         """``incident`` is of this update, which spoiled ``parameter`` or its state. ``replay`` lends its sandbox."""
         optimizer, loop, copies, clipped = self._optimizer, replay.loop, self._copies(), []
         weights = {each: copies[id(each)] for each in parameters_in(optimizer) if id(each) in copies}
@@ -180,7 +180,7 @@ class UpdateCopy:
 
         with replay.sandbox().entered(UndoPoint([], None), weights) as patches:
             self._go_back(patches, copies)
-            born = birth_in(Aside(run, spoiled, incident.tensor or ""), loop.module, loop.ranks, incident)
+            born = trace_callable(TracedCall(run, spoiled, incident.tensor or ""), loop.module, loop.ranks, incident)
         if born is None:
             return None
         where = "configure_gradient_clipping" if clipped[0] else f"{type(optimizer).__name__}.step"
