@@ -1,1 +1,1 @@
-"""Which records a batch holds, and the batch that never held some of them."""
+"""Which samples a batch holds, and the batch without some of them."""

@@ -1,4 +1,4 @@
-"""What a run has learnt of its bad records."""
+"""What a run has learnt about its bad samples."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -8,77 +8,78 @@ from typing import Any
 from lightning_nanwatch.data.batch_samples import BatchSamples, NonFiniteField
 from lightning_nanwatch.data.sample_id import SampleId, SampleSet
 
-PROOFS = 5
-"""So many records have to fail with a flaw, and none pass with it, before the next is condemned without a trial."""
+MIN_FAILURES = 5
+"""So many samples must fail with a NaN in a field, and none pass, before the next is dropped without a replay."""
 MANY_COLUMNS = 8
 """When a NaN has done harm in so many columns and has passed in none, the column is taken not to matter."""
 _NO_COLUMN = (-1,)
 
 
 class HarmfulColumns:
-    """Where a NaN or an infinity in a record is known to spoil the step. Elsewhere the step may mask it.
+    """The fields and columns in which a NaN or an infinity is known to make the step fail.
 
-    >>> flaws = HarmfulColumns()
-    >>> for _ in range(PROOFS):
-    ...     flaws.failed_with(Flaw("x", (2, 3)))
-    >>> flaws.passed_with([NonFiniteField("x", (2,))])
-    >>> [flaws.is_harmful(NonFiniteField("x", (column,))) for column in (2, 3, 4)]
+    >>> harmful = HarmfulColumns()
+    >>> for _ in range(MIN_FAILURES):
+    ...     harmful.failed_with(NonFiniteField("x", (2, 3)))
+    >>> harmful.passed_with([NonFiniteField("x", (2,))])
+    >>> [harmful.is_harmful(NonFiniteField("x", (column,))) for column in (2, 3, 4)]
     [False, True, False]
     """
 
     def __init__(self) -> None:
-        self._records: Counter[str] = Counter()
+        self._failures: Counter[str] = Counter()
         self._failed: defaultdict[str, Counter[int]] = defaultdict(Counter)
         self._passed: defaultdict[str, set[int]] = defaultdict(set)
 
     @property
     def fields(self) -> list[str]:
-        """Those that are worth screening."""
-        return [name for name, count in self._records.items() if count >= PROOFS]
+        """The fields that are worth checking before a step."""
+        return [name for name, count in self._failures.items() if count >= MIN_FAILURES]
 
-    def failed_with(self, flaw: NonFiniteField) -> None:
-        self._records[flaw.field] += 1
-        self._failed[flaw.field].update(flaw.columns or _NO_COLUMN)
+    def failed_with(self, found: NonFiniteField) -> None:
+        self._failures[found.field] += 1
+        self._failed[found.field].update(found.columns or _NO_COLUMN)
 
-    def passed_with(self, flaws: Iterable[NonFiniteField]) -> None:
-        for flaw in flaws:
-            self._passed[flaw.field].update(flaw.columns or _NO_COLUMN)
+    def passed_with(self, all_found: Iterable[NonFiniteField]) -> None:
+        for found in all_found:
+            self._passed[found.field].update(found.columns or _NO_COLUMN)
 
-    def is_harmful(self, flaw: NonFiniteField) -> bool:
-        failed, passed = self._failed[flaw.field], self._passed[flaw.field]
-        columns = set(flaw.columns or _NO_COLUMN) - passed
+    def is_harmful(self, found: NonFiniteField) -> bool:
+        failed, passed = self._failed[found.field], self._passed[found.field]
+        columns = set(found.columns or _NO_COLUMN) - passed
         if passed:
-            return any(failed[column] >= PROOFS for column in columns)
-        return self._records[flaw.field] >= PROOFS and (len(failed) >= MANY_COLUMNS or not columns.isdisjoint(failed))
+            return any(failed[column] >= MIN_FAILURES for column in columns)
+        is_proven = self._failures[found.field] >= MIN_FAILURES
+        return is_proven and (len(failed) >= MANY_COLUMNS or not columns.isdisjoint(failed))
 
-    def is_masked(self, flaw: NonFiniteField) -> bool:
-        return self._passed[flaw.field].issuperset(flaw.columns or _NO_COLUMN)
+    def is_masked(self, found: NonFiniteField) -> bool:
+        return self._passed[found.field].issuperset(found.columns or _NO_COLUMN)
 
 
 @dataclass
 class KnownBadSamples:
-    """Of one stage."""
+    """The bad samples of one stage."""
 
     ids: SampleSet = field(default_factory=SampleSet)
     """Those whose fault was their own when they were last seen. An id only says where to look."""
     fingerprints: SampleSet = field(default_factory=SampleSet)
-    """Of what they held. These are not stored: after a resume the code may have been mended, and has to fail again."""
+    """Hashes of their contents. Not saved: after a resume the code may have been fixed, and has to fail again."""
     flaws: HarmfulColumns = field(default_factory=HarmfulColumns)
     dataset_sizes: list[int] = field(default_factory=list)
     """Of the datasets that the indices of ``ids`` belong to."""
     sizes_may_differ: bool | None = None
     """Whether the step works when the ranks' batches differ in size. ``None`` until a replay has shown it."""
 
-    def add(self, record: SampleId, fingerprint: int | None) -> None:
-        self.ids.add(record)
+    def add(self, sample_id: SampleId, fingerprint: int | None) -> None:
+        self.ids.add(sample_id)
         if fingerprint is not None:
             self.fingerprints.add(SampleId(None, fingerprint))
 
-    def still_bad(self, contents: BatchSamples, batch: Any) -> dict[int, bool]:
+    def still_bad(self, samples: BatchSamples, batch: Any) -> dict[int, bool]:
         """For each position with a known id, whether it holds what has been seen to fail."""
-        known = [at for at, record in enumerate(contents.ids() or ()) if record in self.ids] if self.ids else []
-        now = contents.fingerprints(batch, known) if self.fingerprints else {}
-        return {at: at in now and SampleId(None, now[at]) in self.fingerprints for at in known}
+        known = [row for row, sample_id in enumerate(samples.ids() or ()) if sample_id in self.ids] if self.ids else []
+        now = samples.fingerprints(batch, known) if self.fingerprints else {}
+        return {row: row in now and SampleId(None, now[row]) in self.fingerprints for row in known}
 
 
 @dataclass(frozen=True)

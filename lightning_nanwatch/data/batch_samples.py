@@ -1,6 +1,6 @@
-"""The records of one batch.
+"""The samples in a batch: their ids, their non-finite values, and the batch without some of them.
 
-The records that one loader has put into a batch.
+``LoaderBatch`` is what one loader has contributed, and ``BatchSamples`` joins those of all loaders.
 """
 
 import contextlib
@@ -19,20 +19,22 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_nanwatch.base import errors, torch_internals
-from lightning_nanwatch.base.nesting import map_stored, tensors_in, unexpanded
+from lightning_nanwatch.base.nesting import map_stored, tensors_in
 from lightning_nanwatch.data import fingerprints, slicing
 from lightning_nanwatch.data.fetching import BatchIndices, plain_ids
 from lightning_nanwatch.data.fingerprints import LoadedBatch
 from lightning_nanwatch.data.sample_id import LoaderName, SampleId
 from lightning_nanwatch.data.slicing import part_at, with_part
+from lightning_nanwatch.numerics.value_range import worst_of
 
 MOST_COLUMNS = 20
-_FIX = "set id_key to a field of the batch that identifies a record"
+_FIX = "set id_key to a field of the batch that identifies a sample"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class NonFiniteField:
-    """Where a record holds a NaN or an infinity."""
+    """Where a sample holds a NaN or an infinity."""
 
     field: str
     columns: tuple[int, ...]
@@ -40,61 +42,70 @@ class NonFiniteField:
 
 
 @dataclass(frozen=True)
+class Candidate:
+    """A batch that lacks some samples."""
+
+    batch: Any
+    collated_anew: bool
+    """If so it is as the loader would give it, and has yet to be transferred. If not it was cut from the given one."""
+
+
+@dataclass(slots=True)  # not frozen, which would slow its construction on every step
 class LoaderBatch:
-    """Its methods take this loader's share of the batch. They raise what the user's dataset or collate_fn raises."""
+    """One loader's share of a batch. Its methods take that share, and raise what the dataset or collate_fn raises."""
 
     name: LoaderName
-    place: tuple[Any, ...]
+    key_path: tuple[Any, ...]
     """The keys that lead to its share of the batch."""
     size: int | None
-    draw: BatchIndices | None = None
-    why_no_draw: str = ""
+    indices: BatchIndices | None = None
+    why_no_indices: str = ""
     stacked: bool = False
-    """Whether it is known that row i of every tensor is record i."""
+    """Whether it is known that row i of every tensor is sample i."""
     id_key: str | int | None = None
     id_field: Any = None
     loader: Any = None
-    deliveries: Sequence[LoadedBatch] = ()
-    """If the batch was moved or changed after the loader gave it, those among whose rows its own have to be found."""
+    sources: Sequence[LoadedBatch] = ()
+    """If the batch was moved or changed after the loader gave it, the loaded batches in which to look for its rows."""
 
     @classmethod
     def of(
         cls,
         batch: Any,
         loader: object,
-        delivery: LoadedBatch | str,
+        loaded: LoadedBatch | str,
         *,
         name: LoaderName = None,
-        place: tuple[Any, ...] = (),
+        key_path: tuple[Any, ...] = (),
         id_key: str | int | None = None,
         transformed: bool = False,
         earlier: Sequence[LoadedBatch] = (),
     ) -> "LoaderBatch":
-        """``delivery`` may be the reason that there is none. ``transformed`` says that hooks have had ``batch``.
+        """``loaded`` may be the reason that there is none. ``transformed`` says that hooks have had ``batch``.
 
-        If it is not certain that the batch comes of this delivery, ``earlier`` are the others that it may come of.
+        If it is not certain that the batch comes from it, ``earlier`` are the others that it may come from.
         """
         id_field = None if id_key is None else slicing.field_named(batch, id_key)
         if isinstance(id_field, list | tuple):
             id_field = list(id_field)
         elif not (isinstance(id_field, Tensor | np.ndarray) and id_field.ndim):
             id_field = None
-        draw, why = (None, f"{delivery}; {_FIX}") if isinstance(delivery, str) else (delivery.draw, "")
-        deliveries: Sequence[LoadedBatch] = ()
-        if isinstance(delivery, LoadedBatch) and delivery.tensors and not transformed and id_field is None:
+        indices, why = (None, f"{loaded}; {_FIX}") if isinstance(loaded, str) else (loaded.indices, "")
+        sources: Sequence[LoadedBatch] = ()
+        if isinstance(loaded, LoadedBatch) and loaded.tensors and not transformed and id_field is None:
             tensors = fingerprints.stacked_tensors(batch)
-            is_same = len(tensors) == len(delivery.tensors) and all(map(is_, tensors, delivery.tensors))
-            if is_same and draw and torch_internals.versions(tensors) == delivery.versions:
-                return cls(name, place, len(draw.keys), draw, why, True, id_key, None, loader)
-            deliveries = (delivery, *earlier)
+            is_same = len(tensors) == len(loaded.tensors) and all(map(is_, tensors, loaded.tensors))
+            if is_same and indices and torch_internals.versions(tensors) == loaded.versions:
+                return cls(name, key_path, len(indices.keys), indices, why, True, id_key, None, loader)
+            sources = (loaded, *earlier)
         # A subclass's own __iter__ may do anything to a batch, unless a tap has seen that it doesn't.
-        as_collated = not transformed and (draw or getattr(type(loader), "__iter__", None) is DataLoader.__iter__)
+        as_collated = not transformed and (indices or getattr(type(loader), "__iter__", None) is DataLoader.__iter__)
         stacked = bool(as_collated) and _stacks(loader)
         length = slicing.leading_length(batch) if stacked else None
-        if deliveries and draw and length != len(draw.keys):
-            draw, why = None, f"the batch has other rows than the loader gave; {_FIX}"
-        size = len(id_field) if id_field is not None else len(draw.keys) if draw else length
-        return cls(name, place, size, draw, why, stacked and size == length, id_key, id_field, loader, deliveries)
+        if sources and indices and length != len(indices.keys):
+            indices, why = None, f"the batch has other rows than the loader gave; {_FIX}"
+        size = len(id_field) if id_field is not None else len(indices.keys) if indices else length
+        return cls(name, key_path, size, indices, why, stacked and size == length, id_key, id_field, loader, sources)
 
     @property
     def keeps_size(self) -> bool:
@@ -109,39 +120,44 @@ class LoaderBatch:
         if self.size == 0:
             return []
         if self.id_key is None:
-            if self.draw is None:
-                return self.why_no_draw
-            return self.draw.ids() or f"the sampler's keys are neither integers nor strings; {_FIX}"
+            if self.indices is None:
+                return self.why_no_indices
+            return self.indices.ids() or f"the sampler's keys are neither integers nor strings; {_FIX}"
         if self.id_field is None:
-            return f"the batch has no field {self.id_key!r} with an entry for each record; {_FIX}"
+            return f"the batch has no field {self.id_key!r} with an entry for each sample; {_FIX}"
         values = plain_ids(self.id_field)
         if values is None:
-            return f"the field {self.id_key!r} doesn't hold one integer or string for each record; {_FIX}"
+            return f"the field {self.id_key!r} doesn't hold one integer or string for each sample; {_FIX}"
         return [SampleId(self.name, value) for value in values]
 
     def named(self, batch: Any, positions: Collection[int]) -> dict[int, SampleId]:
-        """The ids of those records whose rows are certain."""
-        if not self.deliveries or self.id_key is not None:
+        """The ids of those samples whose rows are certain."""
+        if not self.sources or self.id_key is not None:
             ids = self.ids()
             return {} if isinstance(ids, str) else {position: ids[position] for position in positions}
-        given, found = fingerprints.samples_in(fingerprints.stacked_tensors(batch)), dict[int, SampleId]()
-        drawn, candidates, batches = list[SampleId](), list[fingerprints.Sample](), list[int]()
-        for at, delivery in enumerate(self.deliveries):
-            if own := delivery.draw and delivery.draw.ids():
-                drawn, candidates, batches = drawn + own, candidates + delivery.samples(), batches + [at] * len(own)
+        drawn: list[SampleId] = []
+        candidates: list[fingerprints.Sample] = []
+        source_of: list[int] = []
+        for index, source in enumerate(self.sources):
+            if source_ids := source.indices and source.indices.ids():
+                drawn += source_ids
+                candidates += source.samples()
+                source_of += [index] * len(source_ids)
+        samples = fingerprints.samples_in(fingerprints.stacked_tensors(batch))
+        found: dict[int, SampleId] = {}
         for position in sorted(positions) if len(drawn) == len(candidates) else ():
-            matches = fingerprints.matches(given[position], candidates)
-            if len({batches[row] for row in matches}) == 1:
+            matches = fingerprints.matches(samples[position], candidates)
+            if len({source_of[row] for row in matches}) == 1:
                 unused = [row for row in matches if drawn[row] not in found.values()] or matches
                 found[position] = drawn[position if position in unused else unused[0]]
         return found
 
     def alone(self, batch: Any, position: int) -> Any:
-        """A batch of this record alone, or ``None``."""
+        """A batch of this sample alone, or ``None``."""
         return next(itertools.chain(self.slices(batch, [position]), self.collated([position])), None)
 
     def peaks(self, batch: Any, path: str) -> dict[str, list[float]]:
-        """For each floating-point field, each record's largest magnitude."""
+        """For each floating-point field, each sample's largest magnitude."""
         if self.stacked:
             found = fingerprints.row_peaks(batch, path).items()
             return {name: peaks.tolist() for name, peaks in found if len(peaks) == self.size}
@@ -150,16 +166,16 @@ class LoaderBatch:
         return {name: [single[name].max().item() if name in single else 0.0 for single in singles] for name in names}
 
     def only(self, kept: Sequence[int]) -> "LoaderBatch":
-        draw = self.draw and self.draw.only(self._in_draw(self.draw, kept))
+        indices = self.indices and self.indices.only(self._index_positions(self.indices, kept))
         if isinstance(self.id_field, Tensor | np.ndarray):
             id_field: Any = self.id_field[list(kept)]
         else:
             id_field = self.id_field and [self.id_field[at] for at in kept]
-        return dataclasses.replace(self, size=len(kept), draw=draw, id_field=id_field)
+        return dataclasses.replace(self, size=len(kept), indices=indices, id_field=id_field)
 
     def slices(self, batch: Any, kept: Sequence[int]) -> Iterator[Any]:
-        """One if the rows are the records. If the records can't be fetched again, one for each axis that might be."""
-        if self.size is None or (self.draw and not self.stacked):
+        """One if the rows are the samples. If the samples can't be fetched again, one for each axis that might be."""
+        if self.size is None or (self.indices and not self.stacked):
             return
         orders: list[tuple[int, ...]] = [(0,)] if self.stacked else [(0, 1)]
         if not self.stacked and any(tensor.shape[:2] == (self.size,) * 2 for _, tensor in tensors_in(batch)):
@@ -171,42 +187,46 @@ class LoaderBatch:
                 return
 
     def collated(self, kept: Sequence[int]) -> Iterator[Any]:
-        """One, if the records can be fetched again."""
-        if self.draw and not self.deliveries:
-            yield self.draw.only(self._in_draw(self.draw, kept)).collate()
+        """One, if the samples can be fetched again."""
+        if self.indices and not self.sources:
+            yield self.indices.only(self._index_positions(self.indices, kept)).collate()
 
-    def flaws(self, batch: Any, path: str, fields: Collection[str] | None) -> Iterator[tuple[int, NonFiniteField]]:
+    def non_finite_fields(
+        self, batch: Any, path: str, fields: Collection[str] | None
+    ) -> Iterator[tuple[int, NonFiniteField]]:
         tensors = {name: tensor for name, tensor in tensors_in(batch, path) if fields is None or name in fields}
-        spoiled = {name: tensor for name, tensor in tensors.items() if _is_spoiled(tensor)}
-        axes = {name: self._axis(batch, tensor) for name, tensor in spoiled.items()}
+        non_finite = {name: tensor for name, tensor in tensors.items() if _has_non_finite(tensor)}
+        axes = {name: self._axis(batch, tensor) for name, tensor in non_finite.items()}
         for name, axis in axes.items():
             if axis is not None:
-                bad = map_stored(spoiled[name].detach().movedim(axis, 0), lambda values: ~values.isfinite())
+                bad = map_stored(non_finite[name].detach().movedim(axis, 0), lambda values: ~values.isfinite())
                 for position in bad.unsqueeze(-1).any(tuple(range(1, bad.dim() + 1))).nonzero().flatten().tolist():
                     yield position, NonFiniteField(name, _columns(bad[position]))
-        unplaced = [name for name, axis in axes.items() if axis is None]
-        for position, single in enumerate(self._singles(path) if unplaced else []):
-            for name in unplaced:
-                if name in single and _is_spoiled(own := single[name].to_dense()):
-                    # The last axis is one of columns unless records are joined or stacked along it.
-                    has_columns = own.ndim > 1 and own.shape[-1] == spoiled[name].shape[-1]
+        without_axis = [name for name, axis in axes.items() if axis is None]
+        for position, single in enumerate(self._singles(path) if without_axis else []):
+            for name in without_axis:
+                if name in single and _has_non_finite(own := single[name].to_dense()):
+                    # The last axis is one of columns unless samples are joined or stacked along it.
+                    has_columns = own.ndim > 1 and own.shape[-1] == non_finite[name].shape[-1]
                     yield position, NonFiniteField(name, _columns(~own.isfinite()) if has_columns else ())
 
     def reproducible(self, batch: Any, named: Mapping[int, SampleId]) -> list[int]:
-        """A batch that is not stacked was collated anew for its trials, which has shown that already."""
-        draw = self.deliveries[0].draw if self.deliveries else self.draw
-        if draw is None or not self.stacked:
+        """A batch that is not stacked was collated again for its trials, which has shown that already."""
+        indices = self.sources[0].indices if self.sources else self.indices
+        if indices is None or not self.stacked:
             return list(named)
-        if self.id_key is None and self.deliveries:
-            draw = dataclasses.replace(draw, keys=[record.value for record in named.values()])
+        if self.id_key is None and self.sources:
+            indices = dataclasses.replace(indices, keys=[sample_id.value for sample_id in named.values()])
         else:
-            draw = draw.only(list(named))
-        now, again = (fingerprints.samples_in(fingerprints.stacked_tensors(made)) for made in (batch, draw.collate()))
-        return [position for position, sample in zip(named, again, strict=True) if _is_again(now[position], sample)]
+            indices = indices.only(list(named))
+        now, again = (
+            fingerprints.samples_in(fingerprints.stacked_tensors(made)) for made in (batch, indices.collate())
+        )
+        return [position for position, sample in zip(named, again, strict=True) if _is_same(now[position], sample)]
 
     def _axis(self, batch: Any, tensor: Tensor) -> int | None:
-        """The one that runs over the records, if that is beyond doubt."""
-        if self.size is None or (self.draw and not self.stacked):
+        """The one that runs over the samples, if that is beyond doubt."""
+        if self.size is None or (self.indices and not self.stacked):
             return None
         axes = slicing.axes_of_length(tensor, self.size, (0,) if self.stacked else (0, 1))
         if len(axes) != 1 or not (self.stacked or list(self.slices(batch, []))):
@@ -214,78 +234,35 @@ class LoaderBatch:
         return axes[0]
 
     def _singles(self, path: str) -> list[dict[str, Tensor]]:
-        """For each position, the tensors of a batch of that record alone."""
-        if not self.draw:
+        """For each position, the tensors of a batch of that sample alone."""
+        if not self.indices:
             return []
-        singles = _each_alone(self.draw)
-        return [dict(tensors_in(singles[at], path)) for at in self._in_draw(self.draw, range(self.size or 0), singles)]
+        singles = _collate_singly(self.indices)
+        return [
+            dict(tensors_in(singles[at], path))
+            for at in self._index_positions(self.indices, range(self.size or 0), singles)
+        ]
 
-    def _in_draw(self, draw: BatchIndices, positions: Sequence[int], singles: list[Any] | None = None) -> list[int]:
-        """Positions follow the field of ids, and a collate_fn may have sorted the records or dropped some."""
+    def _index_positions(
+        self, indices: BatchIndices, positions: Sequence[int], singles: list[Any] | None = None
+    ) -> list[int]:
+        """Positions follow the field of ids, and a collate_fn may have sorted the samples or dropped some."""
         values = None if self.stacked or self.id_field is None else plain_ids(self.id_field)
         if values is None or self.id_key is None:
             return list(positions)
-        places: dict[int | str, list[int]] = {}
-        for at, single in enumerate(singles or _each_alone(draw)):
+        by_id: dict[int | str, list[int]] = {}
+        for at, single in enumerate(singles or _collate_singly(indices)):
             for value in plain_ids(slicing.field_named(single, self.id_key)) or ():
-                places.setdefault(value, []).append(at)
-        found = [places[value].pop(0) for value in values]
+                by_id.setdefault(value, []).append(at)
+        found = [by_id[value].pop(0) for value in values]
         return [found[position] for position in positions]
-
-
-def _stacks(loader: object) -> bool:
-    return isinstance(loader, DataLoader) and loader.batch_sampler is not None and loader.collate_fn is default_collate
-
-
-def _is_again(sample: fingerprints.Sample, again: fingerprints.Sample) -> bool:
-    """An augmentation may move a NaN about, but a finite record has to be the very same."""
-    return (
-        fingerprints.has_a_flaw(again)
-        if fingerprints.has_a_flaw(sample)
-        else bool(fingerprints.matches(sample, [again]))
-    )
-
-
-def _each_alone(draw: BatchIndices) -> list[Any]:
-    """``None`` for a record that can't be collated alone, such as one that the collate_fn drops."""
-    singles: list[Any] = [None] * len(draw.keys)
-    for at in range(len(singles)):
-        with contextlib.suppress(Exception):
-            singles[at] = draw.only([at]).collate()
-    return singles
-
-
-def _is_spoiled(tensor: Tensor) -> bool:
-    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.layout != torch.strided or tensor.is_nested:
-        return False
-    tensor = unexpanded(tensor)
-    # A finite sum clears a tensor, and takes a tenth of the time.
-    return not tensor.detach().sum().isfinite() and not tensor.isfinite().all()
-
-
-def _columns(bad: Tensor) -> tuple[int, ...]:
-    if bad.ndim == 0:
-        return ()
-    return tuple(bad.reshape(-1, bad.shape[-1]).any(0).nonzero().flatten()[:MOST_COLUMNS].tolist())
-
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A batch that lacks some records."""
-
-    batch: Any
-    collated_anew: bool
-    """If so it is as the loader would give it, and has yet to be transferred. If not it was cut from the given one."""
 
 
 @dataclass(frozen=True)
 class BatchSamples:
-    """Positions count the records of all loaders, one loader after another. They needn't be rows of any tensor.
+    """Positions count the samples of all loaders, one loader after another. They needn't be rows of any tensor.
 
-    It holds no batch, and reads no tensor until it is asked. If a dataset or a collate_fn raises when records are
+    It holds no batch, and reads no tensor until it is asked. If a dataset or a collate_fn raises when samples are
     fetched again, the answer is that nothing is known.
     """
 
@@ -293,11 +270,11 @@ class BatchSamples:
     transformed: bool = False
     """Whether code of the user's has had the batch since it was collated."""
     frame: Any = None
-    """The batch as it was collated, with ``None`` in place of each loader's share."""
+    """The batch as it was collated, with ``None`` in key_path of each loader's share."""
 
     @classmethod
     def unknown(cls, why: str) -> "BatchSamples":
-        return cls((LoaderBatch(None, (), None, why_no_draw=why),))
+        return cls((LoaderBatch(None, (), None, why_no_indices=why),))
 
     @functools.cached_property
     def size(self) -> int | None:
@@ -306,11 +283,11 @@ class BatchSamples:
 
     @property
     def keeps_size(self) -> bool:
-        """Whether other records of the batch are repeated in place of those that are left out."""
+        """Whether other samples of the batch are repeated in key_path of those that are left out."""
         return any(part.keeps_size for part in self.parts)
 
     def count_in(self, batches: float) -> float:
-        """How many records so many such batches hold."""
+        """How many samples so many such batches hold."""
         full = sum(getattr(part.loader, "batch_size", None) or part.size or 1 for part in self.parts)
         return min(batches * full, sum(self.dataset_sizes) or math.inf)
 
@@ -324,31 +301,29 @@ class BatchSamples:
         return self._ids if isinstance(self._ids, str) else None
 
     def non_finite(self, batch: Any, fields: Collection[str] | None = None) -> dict[int, tuple[NonFiniteField, ...]]:
-        """The records that are known to hold a NaN or an infinity, in ``fields`` or anywhere, by position."""
+        """The samples that are known to hold a NaN or an infinity, in ``fields`` or anywhere, by position."""
         found: dict[int, tuple[NonFiniteField, ...]] = {}
         for start, part in self._starts():
             with contextlib.suppress(Exception):
-                for position, flaw in part.flaws(part_at(batch, part.place), _path_of(batch, part), fields):
-                    found[start + position] = (*found.get(start + position, ()), flaw)
+                for row, field in part.non_finite_fields(part_at(batch, part.key_path), _path_of(batch, part), fields):
+                    found[start + row] = (*found.get(start + row, ()), field)
         return dict(sorted(found.items()))
 
     def named(self, batch: Any, positions: Collection[int]) -> dict[int, SampleId]:
-        """The ids of those of these records that can be matched to their rows."""
+        """The ids of those of these samples that can be matched to their rows."""
         return self._by_part(batch, positions, LoaderBatch.named)
 
     def fingerprints(self, batch: Any, positions: Collection[int]) -> dict[int, int]:
-        """Of what these records hold now."""
+        """Of what these samples hold now."""
 
         def of_part(part: LoaderBatch, share: Any, own: list[int]) -> dict[int, int]:
-            samples = {position: part.alone(share, position) for position in own}
-            return {
-                position: fingerprints.fingerprint(sample) for position, sample in samples.items() if sample is not None
-            }
+            singles = {position: part.alone(share, position) for position in own}
+            return {row: fingerprints.fingerprint(single) for row, single in singles.items() if single is not None}
 
         return self._by_part(batch, positions, of_part)
 
     def reproducible(self, batch: Any, named: Mapping[int, SampleId]) -> list[int]:
-        """Of these positions, those whose records are not finite, or else the very same, when fetched once more."""
+        """Of these positions, those whose samples are not finite, or else the very same, when fetched once more."""
 
         def of_part(part: LoaderBatch, share: Any, own: list[int]) -> dict[int, None]:
             start = next(start for start, other in self._starts() if other is part)
@@ -357,7 +332,7 @@ class BatchSamples:
         return list(self._by_part(batch, named, of_part))
 
     def extreme(self, batch: Any, usual: Mapping[str, float]) -> dict[int, tuple[str, float]]:
-        """The records that are far larger than the others, and than ``usual`` in that field, with field and peak."""
+        """The samples that are far larger than the others, and than ``usual`` in that field, with field and peak."""
 
         def of_part(part: LoaderBatch, share: Any, _: list[int]) -> dict[int, tuple[str, float]]:
             peaks = part.peaks(share, _path_of(batch, part)).items()
@@ -371,34 +346,34 @@ class BatchSamples:
 
     @property
     def dataset_sizes(self) -> list[int]:
-        """Of the datasets whose indices name the records."""
-        datasets = [part.draw.fetcher.loader.dataset for part in self.parts if part.draw and part.id_key is None]
+        """Of the datasets whose indices name the samples."""
+        datasets = [part.indices.fetcher.loader.dataset for part in self.parts if part.indices and part.id_key is None]
         return [len(dataset) for dataset in datasets if isinstance(dataset, Sized)]
 
     def without(self, batch: Any, positions: Collection[int]) -> Iterator[Candidate]:
-        """The best first. There is none if a loader would be left without a record."""
+        """The best first. There is none if a loader would be left without a sample."""
         shares = [(part, kept) for part, kept in self._kept(positions) if part.size]
         if not shares or not all(kept for _, kept in shares):
             return
         candidates: list[Candidate] = []
         with contextlib.suppress(Exception):
-            # Hooks must not see a share for a second time, so with them either all are collated anew or none is.
-            anew = self.transformed and all(part.draw for part, _ in shares)
-            changed = [(part, kept) for part, kept in shares if anew or not _is_whole(part, kept)]
-            options = [self._options(batch, part, kept, anew) for part, kept in changed]
+            # Hooks must not see a share for a second time, so with them either all are collated again or none is.
+            recollate = self.transformed and all(part.indices for part, _ in shares)
+            changed = [(part, kept) for part, kept in shares if recollate or not _is_whole(part, kept)]
+            options = [self._options(batch, part, kept, recollate) for part, kept in changed]
             for choice in itertools.product(*options):
-                whole = self.frame if anew else batch
+                whole = self.frame if recollate else batch
                 for (part, _), share in zip(changed, choice, strict=True):
-                    whole = with_part(whole, part.place, share.batch)
+                    whole = with_part(whole, part.key_path, share.batch)
                 candidates.append(Candidate(whole, any(share.collated_anew for share in choice)))
         yield from candidates
 
     def less(self, positions: Collection[int]) -> "BatchSamples":
-        """The contents of a candidate of ``without(batch, positions)``."""
+        """The samples of a candidate of ``without(batch, positions)``."""
         try:
             parts = tuple(part if _is_whole(part, kept) else part.only(kept) for part, kept in self._kept(positions))
         except Exception as error:
-            return BatchSamples.unknown(f"the records could not be fetched again ({errors.described(error)})")
+            return BatchSamples.unknown(f"the samples could not be fetched again ({errors.described(error)})")
         return dataclasses.replace(self, parts=parts) if parts else self
 
     @functools.cached_property
@@ -428,25 +403,58 @@ class BatchSamples:
         for start, part in self._starts():
             if own := [position - start for position in positions if 0 <= position - start < (part.size or 0)]:
                 with contextlib.suppress(Exception):
-                    found |= {start + at: value for at, value in ask(part, part_at(batch, part.place), own).items()}
+                    found |= {start + at: value for at, value in ask(part, part_at(batch, part.key_path), own).items()}
         return found
 
     def _kept(self, positions: Collection[int]) -> list[tuple[LoaderBatch, list[int]]]:
-        gone, found = set(positions), []
+        dropped = set(positions)
+        found = []
         for start, part in self._starts():
-            everyone = range(part.size or 0)
-            kept = [at for at in everyone if start + at not in gone]
+            rows = range(part.size or 0)
+            kept = [at for at in rows if start + at not in dropped]
             if kept and part.keeps_size:
                 repeats = itertools.cycle(kept)
-                kept = [next(repeats) if start + at in gone else at for at in everyone]
+                kept = [next(repeats) if start + at in dropped else at for at in rows]
             found.append((part, kept))
         return found
 
-    def _options(self, batch: Any, part: LoaderBatch, kept: list[int], anew: bool) -> list[Candidate]:
-        slices = [] if anew else [Candidate(share, False) for share in part.slices(part_at(batch, part.place), kept)]
-        if slices or (self.transformed and not anew):
+    def _options(self, batch: Any, part: LoaderBatch, kept: list[int], recollate: bool) -> list[Candidate]:
+        slices = (
+            [] if recollate else [Candidate(share, False) for share in part.slices(part_at(batch, part.key_path), kept)]
+        )
+        if slices or (self.transformed and not recollate):
             return slices
         return [Candidate(share, True) for share in part.collated(kept)]
+
+
+def _stacks(loader: object) -> bool:
+    return isinstance(loader, DataLoader) and loader.batch_sampler is not None and loader.collate_fn is default_collate
+
+
+def _is_same(sample: fingerprints.Sample, refetched: fingerprints.Sample) -> bool:
+    """An augmentation may move a NaN about, but a finite sample has to be the very same."""
+    if fingerprints.is_non_finite(sample):
+        return fingerprints.is_non_finite(refetched)
+    return bool(fingerprints.matches(sample, [refetched]))
+
+
+def _collate_singly(indices: BatchIndices) -> list[Any]:
+    """``None`` for a sample that can't be collated alone, such as one that the collate_fn drops."""
+    singles: list[Any] = [None] * len(indices.keys)
+    for at in range(len(singles)):
+        with contextlib.suppress(Exception):
+            singles[at] = indices.only([at]).collate()
+    return singles
+
+
+def _has_non_finite(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and worst_of(tensor) is not None
+
+
+def _columns(bad: Tensor) -> tuple[int, ...]:
+    if bad.ndim == 0:
+        return ()
+    return tuple(bad.reshape(-1, bad.shape[-1]).any(0).nonzero().flatten()[:MOST_COLUMNS].tolist())
 
 
 def _is_whole(part: LoaderBatch, kept: list[int]) -> bool:
@@ -455,7 +463,7 @@ def _is_whole(part: LoaderBatch, kept: list[int]) -> bool:
 
 def _path_of(batch: Any, part: LoaderBatch) -> str:
     """The expression that leads to the part's share of the batch."""
-    if not part.place:
+    if not part.key_path:
         return "batch"
     marker = torch.empty(0)
-    return next(path for path, found in tensors_in(with_part(batch, part.place, marker), "batch") if found is marker)
+    return next(path for path, found in tensors_in(with_part(batch, part.key_path, marker), "batch") if found is marker)

@@ -1,4 +1,4 @@
-"""What a sampler asked for to make one batch, with which its records can be fetched again."""
+"""The indices that a sampler gave for a batch, and a way to fetch those samples again."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch.base.rng import Randomness
-from lightning_nanwatch.data.sample_id import LoaderName, SampleId, look_underneath
+from lightning_nanwatch.data.sample_id import LoaderName, SampleId, source_index
 
 
 class Fetcher:
@@ -25,7 +25,7 @@ class Fetcher:
     def __init__(self, loader: DataLoader) -> None:
         self.loader = loader
         self._request: list[Any] = [None]
-        self._with_a_worker: DataLoader | None = None
+        self._worker_loader: DataLoader | None = None
 
     def fetch(self, keys: Any) -> Any:
         """The global random state stays as it is."""
@@ -43,13 +43,13 @@ class Fetcher:
 
     def close(self) -> None:
         """End the worker, whose copy of the dataset is of this epoch."""
-        self._with_a_worker = None
+        self._worker_loader = None
 
     def _worker(self) -> DataLoader:
-        if self._with_a_worker is None:
+        if self._worker_loader is None:
             loader = self.loader
             is_batched = loader.batch_sampler is not None
-            self._with_a_worker = DataLoader(
+            self._worker_loader = DataLoader(
                 loader.dataset,
                 batch_size=1 if is_batched else None,
                 sampler=None if is_batched else self._request,
@@ -62,19 +62,21 @@ class Fetcher:
                 multiprocessing_context=loader.multiprocessing_context,
                 generator=torch.Generator(),
             )
-        return self._with_a_worker
+        return self._worker_loader
 
 
 @dataclass(frozen=True)
 class BatchIndices:
+    """What a sampler asked for to make one batch."""
+
     fetcher: Fetcher
     name: LoaderName
     keys: Any
-    """One for each record, in a list, an array or a tensor, as the dataset expects them."""
+    """One for each sample, in a list, an array or a tensor, as the dataset expects them."""
 
     @classmethod
     def of(cls, fetcher: Fetcher, name: LoaderName, drawn: Any) -> "BatchIndices | None":
-        """``None`` if the sampler gave a single key: that item of the dataset is a batch of unknown records."""
+        """``None`` if the sampler gave a single key: that item of the dataset is a batch of unknown samples."""
         if isinstance(drawn, Tensor | np.ndarray):
             return cls(fetcher, name, drawn[list(range(len(drawn)))]) if drawn.ndim == 1 else None
         if isinstance(drawn, list) or (fetcher.loader.batch_sampler is not None and isinstance(drawn, Sequence)):
@@ -84,19 +86,20 @@ class BatchIndices:
     def ids(self) -> list[SampleId] | None:
         """``None`` unless the keys are integers or strings."""
         values = plain_ids(self.keys)
-        return None if values is None else [self._id(value) for value in values]
+        if values is None:
+            return None
+        dataset = self.fetcher.loader.dataset
+        return [
+            SampleId(self.name, key, source_index(dataset, key) if isinstance(key, int) else None) for key in values
+        ]
 
     def only(self, positions: Sequence[int]) -> "BatchIndices":
         keys = [self.keys[at] for at in positions] if isinstance(self.keys, list) else self.keys[list(positions)]
         return dataclasses.replace(self, keys=keys)
 
     def collate(self) -> Any:
-        """The batch, made anew."""
+        """Fetch and collate these samples again."""
         return self.fetcher.fetch(self.keys)
-
-    def _id(self, value: int | str) -> SampleId:
-        underneath = look_underneath(self.fetcher.loader.dataset, value) if isinstance(value, int) else None
-        return SampleId(self.name, value, underneath)
 
 
 def plain_ids(values: Any) -> list[int | str] | None:

@@ -1,4 +1,4 @@
-"""Tell samples by what they hold: an index is only a label, and a loop may sort, skip or convert its batches."""
+"""Recognise samples by their values: an index is only a label, and a loop may sort, skip or convert its batches."""
 
 import hashlib
 from collections.abc import Sequence
@@ -21,24 +21,30 @@ Sample = list[Tensor]
 """One row of each tensor of a batch."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class LoadedBatch:
     """A batch as it left its loader."""
 
     batch: Any
-    draw: BatchIndices | None
+    indices: BatchIndices | None
     tensors: Sequence[Tensor] = ()
     """If ``default_collate`` has made it, so that their rows are the samples."""
     versions: Sequence[int] = ()
 
     def samples(self) -> list[Sample]:
         """If something has written to its tensors since, they are fetched again."""
-        if self.draw is None or torch_internals.versions(self.tensors) == self.versions:
+        if self.indices is None or torch_internals.versions(self.tensors) == self.versions:
             return samples_in(self.tensors)
-        return samples_in(stacked_tensors(self.draw.collate()))
+        return samples_in(stacked_tensors(self.indices.collate()))
 
 
 def stacked_tensors(batch: Any) -> list[Tensor]:
+    """The tensors of a batch. A flat one is not given to pytree, which is slow for a call on every step."""
+    if type(batch) is Tensor:
+        return [batch]
+    items = batch.values() if type(batch) is dict else batch
+    if type(batch) in (dict, list, tuple) and set(map(type, items)) == {Tensor}:
+        return list(items)
     return list(filter(torch.is_tensor, torch_internals.leaves(batch)))
 
 
@@ -48,7 +54,7 @@ def samples_in(tensors: Sequence[Tensor]) -> list[Sample]:
     return [[tensor[row] for tensor in with_rows if len(tensor) == count] for row in range(count)]
 
 
-def has_a_flaw(sample: Sample) -> bool:
+def is_non_finite(sample: Sample) -> bool:
     return any(map(worst_of, sample))
 
 
@@ -64,12 +70,14 @@ def matches(sample: Sample, candidates: Sequence[Sample]) -> list[int]:
     >>> [matches(sample, samples_in([x, y])) for sample in samples_in([x * 2, y])]
     [[], [1], []]
     """
-    decisive, *others = sorted((values.cpu() for values in sample), key=lambda it: (not worst_of(it), -it.numel()))
-    found = _holding(decisive, candidates)
+    decisive, *others = sorted(
+        (values.cpu() for values in sample), key=lambda tensor: (not worst_of(tensor), -tensor.numel())
+    )
+    found = _containing(decisive, candidates)
     if not found and worst_of(decisive):
-        found = _holding(~decisive.isfinite(), [[~values.isfinite() for values in other] for other in candidates])
+        found = _containing(~decisive.isfinite(), [[~values.isfinite() for values in other] for other in candidates])
     for values in others if len(found) > 1 else ():
-        found = found & _holding(values, candidates) or found
+        found = found & _containing(values, candidates) or found
     are_alike = len(found) < 2 or worst_of(decisive) or len({fingerprint(candidates[at]) for at in found}) == 1
     return sorted(found) if are_alike else []
 
@@ -120,7 +128,7 @@ def _has_rows(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested and tensor.dim() > 0 and tensor.numel() > 0
 
 
-def _holding(values: Tensor, candidates: Sequence[Sample]) -> set[int]:
+def _containing(values: Tensor, candidates: Sequence[Sample]) -> set[int]:
     def is_equal(other: Tensor) -> bool:
         same_size = other.numel() == values.numel()
         return same_size and torch.allclose(other.to(values).flatten(), values.flatten(), 0, 0, equal_nan=True)

@@ -40,23 +40,25 @@ class LoaderTap:
     """
 
     def __init__(self, loader: DataLoader, name: LoaderName) -> None:
-        self._loader, self._name, self._fetcher = loader, _name_on_this_rank(loader, name), Fetcher(loader)
+        self._loader = loader
+        self._name = _name_on_this_rank(loader, name)
+        self._fetcher = Fetcher(loader)
         self._iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.waiting: deque[LoadedBatch] = deque(maxlen=_MOST_UNCLAIMED)
         """The batches that have been delivered and not claimed, the oldest first."""
-        self._why_unseen = (
+        self._why_unknown = (
             f"{type(loader).__name__} doesn't hand on the batches of torch's iterator as they are, "
             "or began to fetch before it was watched"
         )
 
     def claim(self, batch: Any) -> LoadedBatch | str:
         """What was drawn for this batch, or why that isn't known. It can be asked once."""
-        for age, delivery in enumerate(reversed(self.waiting)):
-            if delivery.batch is batch:
+        for age, loaded in enumerate(reversed(self.waiting)):
+            if loaded.batch is batch:
                 for _ in range(len(self.waiting) - age):
                     self.waiting.popleft()
-                return delivery if delivery.draw else _WHOLE_BATCHES
-        return self._why_unseen
+                return loaded if loaded.indices else _WHOLE_BATCHES
+        return self._why_unknown
 
     def adopt(self, iterator: Any) -> None:
         """Observe one of the loader's iterators from now on."""
@@ -129,10 +131,10 @@ class LoaderTap:
                 base.__init__ = construct_and_adopt
             yield
 
-    def _attach(self, strong: Any) -> None:
+    def _attach(self, real_iterator: Any) -> None:
         # An iterator stops its workers when it is freed, which a reference cycle would put off.
-        iterator = weakref.ref(strong)
-        next_index, next_data = type(strong)._next_index, type(strong)._next_data
+        iterator = weakref.ref(real_iterator)
+        next_index, next_data = type(real_iterator)._next_index, type(real_iterator)._next_data
         has_workers = self._loader.num_workers > 0
         is_stacked = self._loader.batch_sampler is not None and self._loader.collate_fn is default_collate
         pending: dict[int, BatchIndices | None] = {}
@@ -161,8 +163,8 @@ class LoaderTap:
                 self._failed(error)
             return batch
 
-        self._iterators.add(strong)
-        vars(strong).update(_next_index=watched_next_index, _next_data=watched_next_data)
+        self._iterators.add(real_iterator)
+        vars(real_iterator).update(_next_index=watched_next_index, _next_data=watched_next_data)
 
     @contextlib.contextmanager
     def _never_raising(self) -> Iterator[None]:
@@ -172,7 +174,7 @@ class LoaderTap:
             self._failed(error)
 
     def _failed(self, error: Exception) -> None:
-        self._why_unseen = f"the loader's sampler could not be observed ({errors.described(error)})"
+        self._why_unknown = f"the loader's sampler could not be observed ({errors.described(error)})"
 
 
 def _name_on_this_rank(loader: DataLoader, name: LoaderName) -> LoaderName:

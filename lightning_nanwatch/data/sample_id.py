@@ -1,7 +1,4 @@
-"""A set of records that stays small.
-
-The name of one record.
-"""
+"""How a sample is identified, and a compact set of such ids."""
 
 import bisect
 import functools
@@ -13,14 +10,17 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 LoaderName = str | int | None
+MOST_SAMPLES = 1_000_000
+MOST_STRINGS = 100_000
+"""Of the samples, so many may have a string, or a number beyond 64 bits, as their id."""
 
 
 @dataclass(frozen=True, slots=True)
 class SourceIndex:
-    """Where a record lies below any ``Subset`` and ``ConcatDataset``."""
+    """A sample's index in the dataset below any ``Subset`` and ``ConcatDataset``."""
 
     dataset: str
-    """Its class, and its place in each ``ConcatDataset`` on the way: ``"TensorDataset (part 1)"``."""
+    """Its class, and its position in each ``ConcatDataset`` on the way: ``"TensorDataset (part 1)"``."""
     index: int
 
     def __str__(self) -> str:
@@ -33,7 +33,7 @@ class SampleId:
     """Ids sort by loader and then by value, with numbers before strings.
 
     >>> SampleId("labelled", 7, SourceIndex("MNIST", 4031)).describe()
-    "record 7 of loader 'labelled' (index 4031 of MNIST)"
+    "sample 7 of loader 'labelled' (index 4031 of MNIST)"
     """
 
     loader: LoaderName
@@ -45,7 +45,7 @@ class SampleId:
     def describe(self) -> str:
         loader = "" if self.loader is None else f" of loader {self.loader!r}"
         underneath = "" if self.underneath is None else f" ({self.underneath})"
-        return f"record {self.value!r}{loader}{underneath}"
+        return f"sample {self.value!r}{loader}{underneath}"
 
     def __lt__(self, other: "SampleId") -> bool:
         return (sort_key(self.loader), sort_key(self.value)) < (sort_key(other.loader), sort_key(other.value))
@@ -58,7 +58,7 @@ def sort_key(name: LoaderName) -> tuple[int, Any]:
     return (2 if isinstance(name, str) else 1), name
 
 
-def look_underneath(dataset: Any, index: int) -> SourceIndex | None:
+def source_index(dataset: Any, index: int) -> SourceIndex | None:
     """``None`` if the dataset wraps no other."""
     inner, parts = dataset, []
     while True:
@@ -78,54 +78,49 @@ def look_underneath(dataset: Any, index: int) -> SourceIndex | None:
     return SourceIndex(type(inner).__name__ + (f" (part {'.'.join(parts)})" if parts else ""), index)
 
 
-MOST_RECORDS = 1_000_000
-MOST_STRINGS = 100_000
-"""Of the records, so many may have a string, or a number beyond 64 bits, as their id."""
-
-
 class SampleSet:
     """An integer id takes 8 bytes, and a string about 100 more than its length. ``underneath`` is not kept.
 
-    >>> records = SampleSet([SampleId(None, 9), RecordId(None, 2), RecordId(None, 9)])
-    >>> [record.value for record in records], SampleId(None, 2) in records
+    >>> samples = SampleSet([SampleId(None, 9), SampleId(None, 2), SampleId(None, 9)])
+    >>> [sample.value for sample in samples], SampleId(None, 2) in samples
     ([2, 9], True)
     """
 
-    def __init__(self, records: Iterable[SampleId] = ()) -> None:
+    def __init__(self, samples: Iterable[SampleId] = ()) -> None:
         self._numbers: dict[LoaderName, array[int]] = {}
         self._strings: dict[LoaderName, set[int | str]] = {}
-        for record in records:
-            self.add(record)
+        for sample_id in samples:
+            self.add(sample_id)
 
-    def add(self, record: SampleId) -> bool:
+    def add(self, sample_id: SampleId) -> bool:
         """Whether it was added: it is new, and there is room for it."""
-        if record in self or len(self) >= MOST_RECORDS:
+        if sample_id in self or len(self) >= MOST_SAMPLES:
             return False
-        if _fits_an_array(record.value):
-            bisect.insort(self._numbers.setdefault(record.loader, array("q")), int(record.value))
+        if _fits_an_array(sample_id.value):
+            bisect.insort(self._numbers.setdefault(sample_id.loader, array("q")), int(sample_id.value))
         elif sum(map(len, self._strings.values())) < MOST_STRINGS:
-            self._strings.setdefault(record.loader, set()).add(record.value)
+            self._strings.setdefault(sample_id.loader, set()).add(sample_id.value)
         else:
             return False
         return True
 
-    def discard(self, record: SampleId) -> None:
-        if record not in self:
+    def discard(self, sample_id: SampleId) -> None:
+        if sample_id not in self:
             return
-        if _fits_an_array(record.value):
-            numbers = self._numbers[record.loader]
-            del numbers[bisect.bisect_left(numbers, record.value)]
+        if _fits_an_array(sample_id.value):
+            numbers = self._numbers[sample_id.loader]
+            del numbers[bisect.bisect_left(numbers, sample_id.value)]
         else:
-            self._strings[record.loader].remove(record.value)
+            self._strings[sample_id.loader].remove(sample_id.value)
 
-    def __contains__(self, record: object) -> bool:
-        if not isinstance(record, SampleId):
+    def __contains__(self, sample_id: object) -> bool:
+        if not isinstance(sample_id, SampleId):
             return False
-        if not _fits_an_array(record.value):
-            return record.value in self._strings.get(record.loader, ())
-        numbers = self._numbers.get(record.loader, ())
-        at = bisect.bisect_left(numbers, record.value)
-        return at < len(numbers) and numbers[at] == record.value
+        if not _fits_an_array(sample_id.value):
+            return sample_id.value in self._strings.get(sample_id.loader, ())
+        numbers = self._numbers.get(sample_id.loader, ())
+        at = bisect.bisect_left(numbers, sample_id.value)
+        return at < len(numbers) and numbers[at] == sample_id.value
 
     def __len__(self) -> int:
         return sum(map(len, self._numbers.values())) + sum(map(len, self._strings.values()))

@@ -1,4 +1,4 @@
-"""Take parts out of a nested batch, and put others in."""
+"""Select samples from a nested batch, and replace a part of one."""
 
 import copy
 import dataclasses
@@ -18,11 +18,11 @@ _MOST_ID_DEPTH = 3
 
 
 class NotSliceable(ValueError):
-    """Something in the batch doesn't have one entry for each record."""
+    """Something in the batch doesn't have one entry for each sample."""
 
 
 def sliced(batch: Any, size: int, kept: Sequence[int], axes: Sequence[int]) -> Any:
-    """Only the records ``kept`` of ``size``. A tensor is cut along the first of ``axes`` that has that length.
+    """Only the samples ``kept`` of ``size``. A tensor is cut along the first of ``axes`` that has that length.
 
     >>> sliced({"x": torch.arange(3), "name": ["a", "b", "c"]}, 3, [0, 2], [0])
     {'x': tensor([0, 2]), 'name': ['a', 'c']}
@@ -73,17 +73,17 @@ def field_named(batch: Any, key: str | int, depth: int = 0) -> Any:
     return next((found for found in nested if found is not None), None)
 
 
-def part_at(batch: Any, place: Sequence[Any]) -> Any:
-    for key in place:
+def part_at(batch: Any, keys: Sequence[Any]) -> Any:
+    for key in keys:
         batch = batch[key]
     return batch
 
 
-def with_part(batch: Any, place: Sequence[Any], part: Any) -> Any:
-    """A shallow copy with ``part`` at ``place``."""
-    if not place:
+def with_part(batch: Any, keys: Sequence[Any], part: Any) -> Any:
+    """A shallow copy with ``part`` at ``keys``."""
+    if not keys:
         return part
-    return _with_children(batch, {place[0]: with_part(batch[place[0]], place[1:], part)})
+    return _with_children(batch, {keys[0]: with_part(batch[keys[0]], keys[1:], part)})
 
 
 def _is_column(value: Any) -> bool:

@@ -1,1 +1,1 @@
-"""Listeners that look, and never change the run."""
+"""Plugins that log and warn, and never change the run."""

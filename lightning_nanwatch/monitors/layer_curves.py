@@ -1,13 +1,11 @@
-"""Say which layer is about to overflow, once.
-
-The tags of ``NumericsLogger``.
-"""
+"""The tags that ``NumericsLogger`` logs, and its early warning of a layer that is about to overflow."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 
-from lightning_nanwatch.monitors import layer_shortlist
+from lightning_nanwatch.monitors.layer_shortlist import Shortlist, bits
+from lightning_nanwatch.monitors.weight_statistics import WeightStatistics
 from lightning_nanwatch.numerics import time_series
 from lightning_nanwatch.numerics.layer_statistics import LOWEST_EXPONENT, LayerStatistics
 from lightning_nanwatch.numerics.value_range import number
@@ -24,21 +22,27 @@ _PLENTY = 20  # one step to the 110 bits of bfloat16 would flatten all that went
 class LayerCurves:
     def __init__(self, reporter: Reporter, modules: Sequence[str], max_layers: int | None) -> None:
         self._reporter = reporter
-        self._modules, self._validated, self._attending, self._parameters = (
-            layer_shortlist.Shortlist(max_layers) for _ in "1234"
-        )
-        self._heat = HeatMap(modules, worst_is_high=False)
+        self._shortlists = defaultdict[str, Shortlist](lambda: Shortlist(max_layers))
+        self._heat_map = HeatMap(modules, worst_is_high=False)
         self.with_gradients: set[str] | None = None
         """The modules whose gradients are worth reading: those that have curves. ``None`` if all do."""
         if max_layers is not None and len(modules) > max_layers:
             self.with_gradients = set(modules[:: math.ceil(len(modules) / max(max_layers // 3, 1))])
         self._histograms: Mapping[str, Sequence[float]] = {}
 
-    def training(self, activations: Layers, gradients: Layers, loss_scale: float) -> None:
+    def training(
+        self,
+        activations: Layers,
+        gradients: Layers,
+        loss_scale: float,
+        logits: Layers,
+        weights: Mapping[str, WeightStatistics],
+    ) -> None:
         """``gradients`` are as the backward pass had them, and so multiplied by the loss scale."""
-        chosen = self._modules.choose(_badness(activations))
-        self.with_gradients = self.with_gradients and set(chosen) or self.with_gradients
-        values = _activation_tags(activations, chosen, "")
+        chosen = self._shortlists["training"].choose(_badness(activations))
+        if self.with_gradients and chosen:
+            self.with_gradients = set(chosen)
+        values = self._weight_tags(weights) | _activation_tags(activations, chosen, "")
         for name in filter(gradients.__contains__, chosen):
             layer = gradients[name]
             values |= {
@@ -49,26 +53,16 @@ class LayerCurves:
                 f"nanwatch.gradient_underflow/{name}": layer.underflow,
             }
         values["nanwatch/gradient_underflow"] = max((layer.underflow for layer in gradients.values()), default=None)
+        values["nanwatch/attention_logit"] = max((layer.peak for layer in logits.values()), default=None)
+        for name in self._shortlists["attention"].choose({name: bits(layer.peak) for name, layer in logits.items()}):
+            values[f"nanwatch.attention_logit/{name or 'model'}"] = logits[name].peak
         self._reporter.scalars(values)
         if activations:
-            self._heat.add(self._reporter.step(), {name: layer.headroom for name, layer in activations.items()})
+            self._heat_map.add(self._reporter.step(), {name: layer.headroom for name, layer in activations.items()})
 
     def validation(self, activations: Layers) -> None:
-        self._reporter.scalars(_activation_tags(activations, self._validated.choose(_badness(activations)), "val_"))
-
-    def attention(self, logits: Layers) -> None:
-        chosen = self._attending.choose({name: layer_shortlist.bits(layer.peak) for name, layer in logits.items()})
-        values = {f"nanwatch.attention_logit/{name or 'model'}": logits[name].peak for name in chosen}
-        self._reporter.scalars(
-            {"nanwatch/attention_logit": max((e.peak for e in logits.values()), default=None), **values}
-        )
-
-    def weights(self, norms: Mapping[str, float], peaks: Mapping[str, float], ratios: Mapping[str, float]) -> None:
-        chosen = self._parameters.choose({name: layer_shortlist.bits(peak) for name, peak in peaks.items()})
-        kinds = {"weight_norm": norms, "weight_max": peaks, "update_ratio": ratios}
-        values = {f"nanwatch.{kind}/{name}": column[name] for name in chosen for kind, column in kinds.items()}
-        largest = max(filter(math.isfinite, ratios.values()), default=None)
-        self._reporter.scalars({"nanwatch/update_ratio": largest, **values})
+        chosen = self._shortlists["validation"].choose(_badness(activations))
+        self._reporter.scalars(_activation_tags(activations, chosen, "val_"))
 
     def exponents(self, histograms: Mapping[str, Sequence[float]]) -> None:
         self._histograms = {name: counts for name, counts in histograms.items() if any(counts)}
@@ -76,14 +70,23 @@ class LayerCurves:
             self._reporter.histogram(f"nanwatch.log2 (float16 holds -24 to 16)/{name}", LOWEST_EXPONENT, counts)
 
     def draw(self, *, last: bool) -> None:
-        if not self._heat.is_due(last=last):
+        if not self._heat_map.is_due(last=last):
             return
         # A float32 model has over a hundred bits everywhere. Calm colours then show the range that it does use.
-        smallest = int(self._heat.smallest())
+        smallest = int(self._heat_map.smallest())
         least = smallest if smallest > _PLENTY else 0
         scale = Scale("Headroom: bits left before an overflow", least + _SHOWN_BITS, least, is_all_well=least > 0)
-        self._reporter.heat_map("nanwatch/headroom_map", self._heat, scale)
+        self._reporter.heat_map("nanwatch/headroom_map", self._heat_map, scale)
         self._reporter.exponents("nanwatch/exponents", self._histograms)
+
+    def _weight_tags(self, weights: Mapping[str, WeightStatistics]) -> dict[str, float | None]:
+        ratios = (weight.update_ratio for weight in weights.values())
+        values = {"nanwatch/update_ratio": max(filter(math.isfinite, ratios), default=None)}
+        for name in self._shortlists["weights"].choose({name: bits(weight.peak) for name, weight in weights.items()}):
+            values[f"nanwatch.weight_norm/{name}"] = weights[name].norm
+            values[f"nanwatch.weight_max/{name}"] = weights[name].peak
+            values[f"nanwatch.update_ratio/{name}"] = weights[name].update_ratio
+        return values
 
 
 def _badness(layers: Layers) -> dict[str, float]:
@@ -106,6 +109,8 @@ def _activation_tags(layers: Layers, chosen: Sequence[str], stage: str) -> dict[
 
 
 class EarlyWarning:
+    """Says which layer is about to overflow, once."""
+
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._history: deque[tuple[int, dict[str, float]]] = deque(maxlen=max(time_series.WINDOWS))
@@ -116,13 +121,13 @@ class EarlyWarning:
         headrooms = {name: layer.headroom for name, layer in layers.items()}
         self._history.append((step, headrooms))
         # Layers drift together. Another one is news only if it is clearly worse than those that were named.
-        bar = min(
+        threshold = min(
             (headrooms[name] - 1 for name in self._warned if name in headrooms), default=time_series.WATCHED_HEADROOM
         )
-        close = [name for name, bits in headrooms.items() if bits < bar and not layers[name].non_finite]
+        close = [name for name in headrooms if headrooms[name] < threshold and not layers[name].non_finite]
         for name in sorted(close, key=lambda name: (round(headrooms[name], 3), ranking.get(name, 0))):
-            points = [(then, bits[name]) for then, bits in self._history if name in bits]
-            if forecast := time_series.forecast([then for then, _ in points], [bits for _, bits in points]):
+            points = [(then, earlier[name]) for then, earlier in self._history if name in earlier]
+            if forecast := time_series.forecast([then for then, _ in points], [headroom for _, headroom in points]):
                 self._warned.add(name)
                 self._reporter.notice(_message(name, step, layers[name], forecast))
                 return

@@ -16,7 +16,7 @@ def patterns(argument: str, value: object) -> tuple[str, ...] | None:
     given = (value,) if isinstance(value, str) else value
     if given is None:
         return None
-    if not isinstance(given, list | tuple) or not all(isinstance(each, str) for each in given):
+    if not isinstance(given, list | tuple) or not all(isinstance(pattern, str) for pattern in given):
         raise ValueError(f"{argument} must be a glob pattern, a list of them or None, but is {value!r}")
     return tuple(given)
 
@@ -27,14 +27,15 @@ def select(names: Sequence[str], include: Sequence[str] | None, exclude: Sequenc
     >>> select(["a.x", "a.y", "b.x"], ["a"], ["*.y"], "Logger")
     ['a.x']
     """
-    lineages = {name: _lineage(name) for name in names}
+    ancestors_of = {name: _ancestors(name) for name in names}
+    known = list(dict.fromkeys(path for ancestors in ancestors_of.values() for path in ancestors))
 
     def matching(argument: str, given: Sequence[str]) -> set[str]:
         found: set[str] = set()
         for pattern in given:
-            hits = {name for name, lineage in lineages.items() if pattern in lineage or _globbed(lineage, pattern)}
+            matched = {path for path in known if path == pattern or fnmatch.fnmatchcase(path, pattern)}
+            hits = {name for name in names if not matched.isdisjoint(ancestors_of[name])}
             if not hits:
-                known = list(dict.fromkeys(each for lineage in lineages.values() for each in lineage))
                 near = difflib.get_close_matches(pattern.replace("*", ""), known, cutoff=0)
                 raise ValueError(
                     f"{owner}'s {argument} pattern {pattern!r} matches nothing in this model. "
@@ -65,7 +66,7 @@ class Shortlist:
             self._chosen = {*worst[:third], *list(badness)[:: math.ceil(len(badness) / third)][: self._limit - third]}
         for name in worst[:_WORST_EACH_TIME]:
             # Once the list is full, noise must not lengthen it: a newcomer has to be clearly the worst.
-            listed = max((badness[each] for each in self._chosen if each in badness), default=-math.inf)
+            listed = max((badness[other] for other in self._chosen if other in badness), default=-math.inf)
             if len(self._chosen) < self._limit or badness[name] > listed + 0.5:
                 self._chosen.add(name)
         return [name for name in badness if name in self._chosen]
@@ -78,10 +79,6 @@ def bits(value: float) -> float:
     return math.log2(value) if value > 0 else -math.inf
 
 
-def _lineage(name: str) -> list[str]:
+def _ancestors(name: str) -> list[str]:
     parts = name.split(".")
     return [".".join(parts[: count + 1]) for count in range(len(parts))]
-
-
-def _globbed(lineage: list[str], pattern: str) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for name in lineage)

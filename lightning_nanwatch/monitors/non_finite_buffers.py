@@ -20,68 +20,70 @@ _NOUNS = {"validate": "validation", "sanity_check": "sanity check", "predict": "
 
 
 class NonFiniteBuffers(Plugin):
-    """It looks on sampled steps, around each evaluation, after a failed step and at the end, with one read each."""
+    """Scans them on sampled steps, around each evaluation, after a failed step and at the end, with one read each."""
 
     def __init__(self, loop: Loop, reporter: Reporter) -> None:
         self._loop, self._reporter = loop, reporter
         self._is_evaluating = False
         self._peaks: dict[str, float] = {}
-        """The largest magnitude of each buffer that was finite at the last look."""
-        self._last_look = ""
-        self._told: set[str] = set()
-        self._untold: list[str] = []
+        """The largest magnitude of each buffer that was finite at the last scan."""
+        self._last_scan = ""
+        self._reported: set[str] = set()
+        self._unsent: list[str] = []
 
     def idle_for(self, step: int) -> float:
         return next_sampled(step) - step
 
     def before_step(self, recorded: RecordedBatch) -> None:
         if not self.idle_for(recorded.number):
-            self._look_on_all_ranks(f"the start of step {recorded.position.step}")
+            self._scan_all_ranks(f"the start of step {recorded.position.step}")
 
     def before_batch(self, recorded: RecordedBatch, patches: Patches) -> None:
         stage = recorded.position.stage
         if stage != "train" and not self._is_evaluating:  # a rank may have no batch, and so not come here
             self._is_evaluating = True
-            self._look(f"the start of the {_NOUNS.get(stage, stage)} at step {self._loop.step}")
+            self._scan(f"the start of the {_NOUNS.get(stage, stage)} at step {self._loop.step}")
 
     def after_step(self, recorded: RecordedBatch, *, passed: bool) -> None:
         if not passed:
-            self._look_on_all_ranks(f"step {recorded.position.step}")
+            self._scan_all_ranks(f"step {recorded.position.step}")
 
     def evaluation_ended(self, stage: str) -> None:
         self._is_evaluating = False
-        self._look_on_all_ranks(f"the end of the {_NOUNS.get(stage, stage)} at step {self._loop.step}")
+        self._scan_all_ranks(f"the end of the {_NOUNS.get(stage, stage)} at step {self._loop.step}")
 
     def training_ended(self) -> None:
-        self._look(f"the end of training at step {self._loop.step}")
-        self._tell(self._untold)
+        self._scan(f"the end of training at step {self._loop.step}")
+        self._warn(self._unsent)
 
-    def _look_on_all_ranks(self, now: str) -> None:
-        self._reporter.attempt("checking the buffers", self._look, now)
-        self._tell(self._loop.ranks.first(self._untold or None) or [])
+    def _scan_all_ranks(self, now: str) -> None:
+        self._reporter.attempt("checking the buffers", self._scan, now)
+        self._warn(self._loop.ranks.first(self._unsent or None) or [])
 
-    def _tell(self, messages: list[str]) -> None:
-        self._untold = []
+    def _warn(self, messages: list[str]) -> None:
+        self._unsent = []
         for message in messages:
             self._reporter.notice(message)
 
-    def _look(self, now: str) -> None:
+    def _scan(self, now: str) -> None:
         named = ((name, real_values(buffer)) for name, buffer in self._loop.module.named_buffers())
         buffers = {name: values for name, values in named if values is not None and values.numel()}
         norms = torch_internals.foreach_norm(list(buffers.values()), math.inf, None) if buffers else []
         read = torch.stack([norm.float().to(self._loop.ranks.device) for norm in norms]).tolist() if norms else []
         peaks = dict(zip(buffers, read, strict=True))
-        new = [name for name in self._peaks if not math.isfinite(peaks.get(name, 0)) and name not in self._told]
-        if harmed := [name for name in new if self._is_harm(name, buffers[name])]:
-            self._told.update(harmed)
-            worst, peak = worst_of(buffers[harmed[0]]), self._peaks[harmed[0]]
-            message = f"the buffer {harmed[0]} became {worst} between {self._last_look} and {now}"
+        new = [name for name in self._peaks if not math.isfinite(peaks.get(name, 0)) and name not in self._reported]
+        if bad := [name for name in new if self._is_harmful(name, buffers[name])]:
+            self._reported.update(bad)
+            worst = worst_of(buffers[bad[0]])
+            peak = self._peaks[bad[0]]
+            message = f"the buffer {bad[0]} became {worst} between {self._last_scan} and {now}"
             if worst != "nan" and peak > _FLOAT16_MAX:
                 message += f"; it had reached {number(peak)}, which a cast to float16 would not survive"
-            self._untold.append(message + (f". So did {listed(harmed[1:], most=3)}." if harmed[1:] else "."))
-        self._peaks, self._last_look = {name: peak for name, peak in peaks.items() if math.isfinite(peak)}, now
+            self._unsent.append(message + (f". So did {listed(bad[1:], most=3)}." if bad[1:] else "."))
+        self._peaks = {name: peak for name, peak in peaks.items() if math.isfinite(peak)}
+        self._last_scan = now
 
-    def _is_harm(self, name: str, buffer: Tensor) -> bool:
+    def _is_harmful(self, name: str, buffer: Tensor) -> bool:
         """An infinity is often meant: in a mask, or in a running minimum that is reset."""
         owner = self._loop.module.get_submodule(name.rpartition(".")[0])
         return worst_of(buffer) == "nan" or self._peaks[name] > _FLOAT16_MAX or torch_internals.is_norm_layer(owner)

@@ -1,7 +1,4 @@
-"""Observe attention logits, which are no module's output.
-
-Read activations and their gradients, for one batch at a time. Nothing is put on a module or on a tensor.
-"""
+"""Read activations, their gradients and attention logits, for one batch. Nothing is put on a module or on a tensor."""
 
 import functools
 import inspect
@@ -28,6 +25,12 @@ from lightning_nanwatch.numerics.layer_statistics import Reading, take_reading
 from lightning_nanwatch.numerics.value_range import real_values
 
 _NOT_ACTIVATIONS = ('["past_key_values"]',)
+_MOST_LOGITS = 2**22
+"""Where logits have to be computed again, only as many samples and queries are taken as give about this many."""
+_MOST_PIECES, _LEAST_PIECE = 8, 2**16
+_SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
+_FUSABLE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_WATCHED = frozenset({*_SOFTMAXES, F.scaled_dot_product_attention, F.multi_head_attention_forward})
 
 
 def observable_modules(root: nn.Module) -> list[str]:
@@ -42,7 +45,9 @@ def compiled_modules(root: nn.Module, *, whole: bool) -> set[int]:
     return {id(inner) for module in root.modules() if torch_internals.is_compiled(module) for inner in module.modules()}
 
 
-class Probes:
+class LayerProbes:
+    """Reads the output of each layer, and its gradient."""
+
     def __init__(
         self,
         modules: Mapping[str, nn.Module],
@@ -65,8 +70,8 @@ class Probes:
     def attach(self, patches: Patches, skipped: set[int], with_gradients: Collection[str] | None) -> None:
         """Gradients are read for the modules named in ``with_gradients``, or for all."""
         self._with_gradients = with_gradients
-        found = ((index, self._modules.get(name)) for index, name in enumerate(self._names))
-        self._indices = {id(each): index for index, each in found if each is not None and id(each) not in skipped}
+        indices = {id(self._modules[name]): index for index, name in enumerate(self._names) if name in self._modules}
+        self._indices = {key: index for key, index in indices.items() if key not in skipped}
         if self._indices:
             patches.callback(self._remove_hooks)
             patches.enter_context(intercepting(lambda module: id(module) in self._indices, self._call))
@@ -125,32 +130,32 @@ def _readable(tensor: Tensor) -> Tensor | None:
     return values if values is not None and values.numel() else None
 
 
-_MOST_LOGITS = 2**22
-"""Where logits have to be computed again, only as many samples and queries are taken as give about this many."""
-_MOST_PIECES, _LEAST_PIECE = 8, 2**16
-_SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
-_FUSABLE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-
-
 def can_observe(modules: Iterable[nn.Module]) -> bool:
     """A function mode would take attention that is in eval mode off its fused path, and so change its bits."""
-    return not any(isinstance(each, nn.MultiheadAttention) and not each.training for each in modules)
+    return not any(isinstance(module, nn.MultiheadAttention) and not module.training for module in modules)
+
+
+def _may_be_fused(module: nn.Module) -> bool:
+    return isinstance(module, _FUSABLE) and not module.training
 
 
 class AttentionLogits(TorchFunctionMode):
-    def __init__(self, root: nn.Module, attempt: Attempt) -> None:
+    """Reads attention logits, which are no module's output."""
+
+    def __init__(self, root: nn.Module, names: Sequence[str], attempt: Attempt) -> None:
         super().__init__()
-        self.readings: list[tuple[str, Reading]] = []
-        """With the name of the module that attended."""
+        self.readings: list[tuple[int, Reading]] = []
+        """With the index in ``names`` of the module that attended."""
         self._root, self._attempt = root, attempt
+        self._indices = {name: index for index, name in enumerate(names)}
         self._locator: Locator | None = None
 
     def attach(self, patches: Patches) -> None:
         patches.enter_context(self)
         # ``can_observe`` cannot know of a module that the step itself copies, or puts in eval mode.
-        patches.enter_context(intercepting(lambda each: isinstance(each, _FUSABLE) and not each.training, self._aside))
+        patches.enter_context(intercepting(_may_be_fused, self._call_unobserved))
 
-    def _aside(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call_unobserved(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with torch_internals.without_function_mode(self):
             return call(*args, **kwargs)
 
@@ -168,6 +173,8 @@ class AttentionLogits(TorchFunctionMode):
             return
         self._locator = self._locator or Locator(self._root)
         name = self._locator.here(None, "").module or ""
+        if name not in self._indices:
+            return
         with torch.no_grad(), torch.autocast(first.device.type, enabled=False):
             if func is F.scaled_dot_product_attention:
                 logits = _products(first, args[1] if len(args) > 1 else kwargs["key"], kwargs.get("scale"))
@@ -178,13 +185,13 @@ class AttentionLogits(TorchFunctionMode):
             else:
                 return
             # Masks of -1e4 or -1e9 are common here, and only the positive side can overflow a softmax.
-            self.readings += [(name, take_reading(each, is_signed=False)) for each in logits]
+            self.readings += [(self._indices[name], take_reading(piece, is_signed=False)) for piece in logits]
 
 
 def _is_attention(names: str) -> bool:
     """Whether a module's name or class says that it attends.
 
-    >>> [_is_attention(each) for each in ("self_attn", "CrossAtt", "att2", "FlattenHead", "attribute_classifier")]
+    >>> [_is_attention(name) for name in ("self_attn", "CrossAtt", "att2", "FlattenHead", "attribute_classifier")]
     [True, True, True, False, False]
     """
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", names).lower()
@@ -214,6 +221,3 @@ def _multi_head(
         tokens = tokens[:, :rows] if tokens.dim() == 3 else tokens[:, None]
         heads.append(F.linear(tokens.float(), weight.float(), bias).unflatten(-1, (num_heads, -1)).permute(1, 2, 0, 3))
     return _products(heads[0], heads[1], None)
-
-
-_WATCHED = frozenset({*_SOFTMAXES, F.scaled_dot_product_attention, F.multi_head_attention_forward})

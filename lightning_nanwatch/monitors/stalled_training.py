@@ -1,12 +1,15 @@
-"""Notice 16-bit weights whose updates are smaller than their rounding. Nothing is NaN, and the model learns little.
+"""Warn when a run has stopped learning although nothing is NaN.
 
-Say when a run has stopped learning, at any step, with the reason that was observed.
+The causes are a NaN or negative learning rate, clipping that zeroes every gradient, gradients that stay zero, and
+updates that 16-bit weights round away.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_nanwatch.base.optimizers import gradients_in, parameters_in
 from lightning_nanwatch.guard.plugins import Finding, Findings, Plugin
@@ -19,10 +22,15 @@ from lightning_nanwatch.state.mutable_state import MutableStateTracker
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 INTERVAL = 100
-"""Between two looks at the gradients of each parameter."""
-LOOKS, BETWEEN_LOOKS = 4, 5
-"""They have to be zero on so many looks, so many updates apart."""
+"""Steps between two checks of the gradients of each parameter."""
+ZERO_CHECKS, RECHECK_INTERVAL = 4, 5
+"""They have to be zero in so many checks, so many updates apart."""
 _LEAST_OVERFLOWING_NORM = 6e4
+FIRST_STEP, WINDOW, PAUSE = 20, 100, 400
+"""Weights are compared over a window of steps. One that lies in a warm-up does not count, and another follows."""
+_TENSORS, _ELEMENTS = 16, 2048
+_UNCHANGED, _LARGEST_UNCHANGED = 0.5, 0.99
+"""The shares that have not moved. Stochastic rounding moves the largest weights too, now and then."""
 
 
 class StalledTraining(Findings):
@@ -68,20 +76,20 @@ class StalledTraining(Findings):
 class ZeroGradients(Plugin):
     def __init__(self, loop: Loop, tracker: MutableStateTracker, stalls: StalledTraining) -> None:
         self._loop, self._tracker, self._stalls = loop, tracker, stalls
-        self._step, self._next_look, self._zero_looks = 0, INTERVAL // 4 - 1, 0
+        self._step, self._next_check, self._zero_checks = 0, INTERVAL // 4 - 1, 0
 
     def idle_for(self, step: int) -> float:
-        return self._next_look - step
+        return self._next_check - step
 
     def before_step(self, recorded: RecordedBatch) -> None:
         self._step = recorded.number
 
     def before_update(self, update: Update) -> None:
-        if update.index == 0 and self._step >= self._next_look and update.has_gradients and update.finite:
-            self._next_look = self._step + INTERVAL
-            self._loop.ranks.together(self._look, update)
+        if update.index == 0 and self._step >= self._next_check and update.has_gradients and update.finite:
+            self._next_check = self._step + INTERVAL
+            self._loop.ranks.together(self._check, update)
 
-    def _look(self, update: Update) -> None:
+    def _check(self, update: Update) -> None:
         ranks, owned = self._loop.ranks, set(map(id, parameters_in(update.optimizer)))
         named = {
             name: param
@@ -91,71 +99,74 @@ class ZeroGradients(Plugin):
         if self._loop.traits.keeps_weights or not named:
             return
         gradients = [param.new_zeros(0) if param.grad is None else param.grad for param in named.values()]
-        peaks = dict(
-            zip(named, ranks.whole_norms(partial_norms(gradients, math.inf, ranks.device), math.inf), strict=True)
-        )
+        norms = ranks.whole_norms(partial_norms(gradients, math.inf, ranks.device), math.inf)
+        peaks = dict(zip(named, norms, strict=True))
         reached = [name for name, param in named.items() if param.grad is not None]
         dead = next((at for at, name in enumerate(reached) if peaks[name] != 0), len(reached))
         # A loss that is zero has nothing left to teach.
         if not ranks.gather(2 * dead > len(reached) and update.loss != 0)[0]:
-            self._zero_looks = 0
+            self._zero_checks = 0
             self._stalls.discard("zero")
             return
-        self._zero_looks += 1
-        if self._zero_looks < LOOKS:
-            self._next_look = self._step + BETWEEN_LOOKS
+        self._zero_checks += 1
+        if self._zero_checks < ZERO_CHECKS:
+            self._next_check = self._step + RECHECK_INTERVAL
         elif dead:
             where = "every parameter" if dead == len(reached) else f"{reached[dead - 1]} and everything before it"
             advice = "Look there for dead or saturated activations, which a high learning rate can leave behind"
             self._stalls.add("zero", f"the gradients of {where} are all zero", advice)
 
 
-FIRST_STEP, WINDOW, PAUSE = 20, 100, 400
-"""Weights are compared over a window of steps. One that lies in a warm-up does not count, and another follows."""
-_TENSORS, _ELEMENTS = 16, 2048
-_STILL, _OF_THE_LARGEST = 0.5, 0.99
-"""The shares that have not moved. Stochastic rounding moves the largest weights too, now and then."""
+class _WindowStart(NamedTuple):
+    optimizer: Optimizer
+    parameters: list[Tensor]
+    values: Tensor
+    lr: float
 
 
 class LostUpdates(Plugin):
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._number, self._due = 0, float(FIRST_STEP)
-        self._before: tuple[Update, list[Tensor], Tensor, float] | None = None
+        self._step, self._due = 0, float(FIRST_STEP)
+        self._start: _WindowStart | None = None
 
     def idle_for(self, step: int) -> float:
-        self._number = step
+        self._step = step
         return max(self._due - step, 0)
 
     def after_update(self, update: Update) -> None:
-        if self._number < self._due or self._before is not None and self._before[0].optimizer is not update.optimizer:
+        start = self._start
+        if self._step < self._due or start is not None and start.optimizer is not update.optimizer:
             return
-        before, self._before, self._due = self._before, None, math.inf
-        rate = max(float(group.get("lr") or 0) for group in update.optimizer.param_groups)
-        if before is None:
-            halves = [each for each in parameters_in(update.optimizer) if each.dtype in HALVES and each.dim() > 1]
-            halves = [each for each in halves if each.grad is not None and not each.grad.is_sparse]
+        self._start, self._due = None, math.inf
+        lr = max(float(group.get("lr") or 0) for group in update.optimizer.param_groups)
+        if start is None:
+            halves = [param for param in parameters_in(update.optimizer) if param.dtype in HALVES and param.dim() > 1]
+            halves = [param for param in halves if param.grad is not None and not param.grad.is_sparse]
             chosen = halves[:: math.ceil(len(halves) / _TENSORS) or 1]
-            if chosen and not _keeps_the_remainder(update, chosen[0]):
-                self._before, self._due = (update, chosen, _sampled(chosen), rate), self._number + WINDOW
-        elif not 0 < rate <= 1.05 * before[3]:
-            self._due = self._number + PAUSE
-        elif rate >= before[3] / 2:  # the end of a decay loses little
-            self._compare(before[2], _sampled(before[1]), before[1][0].dtype)
+            if chosen and not _compensates_rounding(update, chosen[0]):
+                self._start = _WindowStart(update.optimizer, chosen, _sampled(chosen), lr)
+                self._due = self._step + WINDOW
+        elif not 0 < lr <= 1.05 * start.lr:
+            self._due = self._step + PAUSE
+        elif lr >= start.lr / 2:  # the end of a decay loses little
+            self._compare(start.values, _sampled(start.parameters), start.parameters[0].dtype)
 
     def _compare(self, before: Tensor, now: Tensor, dtype: torch.dtype) -> None:
-        pulled = (before[1] != 0) & (now[1] != 0)
-        size, is_still = before[0, pulled].abs(), (before[0] == now[0])[pulled].float()
-        if len(size) and is_still.mean() > _STILL and is_still[size >= size.quantile(0.75)].mean() > _OF_THE_LARGEST:
+        has_gradient = (before[1] != 0) & (now[1] != 0)
+        size = before[0, has_gradient].abs()
+        unchanged = (before[0] == now[0])[has_gradient].float()
+        most_are_stuck = len(size) and unchanged.mean() > _UNCHANGED
+        if most_are_stuck and unchanged[size >= size.quantile(0.75)].mean() > _LARGEST_UNCHANGED:
             self._reporter.warn_once(
                 "lost updates",
-                f"{is_still.mean():.0%} of the {dtype_name(dtype)} weights that have a gradient did not change in "
+                f"{unchanged.mean():.0%} of the {dtype_name(dtype)} weights that have a gradient did not change in "
                 f"{WINDOW} steps: their updates are rounded away. Keep the weights in float32, as mixed precision "
                 "does, or use an optimizer with stochastic rounding or Kahan summation.",
             )
 
 
-def _keeps_the_remainder(update: Update, parameter: Tensor) -> bool:
+def _compensates_rounding(update: Update, parameter: Tensor) -> bool:
     state = update.optimizer.state.get(parameter)
     words = ("comp", "kahan", "master", "shift")
     return isinstance(state, dict) and any(word in str(key).lower() for key in state for word in words)
@@ -169,5 +180,5 @@ def _sampled(parameters: list[Tensor]) -> Tensor:
         flat = torch.zeros(0) if values is None else values.flatten()
         return flat[:: len(flat) // _ELEMENTS | 1].to("cpu", torch.float32)
 
-    pairs = [(of(each), None if each.grad is None else of(each.grad)) for each in parameters]
-    return torch.cat([torch.stack([own, own * 0 if pull is None else pull]) for own, pull in pairs], 1)
+    pairs = [(of(param), None if param.grad is None else of(param.grad)) for param in parameters]
+    return torch.cat([torch.stack([weight, weight * 0 if grad is None else grad]) for weight, grad in pairs], 1)

@@ -18,48 +18,50 @@ from lightning_nanwatch.state.mutable_state import MutableStateTracker
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
 
 UPDATES = 10
-"""How many updates may pass without effect. A warm-up starts at a rate of 0, but does not stay there."""
+"""How many updates may pass without effect. A warm-up starts at a learning rate of 0, but does not stay there."""
 
 
 class StartupChecks(Plugin):
-    def __init__(self, loop: Loop, survey: MutableStateTracker) -> None:
-        self._loop, self._survey = loop, survey
+    def __init__(self, loop: Loop, tracker: MutableStateTracker) -> None:
+        self._loop, self._tracker = loop, tracker
         self._dtypes: dict[str, torch.dtype] | None = None
-        self._fingerprints: Tensor | None = None
+        self._first_norms: Tensor | None = None
         self._updates = 0
-        self._any_rate = False
+        self._has_nonzero_lr = False
         self._warned: set[str] = set()
 
     def idle_for(self, step: int) -> float:
         return math.inf if self._updates >= UPDATES else 0
 
-    def before_step(self, record: RecordedBatch) -> None:
+    def before_step(self, recorded: RecordedBatch) -> None:
         if self._updates >= UPDATES:
             return
-        parameters = self._survey.parameters
+        parameters = self._tracker.parameters
         if self._dtypes is None:
-            self._check_parameters({name: each for name, each in parameters.items() if each.requires_grad})
+            self._check_parameters({name: param for name, param in parameters.items() if param.requires_grad})
         self._dtypes = {name: parameter.dtype for name, parameter in parameters.items()}
 
     def before_update(self, update: Update) -> None:
         if self._updates >= UPDATES:
             return
         self._check_dtypes()
-        if self._fingerprints is None:
-            self._fingerprints = self._fingerprint()
-        self._any_rate |= any(group.get("lr") is None or group["lr"] != 0 for group in update.optimizer.param_groups)
+        if self._first_norms is None:
+            self._first_norms = self._l1_norms()
+        self._has_nonzero_lr |= any(
+            group.get("lr") is None or group["lr"] != 0 for group in update.optimizer.param_groups
+        )
 
     def after_update(self, update: Update) -> None:
         self._updates += 1
         if self._updates != UPDATES:
             return
-        if not self._any_rate:
+        if not self._has_nonzero_lr:
             self._warn(
-                "rate",
+                "lr",
                 f"The learning rate has been 0 for the first {UPDATES} updates. Check the optimizer's lr, and give a "
                 "warm-up scheduler 'interval': 'step', since by default Lightning steps it once an epoch.",
             )
-        elif self._fingerprints is not None and torch.equal(self._fingerprints, self._fingerprint()):
+        elif self._first_norms is not None and torch.equal(self._first_norms, self._l1_norms()):
             self._warn(
                 "still",
                 f"No weight has moved in the first {UPDATES} updates. Check that the loss depends on the optimizer's "
@@ -84,7 +86,7 @@ class StartupChecks(Plugin):
             )
 
     def _check_dtypes(self) -> None:
-        for name, parameter in self._survey.parameters.items():
+        for name, parameter in self._tracker.parameters.items():
             before = (self._dtypes or {}).get(name, parameter.dtype)
             if before != parameter.dtype:
                 self._warn(
@@ -98,7 +100,7 @@ class StartupChecks(Plugin):
             self._warned.add(topic)
             warnings.warn(f"NanWatch: {message}", stacklevel=1)
 
-    def _fingerprint(self) -> Tensor:
+    def _l1_norms(self) -> Tensor:
         """Each parameter's 1-norm, which any update changes. A copy of the weights would be too large."""
-        trainable = [each for each in self._survey.parameters.values() if each.requires_grad and not is_lazy(each)]
+        trainable = [param for param in self._tracker.parameters.values() if param.requires_grad and not is_lazy(param)]
         return partial_norms(trainable, 1, self._loop.ranks.device)

@@ -14,11 +14,9 @@ from lightning_nanwatch.numerics.value_range import real_values
 
 
 class WeightStatistics(NamedTuple):
-    """By parameter name."""
-
-    norms: dict[str, float]
-    peaks: dict[str, float]
-    update_ratios: dict[str, float]
+    norm: float
+    peak: float
+    update_ratio: float
 
 
 class WeightTable:
@@ -33,25 +31,28 @@ class WeightTable:
 
     def add(self, names: Sequence[str], measured: np.ndarray) -> None:
         into = [self._columns[name] for name in names]
-        self.totals[:, into], self.maxima[0, into], self.maxima[1, into] = measured[:3], measured[3], 1.0
+        self.totals[:, into] = measured[:3]
+        self.maxima[0, into] = measured[3]
+        self.maxima[1, into] = 1.0
 
-    def read(self, copies: float) -> WeightStatistics:
-        """``copies`` is how many times the sum over the ranks has counted each weight."""
+    def read(self, copies: float) -> dict[str, WeightStatistics]:
+        """Of the updated parameters. ``copies`` is how many times the sum over the ranks has counted each weight."""
         rows = np.concatenate([np.sqrt(self.totals / copies), self.maxima]).T.tolist()
-        found = WeightStatistics({}, {}, {})
-        for name, (norm, moved, size, peak, updated) in zip(self._columns, rows, strict=True):
-            if updated:
-                found.norms[name], found.peaks[name] = norm, peak
-                found.update_ratios[name] = moved / size if size else math.nan
-        return found
+        return {
+            name: WeightStatistics(norm, peak, moved / size if size else math.nan)
+            for name, (norm, moved, size, peak, updated) in zip(self._columns, rows, strict=True)
+            if updated
+        }
 
 
 class WeightReading:
     """Make it before the update, and ``finish`` it after. It holds the parameters until then."""
 
     def __init__(self, parameters: Mapping[str, Tensor], device: torch.device) -> None:
-        readable = {name: each for name, each in parameters.items() if _is_readable(each)}
-        self.names, self._parameters, self._device = list(readable), list(readable.values()), device
+        readable = {name: param for name, param in parameters.items() if _is_readable(param)}
+        self.names = list(readable)
+        self._parameters = list(readable.values())
+        self._device = device
         self._packing = Packing(self._parameters, SAMPLE)
         self._sampled = self._packing.large + self._packing.unusual
         self._before = self._rows()
@@ -62,7 +63,8 @@ class WeightReading:
         whole = [self._parameters[index] for index in self._sampled]
         norms = [partial_norms(whole, order, self._device) for order in (2, math.inf)]
         tensors = [*norms, *(rows for _, rows in (*self._before, *self._rows()))]
-        self._parameters, self._before = [], []
+        self._parameters = []
+        self._before = []
         return tensors
 
     def old_rows(self, tensors: list[Tensor]) -> list[Tensor]:
@@ -74,7 +76,7 @@ class WeightReading:
         squares, moved, size, peaks = table = np.zeros((4, len(self.names)))
         after = tensors[2 + len(self._positions) :]
         for index, *rows in zip(self._positions, self.old_rows(tensors), after, strict=True):
-            old, new = (each.double().numpy() for each in rows)
+            old, new = (matrix.double().numpy() for matrix in rows)
             with np.errstate(all="ignore"):
                 moved[index], size[index], squares[index] = (np.einsum("ij,ij->i", x, x) for x in (new - old, old, new))
             peaks[index] = np.abs(new).max(1)
@@ -84,9 +86,9 @@ class WeightReading:
     @torch.no_grad()
     def _rows(self) -> list[tuple[list[int], Tensor]]:
         values = {index: real_values(self._parameters[index]) for index in self._sampled}
-        samples = {index: sample(each) for index, each in values.items() if each is not None}
+        samples = {index: sample(tensor) for index, tensor in values.items() if tensor is not None}
         indices = list(samples)
-        found = [([indices[each] for each in rows], matrix) for rows, matrix in as_rows(list(samples.values()))]
+        found = [([indices[row] for row in rows], matrix) for rows, matrix in as_rows(list(samples.values()))]
         return found + list(self._packing.matrices(self._parameters))
 
 

@@ -13,7 +13,9 @@ _MOST_SIGNATURES = 256
 
 
 @dataclass
-class _Seen:
+class _Signature:
+    """What the last replay of a signature found, how many in a row have found that, and at which step."""
+
     incident: Incident
     replays: int
     last: int
@@ -23,7 +25,7 @@ class ReplayBudget:
     """A signature is what a failure shows without a replay: its symptom, and which tensors are bad."""
 
     def __init__(self) -> None:
-        self._seen: dict[Hashable, _Seen] = {}
+        self._seen: dict[Hashable, _Signature] = {}
         self._recent: deque[int] = deque(maxlen=MOST_IN_WINDOW)
 
     def allows(self, signature: Hashable, now: int) -> bool:
@@ -35,7 +37,7 @@ class ReplayBudget:
     def spend(self, signature: Hashable, now: int, found: Incident) -> None:
         seen = self._seen.pop(signature, None)
         repeats = seen.replays if seen and seen.incident.key == found.key else 0
-        self._seen[signature] = _Seen(found, repeats + 1, now)
+        self._seen[signature] = _Signature(found, repeats + 1, now)
         self._recent.append(now)
         if len(self._seen) > _MOST_SIGNATURES:
             del self._seen[next(iter(self._seen))]

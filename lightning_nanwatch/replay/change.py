@@ -29,8 +29,8 @@ class Change:
         parts = [
             str(self.setting or ""),
             "other weights" if self.weights else "",
-            "fewer records" if self.micro_batches else "",
-            *(f"a stable form of {each.spots[0]}" for each in self.repairs),
+            "fewer samples" if self.micro_batches else "",
+            *(f"a stable form of {repair.spots[0]}" for repair in self.repairs),
         ]
         return " and ".join(filter(None, parts))
 

@@ -1,9 +1,8 @@
-"""Close the ways out of the process while the user's code is run again, and see which other objects it changes.
+"""Keep a replay from having effects outside the process, and see which objects outside the model it changes.
 
 An audit hook sees files being opened or renamed, sockets and processes. A profile function sees the calls that are not
-audited, as a write to a file that is open already. Both stop the call before it has an effect.
-
-Make the calls by which a step prints and logs do nothing. Most steps have some, and are replayed all the same.
+audited, such as a write to a file that is open already. Both stop the call before it has an effect. Most steps print or
+log something, and are replayed all the same: those calls are made to do nothing.
 """
 
 import builtins
@@ -21,7 +20,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -33,61 +32,10 @@ from lightning_nanwatch.diagnosis import source_location
 from lightning_nanwatch.replay import internals
 from lightning_nanwatch.state.undo_point import UndoPoint
 
-
-def terminal_streams() -> list[Any]:
-    streams = sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__
-    return list({id(stream): stream for stream in streams if stream is not None}.values())
-
-
-def silence(patches: Patches, applies: Callable[[], object]) -> None:
-    """Until ``patches`` close, for the calls during which ``applies()``. Other threads go on logging."""
-    for stream in terminal_streams():
-        for name in ("write", "writelines"):
-            if hasattr(stream, "__dict__") and hasattr(stream, name):
-                patches.set(stream, name, _silenced(getattr(stream, name), applies, returns=0))
-    for owner, name in dict.fromkeys([(logging.Logger, "callHandlers"), *_functions()]):
-        own = vars(owner)[name]
-        patches.callback(setattr, owner, name, own)
-        if isinstance(own, classmethod | staticmethod):
-            setattr(owner, name, type(own)(_silenced(own.__func__, applies)))
-        else:
-            setattr(owner, name, _silenced(own, applies))
-
-
-def _silenced(function: Callable[..., Any], applies: Callable[[], object], returns: Any = None) -> Callable[..., Any]:
-    return lambda *args, **kwargs: returns if applies() else function(*args, **kwargs)
-
-
-def _functions() -> Iterator[tuple[Any, str]]:
-    owners: list[tuple[Any, re.Pattern[str]]] = []
-    for name in filter(sys.modules.get, internals.TRACKERS):
-        classes = [each for each in vars(sys.modules[name]).values() if issubclass(type(each), type)]
-        own = [each for each in classes if each.__module__.startswith(name)]
-        owners += [(each, internals.LOGS) for each in (sys.modules[name], *own)]
-    for (module, name), pattern in internals.LOGGER_CLASSES.items():
-        if base := getattr(sys.modules.get(module), name, None):
-            owners += [(each, pattern) for each in _with_subclasses(base)]
-    for owner, pattern in owners:
-        for name, value in list(vars(owner).items()):
-            if type(value) in (FunctionType, MethodType, classmethod, staticmethod) and _matches(pattern, name):
-                yield owner, name
-
-
-@functools.lru_cache(maxsize=4096)
-def _matches(pattern: re.Pattern[str], name: str) -> bool:
-    return bool(pattern.fullmatch(name))
-
-
-def _with_subclasses(cls: type) -> list[type]:
-    children: list[type] = cls.__subclasses__()
-    return [cls, *(each for child in children for each in _with_subclasses(child))]
-
-
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _STORES = {dis.opmap[name] for name in ("STORE_ATTR", "STORE_SUBSCR")}
 _MUTATORS = frozenset({"append", "appendleft", "extend", "insert", "add", "update", "pop", "popleft", "clear", "add_"})
 _MOST_CODES = 20_000
-
 Watcher = Callable[["Confinement", FrameType], None]
 _WATCHERS: dict[int, tuple[CodeType, Watcher | None]] = {}
 _ACTIVE: dict[int, "Confinement"] = {}
@@ -106,6 +54,8 @@ def obstacle() -> str | None:
 
 
 class Confinement:
+    """Enter it around the user's code. It refuses side effects, and restores the other objects that change."""
+
     def __init__(self, modules: Iterable[nn.Module] = (), *, stops: bool = True) -> None:
         """``modules`` are put back by others. Without ``stops`` a way out is only noted."""
         self.reason: str | None = None
@@ -148,7 +98,7 @@ class Confinement:
     def refuse(self, what: str) -> None:
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame.f_code is not source_location.outermost.__code__:
-            if (frame.f_globals.get("__name__") or "").startswith(internals.KEEP_CACHES):
+            if _module_of(frame).startswith(internals.KEEP_CACHES):
                 return
             frame = frame.f_back
         self.reason = self.reason or f"{what} at {source_location.own_line()}"
@@ -157,20 +107,19 @@ class Confinement:
 
     def refuse_unless_new(self, what: str, target: object) -> None:
         is_inside = _is_new(target) and not isinstance(target, os.PathLike)
-        if not is_inside and not any(target is stream for stream in terminal_streams()):
+        if not is_inside and not any(target is stream for stream in _terminal_streams()):
             self.refuse(what)
 
     def keep(self, frame: FrameType) -> None:
-        """That of a method which may change its object."""
+        """Make an undo point of the ``self`` of a method that may change it."""
         target = frame.f_locals.get("self")
         if id(target) in self._seen or id(target) in self._modules or type(getattr(target, "__dict__", 0)) is not dict:
             return
         if _is_below_the_step(frame):
             return
         self._seen[id(target)] = target, None
-        if not source_location.is_framework(type(target).__module__) and not _is_new(
-            target
-        ):  # logged values go back anyway
+        # Lightning's logged values are restored anyway.
+        if not source_location.is_framework(type(target).__module__) and not _is_new(target):
             with torch_internals.no_modes():
                 point = UndoPoint.of_objects([target])
             self._patches.enter_context(point.uncopied_arrays_read_only())
@@ -198,25 +147,25 @@ class Confinement:
 
     def _on_c_call(self, function: Any) -> None:
         owner = function.__self__
-        package = f"{function.__module__ or type(owner).__module__}.{function.__name__}"
+        path = f"{function.__module__ or type(owner).__module__}.{function.__name__}"
         for kind, what in internals.C_FUNCTIONS[function.__name__]:
-            if isinstance(kind, type) and isinstance(owner, kind) or kind == "_csv" and package.startswith("_csv"):
-                self.refuse_unless_new(what, owner)
-            elif isinstance(kind, str) and package.startswith(kind) and "Pickler" not in type(owner).__name__:
-                self.refuse(what)
+            if isinstance(kind, type) and isinstance(owner, kind):
+                return self.refuse_unless_new(what, owner) if what else None
+            if isinstance(kind, str) and what and path.startswith(kind):
+                return self.refuse(what)
 
     def _profile_again(self, frame: FrameType) -> None:
         """Python takes off a profile function that raises, and the step's ``finally`` blocks have yet to run."""
-        tracer, frames = sys.gettrace(), [(each, each.f_trace) for each in (frame, frame.f_back) if each]
+        tracer, frames = sys.gettrace(), [(caller, caller.f_trace) for caller in (frame, frame.f_back) if caller]
 
         def once(*_: Any) -> None:
-            for each, own in frames:
-                each.f_trace = own
+            for caller, trace in frames:
+                caller.f_trace = trace
             sys.settrace(tracer)
             sys.setprofile(self._profile)
 
-        for each, _ in frames:
-            each.f_trace = once
+        for caller, _ in frames:
+            caller.f_trace = once
         sys.settrace(once)
 
 
@@ -224,19 +173,19 @@ def _learn_watcher(frame: FrameType) -> tuple[CodeType, Watcher | None]:
     if len(_WATCHERS) > _MOST_CODES:
         _WATCHERS.clear()
     code = frame.f_code
-    return _WATCHERS.setdefault(id(code), (code, _watcher_of(code, frame.f_globals.get("__name__") or "")))
+    return _WATCHERS.setdefault(id(code), (code, _watcher_of(code, _module_of(frame))))
 
 
 def _watcher_of(code: CodeType, module: str) -> Watcher | None:
     if (module, code.co_name) in internals.PYTHON_FUNCTIONS:
         what, argument = internals.PYTHON_FUNCTIONS[module, code.co_name]
-        return lambda it, frame: it.refuse_unless_new(what, frame.f_locals.get(argument or ""))
+        return lambda confined, frame: confined.refuse_unless_new(what, frame.f_locals.get(argument or ""))
     # An exception would end a generator for good.
     is_method = code.co_argcount and code.co_varnames[0] == "self" or "self" in code.co_freevars
     if not is_method or code.co_flags & inspect.CO_GENERATOR:
         return None
     if code.co_name == "__next__":
-        return lambda it, frame: it.refuse_unless_new(internals.DRAWS, frame.f_locals.get("self"))
+        return lambda confined, frame: confined.refuse_unless_new(internals.DRAWS, frame.f_locals.get("self"))
     is_own = not source_location.is_library(module, code.co_filename)
     if not is_own and not source_location.is_framework(module) and code.co_name in internals.OF_LIBRARIES:
         return functools.partial(_before_a_library_writes, internals.OF_LIBRARIES[code.co_name])
@@ -268,12 +217,13 @@ def _may_write(code: CodeType) -> bool:
 
 def _is_below_the_step(frame: FrameType | None) -> bool:
     """Whether it runs as a kernel or a finalizer, as a backend written in Python does. Its state has to stay."""
-    module = ""
-    while frame and not source_location.is_library(
-        module := frame.f_globals.get("__name__") or "", frame.f_code.co_filename
-    ):
+    while frame and not source_location.is_library(_module_of(frame), frame.f_code.co_filename):
         frame = frame.f_back
-    return module.startswith(internals.BELOW_THE_STEP)
+    return frame is not None and _module_of(frame).startswith(internals.BELOW_THE_STEP)
+
+
+def _module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
 
 
 def _is_new(target: object) -> bool:
@@ -310,7 +260,7 @@ def _process_wide() -> Iterator[None]:
             gc.disable()
             patches.callback(gc.enable)
         gc.collect(0)
-        silence(patches, _current)
+        _silence(patches, _current)
         # A profile function is not shown the arguments of a function that is written in C.
         patches.set(builtins, "next", functools.partial(_next, next))
         patches.set(builtins, "print", functools.partial(_print, print))
@@ -319,7 +269,7 @@ def _process_wide() -> Iterator[None]:
 
 def _next(real: Callable[..., Any], iterator: Any, *default: Any) -> Any:
     caller = sys._getframe(1)
-    module = caller.f_globals.get("__name__") or ""
+    module = _module_of(caller)
     is_machinery = source_location.is_framework(module) or module.partition(".")[0] in sys.stdlib_module_names
     numbers_its_objects = type(iterator) is itertools.count and source_location.is_installed(caller.f_code.co_filename)
     if not is_machinery and not numbers_its_objects and (confinement := _current()):
@@ -331,3 +281,58 @@ def _print(real: Callable[..., None], *values: Any, **options: Any) -> None:
     if isinstance(options.get("file"), io.IOBase) and (confinement := _current()):
         confinement.refuse_unless_new(internals.WRITES, options["file"])
     real(*values, **options)
+
+
+def _terminal_streams() -> list[Any]:
+    streams = sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__
+    return list({id(stream): stream for stream in streams if stream is not None}.values())
+
+
+def _silence(patches: Patches, applies: Callable[[], object]) -> None:
+    """Until ``patches`` close, for the calls during which ``applies()``. Other threads go on logging."""
+    for stream in _terminal_streams():
+        for name in ("write", "writelines"):
+            if hasattr(stream, "__dict__") and hasattr(stream, name):
+                patches.set(stream, name, _silenced(getattr(stream, name), applies, returns=0))
+    for owner, name in dict.fromkeys([(logging.Logger, "callHandlers"), *_logging_functions()]):
+        own = vars(owner)[name]
+        patches.callback(setattr, owner, name, own)
+        if isinstance(own, classmethod | staticmethod):
+            setattr(owner, name, type(own)(_silenced(own.__func__, applies)))
+        else:
+            setattr(owner, name, _silenced(own, applies))
+
+
+def _silenced(function: Callable[..., Any], applies: Callable[[], object], returns: Any = None) -> Callable[..., Any]:
+    return lambda *args, **kwargs: returns if applies() else function(*args, **kwargs)
+
+
+def _logging_functions() -> Iterator[tuple[Any, str]]:
+    """Of the trackers and loggers that have been imported, each with the module or class that holds it."""
+    owners: list[tuple[Any, re.Pattern[str]]] = []
+    for name in internals.TRACKERS:
+        if module := sys.modules.get(name):
+            owners += [(owner, internals.LOGS) for owner in (module, *_classes_in(module, name, len(vars(module))))]
+    for (package, name), pattern in internals.LOGGER_CLASSES.items():
+        if base := getattr(sys.modules.get(package), name, None):
+            owners += [(cls, pattern) for cls in _with_subclasses(base)]
+    for owner, pattern in owners:
+        for name in _names_matching(owner, pattern, len(vars(owner))):
+            if type(vars(owner).get(name)) in (FunctionType, MethodType, classmethod, staticmethod):
+                yield owner, name
+
+
+@functools.lru_cache(maxsize=64)
+def _classes_in(module: ModuleType, package: str, size: int) -> list[type]:
+    """``size`` is how many names it has, so that a module which imports lazily is searched again when it grows."""
+    return [cls for cls in vars(module).values() if issubclass(type(cls), type) and cls.__module__.startswith(package)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_matching(owner: Any, pattern: re.Pattern[str], size: int) -> list[str]:
+    return list(filter(pattern.fullmatch, vars(owner)))
+
+
+def _with_subclasses(cls: type) -> list[type]:
+    children: list[type] = cls.__subclasses__()
+    return [cls, *(subclass for child in children for subclass in _with_subclasses(child))]

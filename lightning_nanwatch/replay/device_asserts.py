@@ -3,7 +3,7 @@
 A replay may compute other values than the step did: an index of 999 is 1000 in bfloat16, and a NaN may get further.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,83 +70,68 @@ def _require(holds: bool, what: str) -> None:
         raise RuntimeError(what)
 
 
-def _along_a_dimension(given: Arguments, *, wraps: bool = False) -> None:
-    _index(given["index"], given["self"].size(given["dim"]) if given["self"].dim() else 1, wraps=wraps)
+def _along_a_dimension(args: Arguments, *, wraps: bool = False) -> None:
+    _index(args["index"], args["self"].size(args["dim"]) if args["self"].dim() else 1, wraps=wraps)
 
 
-def _indexed_dimensions(indices: list[Tensor | None]) -> Iterator[tuple[int, Tensor]]:
+def _advanced_indexing(args: Arguments) -> None:
     dim = 0
-    for index in indices:
+    for index in args["indices"]:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
         if index is not None and not is_mask:
-            yield dim, index
-        dim += index.dim() if index is not None and is_mask else 1
+            _index(index, args["self"].size(dim), wraps=True)
+        dim += index.dim() if is_mask else 1
 
 
-def _advanced_indexing(given: Arguments) -> None:
-    for dim, index in _indexed_dimensions(given["indices"]):
-        _index(index, given["self"].size(dim), wraps=True)
-
-
-def _classes(given: Arguments) -> None:
-    scores, target = given["self"], given["target"]
-    counted = target.where(target != given["ignore_index"], 0) if "ignore_index" in given else target
+def _classes(args: Arguments) -> None:
+    scores, target = args["self"], args["target"]
+    counted = target.where(target != args["ignore_index"], 0) if "ignore_index" in args else target
     _index(counted, scores.size(min(scores.dim() - 1, 1)) if scores.dim() else 1)
 
 
-def _probabilities(*names: str) -> Callable[[Arguments], None]:
-    def check(given: Arguments) -> None:
-        for values in (given[name] for name in names if isinstance(given.get(name), Tensor)):
-            _require(_is_within(values, 0, 1), "all probabilities should be between 0 and 1")
-
-    return check
+def _probabilities(*arguments: Any) -> None:
+    for values in filter(torch.is_tensor, arguments):
+        _require(_is_within(values, 0, 1), "all probabilities should be between 0 and 1")
 
 
-def _bernoulli(given: Arguments) -> None:
-    _probabilities("p" if "p" in given else "self")(given)
-
-
-def _multinomial(given: Arguments) -> None:
-    weights = given["self"]
+def _multinomial(args: Arguments) -> None:
+    weights = args["self"]
     is_valid = _is_within(weights, 0, torch.finfo(weights.dtype).max) and bool((weights.amax(-1) > 0).all())
     _require(is_valid, "probability tensor contains either inf, nan or element < 0, or sums to 0")
 
 
-def _unpooling(given: Arguments) -> None:
-    _index(given["indices"], torch.Size(given["output_size"]).numel())
+def _unpooling(args: Arguments) -> None:
+    _index(args["indices"], torch.Size(args["output_size"]).numel())
 
 
-def _masked_scatter(given: Arguments) -> None:
-    wanted = count_marked(torch.broadcast_tensors(given["mask"], given["self"])[0])
-    _require(wanted <= given["source"].numel(), "the mask has more ones than the source has elements")
+def _masked_scatter(args: Arguments) -> None:
+    wanted = count_marked(torch.broadcast_tensors(args["mask"], args["self"])[0])
+    _require(wanted <= args["source"].numel(), "the mask has more ones than the source has elements")
 
 
-def _not_negative(name: str) -> Callable[[Arguments], None]:
-    def check(given: Arguments) -> None:
-        values = given[name]
-        _require(not isinstance(values, Tensor) or _is_within(values, 0, torch.inf), f"{name} should not be negative")
-
-    return check
+def _not_negative(args: Arguments, name: str) -> None:
+    values = args[name]
+    _require(not isinstance(values, Tensor) or _is_within(values, 0, torch.inf), f"{name} should not be negative")
 
 
 _CHECKS: dict[str, Callable[[Arguments], None]] = {
     **dict.fromkeys(["index", "index_put", "index_put_impl", "unsafe_index", "unsafe_index_put"], _advanced_indexing),
     **dict.fromkeys(["index_select", "index_add", "index_copy", "index_reduce", "gather"], _along_a_dimension),
     **dict.fromkeys(["scatter", "scatter_add", "scatter_reduce"], _along_a_dimension),
-    "index_fill": lambda given: _along_a_dimension(given, wraps=True),
-    **dict.fromkeys(["take", "put"], lambda given: _index(given["index"], given["self"].numel(), wraps=True)),
+    "index_fill": lambda args: _along_a_dimension(args, wraps=True),
+    **dict.fromkeys(["take", "put"], lambda args: _index(args["index"], args["self"].numel(), wraps=True)),
     **dict.fromkeys(
         ["embedding", "embedding_bag", "embedding_bag_forward_only"],
-        lambda given: _index(given["indices"], len(given["weight"])),
+        lambda args: _index(args["indices"], len(args["weight"])),
     ),
-    "embedding_renorm": lambda given: _index(given["indices"], len(given["self"]), wraps=True),
+    "embedding_renorm": lambda args: _index(args["indices"], len(args["self"]), wraps=True),
     **dict.fromkeys(["nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss"], _classes),
     **dict.fromkeys(["max_unpool2d", "max_unpool3d"], _unpooling),
-    "binary_cross_entropy": _probabilities("self", "target"),
-    "bernoulli": _bernoulli,
+    "binary_cross_entropy": lambda args: _probabilities(args["self"], args["target"]),
+    "bernoulli": lambda args: _probabilities(args.get("p", args["self"])),
     "multinomial": _multinomial,
-    "poisson": _not_negative("self"),
-    "repeat_interleave": _not_negative("repeats"),
+    "poisson": lambda args: _not_negative(args, "self"),
+    "repeat_interleave": lambda args: _not_negative(args, "repeats"),
     "masked_scatter": _masked_scatter,
-    "assert_async": lambda given: _require(bool(given["self"]), given.get("assert_msg", "an assertion failed")),
+    "assert_async": lambda args: _require(bool(args["self"]), args.get("assert_msg", "an assertion failed")),
 }

@@ -1,12 +1,8 @@
-"""Keep what an update starts from, so that a custom optimizer or clipping rule can be run again under the tracer.
-
-Find the line at which a hook spoiled a batch on its way from the loader to the step.
-
-Trace code that runs outside a step, on one rank: a transfer hook, a metric's ``compute``, an update.
-"""
+"""Trace code that runs outside a step, on one rank: a transfer hook, a metric's ``compute``, an optimizer's update."""
 
 import copy
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -37,12 +33,19 @@ from lightning_nanwatch.replay.lockstep import Lockstep, PeerLeft
 from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.replay.sandbox import quiet_and_eager
 from lightning_nanwatch.state.recorded_batch import BatchCopy, RecordedBatch
-from lightning_nanwatch.state.undo_point import UndoPoint
+from lightning_nanwatch.state.undo_point import UndoPoint, refill_table
 from lightning_nanwatch.state.write_journal import WriteJournal
 
+ALWAYS_BYTES = 4 * 2**20
+"""Of weights, gradients and state together. So little is copied before every update."""
+MOST_BYTES = 256 * 2**20
+"""So much before the first few, and before all that follow a bad one."""
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclass(frozen=True)
 class TracedCall:
+    """Code to run again, which has made a non-finite value."""
+
     run: Callable[[], Any]
     symptom: Callable[[Any], Tensor | None]
     """Picks from what ``run`` returns the tensor that is to be explained. ``None`` if it did not go as it first had."""
@@ -53,32 +56,33 @@ class TracedCall:
     """Other tensors that it reads, by name."""
 
 
-def trace_callable(aside: TracedCall, module: nn.Module, ranks: Ranks, blank: Incident) -> Incident | None:
-    """``blank`` with the operator, line and cause. ``None`` unless the value is born there again, on a line of its own.
+def trace_callable(call: TracedCall, module: nn.Module, ranks: Ranks, blank: Incident) -> Incident | None:
+    """``blank`` with the operator, line and cause. ``None`` unless the value arises again, on a known line.
 
     What the code writes to older tensors is taken back. It is not run past a collective or a way out.
     """
     if confinement.obstacle():
         return None
-    tracer, journal, returned = Tracer(module), WriteJournal(), []
-    tracer.begin_batch(aside.batch, dict(aside.state))
+    tracer, journal = Tracer(module), WriteJournal()
+    returned = []
+    tracer.begin_batch(call.batch, dict(call.state))
     with Patches() as patches:
         patches.callback(Randomness(ranks.device).restore)
-        patches.callback(journal.take_back)
+        patches.callback(journal.undo)
         patches.enter_context(shared("replay", quiet_and_eager()))
         try:
             lockstep = Lockstep(ranks.alone(), None, checks_sizes=False)
             with Confinement(module.modules()).entered(), journal, tracer.watching(), lockstep:
-                outermost(lambda: returned.append(aside.run()))
+                outermost(lambda: returned.append(call.run()))
         except (Exception, PeerLeft, Refused):
             return None
-        if (tensor := aside.symptom(returned[0])) is None or not (worst := worst_of(tensor)):
+        if (tensor := call.symptom(returned[0])) is None or not (worst := worst_of(tensor)):
             return None
         tracer.found(tensor)
     origin = tracer.culprit()
     if tracer.failure or origin is None or not origin.value.kernel or not origin.value.site:
         return None
-    finding = Finding(tracer, origin, Symptom("output", aside.name, worst), frozenset())
+    finding = Finding(tracer, origin, Symptom("output", call.name, worst), frozenset())
     found = finding.explained(finding.located(blank, (0,), module))
     found = dataclasses.replace(found, batch_idx=blank.batch_idx, advice=advice.suggestion(found.advice))
     return found if found.file else None
@@ -100,9 +104,9 @@ class SamplesBeforeHooks(BatchSamples):
 
 def blame_transfer_hook(incident: Incident, replay: Replay) -> Incident | None:
     """``incident`` blames a tensor of this rank's batch. It stays a fault of the input, and gets the hook's line."""
-    record = next((each for each in replay.batches if each.position.batch_idx == incident.batch_idx), None)
-    collated = record.samples.collated if record and isinstance(record.samples, SamplesBeforeHooks) else None
-    if record is None or collated is None or not collated.copy.is_intact():
+    recorded = next((other for other in replay.batches if other.position.batch_idx == incident.batch_idx), None)
+    collated = recorded.samples.collated if recorded and isinstance(recorded.samples, SamplesBeforeHooks) else None
+    if recorded is None or collated is None or not collated.copy.is_intact():
         return None
     batch, name = collated.copy.fresh(whole=True), incident.tensor or ""
 
@@ -110,87 +114,88 @@ def blame_transfer_hook(incident: Incident, replay: Replay) -> Incident | None:
         collated.randomness.restore()
         return collated.transfer(batch)
 
-    with replay.sandbox().entered(record.undo_point, {}):
-        aside = TracedCall(run, lambda again: _if_spoiled_alike(record, again, name), name, batch)
-        born = trace_callable(aside, replay.module, replay.ranks, incident)
-    if born is None:
+    with replay.sandbox().entered(recorded.undo_point, {}):
+        call = TracedCall(run, lambda transferred: _if_same_non_finite(recorded, transferred, name), name, batch)
+        traced = trace_callable(call, replay.module, replay.ranks, incident)
+    if traced is None:
         return None
-    note = f"the loader's batch was sound there: a transfer hook spoiled {name} on its way to the step"
+    note = f"the loader's batch was finite there: a transfer hook made {name} non-finite on its way to the step"
     kept: dict[str, Any] = {field: getattr(incident, field) for field in ("phase", "tensor", "samples")}
-    return dataclasses.replace(born, **kept, path=(*born.path[:-1], *incident.path), notes=(*born.notes, note))
+    return dataclasses.replace(traced, **kept, path=(*traced.path[:-1], *incident.path), notes=(*traced.notes, note))
 
 
-def _if_spoiled_alike(record: RecordedBatch, again: Any, name: str) -> Tensor | None:
-    found = [dict(tensors_in(batch, "batch")).get(name) for batch in (record.copy.batch, again)]
-    first, second = (None if each is None else real_values(each) for each in found)
+def _if_same_non_finite(recorded: RecordedBatch, transferred: Any, name: str) -> Tensor | None:
+    found = [dict(tensors_in(batch, "batch")).get(name) for batch in (recorded.copy.batch, transferred)]
+    first, second = (None if tensor is None else real_values(tensor) for tensor in found)
     if first is None or second is None or first.shape != second.shape:
         return None
     return second if torch.equal(non_finite(first).cpu(), non_finite(second).cpu()) else None
 
 
-ALWAYS_BYTES = 4 * 2**20
-"""Of weights, gradients and state together. So little is copied before every update."""
-MOST_BYTES = 256 * 2**20
-"""So much before the first few, and before all that follow a bad one."""
-
-
 def is_custom(optimizer: Optimizer) -> bool:
     """Torch's own optimizers are explained from their settings and state, without a copy."""
-    return any(not type(each).step.__module__.startswith("torch.") for each in family(optimizer))
+    return any(not type(member).step.__module__.startswith("torch.") for member in family(optimizer))
 
 
 def size_of(optimizer: Optimizer) -> float:
     """In bytes. It is infinite if some tensor cannot be copied as plain numbers."""
     tensors = list(_tensors(optimizer))
-    is_plain = all(type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided for each in tensors)
-    return sum(each.nbytes for each in tensors) if is_plain else float("inf")
+    is_plain = all(type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided for tensor in tensors)
+    return sum(tensor.nbytes for tensor in tensors) if is_plain else float("inf")
 
 
 class UpdateCopy:
-    """Make it before clipping. It takes one operator for each dtype."""
+    """What an update starts from, to trace a custom optimizer or clipping rule. Make it before clipping."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, members = optimizer, list(family(optimizer))
-        self._gradients = {each: id(each.grad) for each in parameters_in(optimizer) if each.grad is not None}
-        self._states = [(each.state, {key: _shallow(state) for key, state in each.state.items()}) for each in members]
-        tables = [*map(vars, members), *(group for each in members for group in each.param_groups)]
+        self._optimizer = optimizer
+        members = list(family(optimizer))
+        self._gradients = {param: id(param.grad) for param in parameters_in(optimizer) if param.grad is not None}
+        self._states = [
+            (member.state, {key: dict(old) if isinstance(old, dict) else old for key, old in member.state.items()})
+            for member in members
+        ]
+        tables = [*map(vars, members), *(group for member in members for group in member.param_groups)]
         self._tables = [(table, dict(table)) for table in tables]
         groups: defaultdict[object, list[Tensor]] = defaultdict(list)
         for tensor in _tensors(optimizer):
             groups[tensor.dtype, tensor.device].append(tensor)
-        with torch.no_grad():
-            self._flat = [([(id(each), each.shape) for each in group], _joined(group)) for group in groups.values()]
+        with torch.no_grad():  # one operator for each dtype
+            self._flat = [([(id(item), item.shape) for item in group], _joined(group)) for group in groups.values()]
 
     def blame_update(self, incident: Incident, parameter: Tensor, replay: Replay) -> Incident | None:
-        """``incident`` is of this update, which spoiled ``parameter`` or its state. ``replay`` lends its sandbox."""
-        optimizer, loop, copies, clipped = self._optimizer, replay.loop, self._copies(), []
-        weights = {each: copies[id(each)] for each in parameters_in(optimizer) if id(each) in copies}
-
-        closure: Any = lambda: torch.zeros(())  # noqa: E731  (the gradients are there already)
+        """Trace the update. ``incident`` says that it made ``parameter`` or its state non-finite."""
+        optimizer, loop = self._optimizer, replay.loop
+        copies = self._copies()
+        clipped = []
+        weights = {param: copies[id(param)] for param in parameters_in(optimizer) if id(param) in copies}
+        closure: Any = functools.partial(torch.zeros, ())  # the gradients are there already
 
         def run() -> None:
             loop.clip(optimizer)
             clipped.append(parameter.grad is not None and bool(worst_of(parameter.grad)))
             type(optimizer).step(optimizer, closure)
 
-        def spoiled(_: None) -> Tensor | None:
+        def first_non_finite(_: None) -> Tensor | None:
             states = [state for member in family(optimizer) if isinstance(state := member.state.get(parameter), dict)]
-            tensors = [parameter, *(each for state in states for each in state.values() if isinstance(each, Tensor))]
+            tensors = [parameter, *(moment for state in states for moment in filter(torch.is_tensor, state.values()))]
             return next(filter(worst_of, tensors), None)
 
         with replay.sandbox().entered(UndoPoint([], None), weights) as patches:
-            self._go_back(patches, copies)
-            born = trace_callable(TracedCall(run, spoiled, incident.tensor or ""), loop.module, loop.ranks, incident)
-        if born is None:
+            self._rewind(patches, copies)
+            traced = trace_callable(
+                TracedCall(run, first_non_finite, incident.tensor or ""), loop.module, loop.ranks, incident
+            )
+        if traced is None:
             return None
         where = "configure_gradient_clipping" if clipped[0] else f"{type(optimizer).__name__}.step"
         return dataclasses.replace(
-            born,
+            traced,
             phase="optimizer",
             module=incident.module,
             tensor=incident.tensor,
-            cause=f"{(incident.cause or '').partition(': ')[0]}: in {where}, {born.cause}",
-            advice=born.advice and born.advice.replace(f"{UNTRIED}: ", f"{UNTRIED}: in {where}, "),
+            cause=f"{(incident.cause or '').partition(': ')[0]}: in {where}, {traced.cause}",
+            advice=traced.advice and traced.advice.replace(f"{UNTRIED}: ", f"{UNTRIED}: in {where}, "),
         )
 
     def _copies(self) -> dict[int, Tensor]:
@@ -201,18 +206,18 @@ class UpdateCopy:
             for (key, shape), part in zip(shapes, flat.split([shape.numel() for _, shape in shapes]), strict=True)
         }
 
-    def _go_back(self, patches: Patches, copies: dict[int, Tensor]) -> None:
+    def _rewind(self, patches: Patches, copies: dict[int, Tensor]) -> None:
         def earlier(value: Any) -> Any:
             if isinstance(value, dict):
-                return {key: earlier(each) for key, each in value.items()}
+                return {key: earlier(item) for key, item in value.items()}
             return copies.get(id(value), value) if isinstance(value, Tensor) else copy.copy(value)
 
         for parameter, key in self._gradients.items():
             parameter.grad = copies[key]
         tables: list[Any] = [*self._tables, *((table, earlier(then)) for table, then in self._states)]
         for table, then in tables:
-            patches.callback(_refill, table, dict(table))
-            _refill(table, then)
+            patches.callback(refill_table, table, dict(table))
+            refill_table(table, then)
 
 
 def _tensors(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -221,19 +226,8 @@ def _tensors(optimizer: Optimizer) -> Iterator[Tensor]:
             yield from (parameter, parameter.grad)
     for member in family(optimizer):
         for state in member.state.values():
-            yield from (
-                each for each in (state.values() if isinstance(state, dict) else [state]) if torch.is_tensor(each)
-            )
+            yield from filter(torch.is_tensor, state.values() if isinstance(state, dict) else [state])
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
     return torch_internals.concatenated(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
-
-
-def _shallow(state: Any) -> Any:
-    return dict(state) if isinstance(state, dict) else state
-
-
-def _refill(table: dict[Any, Any], content: dict[Any, Any]) -> None:
-    table.clear()
-    table.update(content)

@@ -42,10 +42,12 @@ class Found(BaseException):
 
 
 class ReplayPass:
+    """Runs the micro-batches, and is told by the loop of each loss, backward pass and update."""
+
     def __init__(
         self,
         loop: Loop,
-        survey: MutableStateTracker,
+        tracker: MutableStateTracker,
         ranks: Ranks,
         journal: WriteJournal,
         looking_for: SymptomKind | None,
@@ -54,21 +56,22 @@ class ReplayPass:
         setting: PrecisionSetting | None,
         on_update: OnUpdate | None = None,
     ) -> None:
-        self._on_update = on_update
         self.losses: list[float] = []
         self.norm = 0.0
         self.symptom: Symptom | None = None
-        self.spoiled: frozenset[str] = frozenset()
+        self.bad_names: frozenset[str] = frozenset()
         self.lockstep = Lockstep(ranks, observer, checks_sizes=change.is_uneven)
         self.norms: dict[str, float] | None = None
         self.modes: list[Callable[[], contextlib.AbstractContextManager[Any]]] = []
         """Each batch runs in a new one of each. They lie under the observer, which sees calls as written."""
         self.before_each_batch: Callable[[Patches], None] = lambda patches: None
-        self._loop, self._survey, self._ranks, self._journal = loop, survey, ranks, journal
-        self._looking_for, self._observer, self._change, self._setting = looking_for, observer, change, setting
+        self._loop, self._tracker, self._ranks, self._journal = loop, tracker, ranks, journal
+        self._looking_for, self._observer, self._on_update = looking_for, observer, on_update
+        self._change, self._setting = change, setting
         self._widens = setting is not None and loop.precision.has_half_weights
         self._stand_ins: Mapping[Tensor, Tensor] = {}
-        self._position, self._is_evaluation = 0, False
+        self._position = 0
+        self._is_evaluation = False
 
     def suspect(self, suspicion: Suspicion) -> None:
         def on_call(sink: Sink, argument: Tensor, is_infinite: Tensor) -> None:
@@ -79,44 +82,45 @@ class ReplayPass:
         self.modes.append(lambda: Vanishing(on_call, suspicion))
 
     def play(
-        self, patches: Patches, records: Sequence[RecordedBatch], edit_batch: Callable[[int, Any], None] | None
+        self, patches: Patches, batches: Sequence[RecordedBatch], edit_batch: Callable[[int, Any], None] | None
     ) -> None:
-        module, portions = self._loop.module, self._change.micro_batches or {}
-        self._is_evaluation = records[0].position.stage != "train"
+        module = self._loop.module
+        replacements = self._change.micro_batches or {}
+        self._is_evaluation = batches[0].position.stage != "train"
         if self._widens:
             self._stand_ins = patches.enter_context(upcast.stand_in_parameters(module, widened))
         elif self._loop.traits.watches_gradients:
             self._stand_ins = patches.enter_context(upcast.stand_in_parameters(module, lambda same: same))
-        before = records[0].undo_point.tensors | records[0].undo_point.copies()
-        played = [position for position in range(len(records)) if portions.get(position, True) is not None]
-        self._restore_first(records[0])
+        before = batches[0].undo_point.tensors | batches[0].undo_point.copies()
+        played = [position for position in range(len(batches)) if replacements.get(position, True) is not None]
+        self._restore_first(batches[0])
         for self._position in played:
-            record = records[self._position]
+            recorded = batches[self._position]
             if self._position:
-                self._restore_later(record)
+                self._restore_later(recorded)
             syncs = self._position == played[0] and self._ranks.size > 1
             with Patches() as local:
-                self._loop.prepare(local, record, self, self._setting)
+                self._loop.prepare(local, recorded, self, self._setting)
                 if syncs:
                     self._ranks.meet()
                     self._loop.sync_buffers()
-                batch = self._batch(record, portions.get(self._position), edit_batch)
+                batch = self._batch(recorded, replacements.get(self._position), edit_batch)
                 if self._observer:
-                    self._observer.begin_batch(batch, record.undo_point.tensors)
-                record.randomness.restore()
+                    self._observer.begin_batch(batch, recorded.undo_point.tensors)
+                recorded.randomness.restore()
                 self.before_each_batch(local)
                 local.enter_context(self._journal)
                 for mode in self.modes:
                     local.enter_context(mode())
                 if self._observer:
                     local.enter_context(self._observer.watching())
-                if self._survey.devices and self._looking_for in ("argument", None):
+                if self._tracker.devices and self._looking_for in ("argument", None):
                     local.enter_context(AssertedArguments(lambda named: self.look("argument", named.copy)))
                 if self._ranks.has_peers:
                     local.enter_context(self.lockstep)
-                self._loop.play(record, batch, self, last=self._position == played[-1])
-                if record.position.stage == "train":
-                    self.look("buffer", lambda: spoiled_buffers(self._survey.guarded_buffers(), before))
+                self._loop.play(recorded, batch, self, last=self._position == played[-1])
+                if recorded.position.stage == "train":
+                    self.look("buffer", lambda: spoiled_buffers(self._tracker.guarded_buffers(), before))
 
     def backward_begins(self, loss: Tensor) -> None:
         with self._paused():
@@ -128,13 +132,13 @@ class ReplayPass:
         if self._on_update is not None:
             self._on_update(optimizer, self._gradients(optimizer))
         if self._looking_for == "spike":
-            gradients = [each for _, each in self._gradients(optimizer)]
+            gradients = [grad for _, grad in self._gradients(optimizer)]
             squares = sum_of_squares(gradients, self._ranks.device)
             norm = math.sqrt(squares.item()) if squares.isfinite() else exact_norm(gradients, lambda own: own)
             self.norm = max(self.norm, math.inf if math.isnan(norm) else norm)
         if self.norms is not None:
-            named = ((name, real_values(each)) for name, each in self._gradients(optimizer))
-            self.norms |= {name: each.float().norm().item() for name, each in named if each is not None}
+            named = ((name, real_values(grad)) for name, grad in self._gradients(optimizer))
+            self.norms |= {name: grad.float().norm().item() for name, grad in named if grad is not None}
 
     def look(self, kind: SymptomKind, tensors: Callable[[], Iterable[tuple[str, Tensor]]]) -> None:
         if self._looking_for == "spike" and kind == "loss" and self._is_evaluation:
@@ -146,7 +150,7 @@ class ReplayPass:
             if not found:
                 return
             self.symptom, tensor = found[0]
-            self.spoiled = frozenset(spoiled_name(each, self._ranks.rank, self._position) for each, _ in found)
+            self.bad_names = frozenset(spoiled_name(bad, self._ranks.rank, self._position) for bad, _ in found)
             if self._observer:
                 self._observer.found(tensor)
         if self._ranks.size == 1:  # else the other ranks need this one for their collectives
@@ -160,38 +164,42 @@ class ReplayPass:
                 patches.callback(self._observer.begin_phase, "forward")
             yield
 
-    def _restore_first(self, record: RecordedBatch) -> None:
+    def _restore_first(self, recorded: RecordedBatch) -> None:
         """Buffers that the change brings its own values for keep them."""
-        given = [(each, each.clone()) for each in record.undo_point.tensors.values() if each in self._change.weights]
-        record.undo_point.restore()
+        buffers = recorded.undo_point.tensors.values()
+        given = [(buffer, buffer.clone()) for buffer in buffers if buffer in self._change.weights]
+        recorded.undo_point.restore()
         for buffer, values in given:
             buffer.data.copy_(values)
 
-    def _restore_later(self, record: RecordedBatch) -> None:
-        """It holds what hooks did between two batches. But under a change, the first run's poison does not belong."""
-        flowing = None if self._change is NO_CHANGE else self._survey.undo_point([], tensors=False)
-        record.undo_point.restore()
-        if flowing is not None:
-            flowing.restore_non_finite()
+    def _restore_later(self, recorded: RecordedBatch) -> None:
+        """It has what hooks did between two batches. Under a change, the first run's NaNs must not stay."""
+        carried = None if self._change is NO_CHANGE else self._tracker.undo_point([], tensors=False)
+        recorded.undo_point.restore()
+        if carried is not None:
+            carried.restore_non_finite()
 
     def _batch(
-        self, record: RecordedBatch, portion: MicroBatch | None, edit_batch: Callable[[int, Any], None] | None
+        self, recorded: RecordedBatch, replacement: MicroBatch | None, edit_batch: Callable[[int, Any], None] | None
     ) -> Any:
         convert = widened if self._widens else None
-        if portion is None:
-            batch = record.copy.fresh(convert, whole=edit_batch is not None)
+        if replacement is None:
+            batch = recorded.copy.fresh(convert, whole=edit_batch is not None)
         else:
-            batch = copy_nested(portion.batch, convert)
+            batch = copy_nested(replacement.batch, convert)
         if edit_batch:
             edit_batch(self._position, batch)
         return batch
 
     def _gradients(self, optimizer: Optimizer) -> Iterable[tuple[str, Tensor]]:
         if not self._stand_ins:
-            return named_gradients(self._survey.parameters.items(), optimizer).items()
+            return named_gradients(self._tracker.parameters.items(), optimizer).items()
         owned = {self._stand_ins.get(parameter, parameter) for parameter in parameters_in(optimizer)}
-        named, flattened = self._loop.module.named_parameters(), self._loop.traits.keeps_update
-        return [(name, each.grad) for name, each in named if each.grad is not None and (each in owned or flattened)]
+        return [
+            (name, param.grad)
+            for name, param in self._loop.module.named_parameters()
+            if param.grad is not None and (param in owned or self._loop.traits.keeps_update)
+        ]
 
     def _paused(self) -> contextlib.AbstractContextManager[None]:
         return self._observer.paused() if self._observer else contextlib.nullcontext()

@@ -37,10 +37,11 @@ _OWN_FOLDERS = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path
 
 
 class Unrepeatable:
-    """The hooks that a replay has shown to reach outside, or to go another way. They are not replayed again."""
+    """The hooks that a replay has shown to have side effects or to differ. They are not replayed again."""
 
     def __init__(self, say: Callable[[str], None]) -> None:
-        self._say, self._reasons = say, dict[str, str]()
+        self._say = say
+        self._reasons: dict[str, str] = {}
 
     def why(self, stage: str) -> str | None:
         return self._reasons.get(HOOKS[stage])
@@ -51,41 +52,38 @@ class Unrepeatable:
             self._say(f"{HOOKS[stage]}: {reason}. Its faults are looked for in the batch and the weights alone.")
 
 
+@dataclass(eq=False)
 class Replayer:
-    def __init__(
-        self,
-        loop: Loop,
-        survey: MutableStateTracker,
-        unrepeatable: Unrepeatable | None,
-        repairs: Sequence[Repair],
-        allowed: bool,
-        ranks: Ranks,
-    ) -> None:
-        """Without ``unrepeatable`` the replays are not confined. ``repairs`` are in force in every replay."""
-        self.ranks, self.unrepeatable, self.repairs = ranks, unrepeatable, repairs
-        self._loop, self._survey, self.is_allowed = loop, survey, allowed
+    loop: Loop
+    tracker: MutableStateTracker
+    unrepeatable: Unrepeatable | None
+    """Without it the replays are not confined."""
+    repairs: Sequence[Repair]
+    """They are in force in every replay."""
+    is_allowed: bool
+    ranks: Ranks
 
-    def obstacle_here(self, records: Sequence[RecordedBatch]) -> str | None:
+    def obstacle_here(self, batches: Sequence[RecordedBatch]) -> str | None:
         """Why this rank cannot run these batches again."""
-        traits = self._loop.traits
+        traits = self.loop.traits
         if not self.is_allowed:
             return "replay=False forbids running the step again"
-        if self.unrepeatable and (why := self.unrepeatable.why(records[0].position.stage) or confinement.obstacle()):
+        if self.unrepeatable and (why := self.unrepeatable.why(batches[0].position.stage) or confinement.obstacle()):
             return why
-        if traits.shards_the_model and (traits.keeps_update or records[0].position.stage != "train"):
+        if traits.shards_the_model and (traits.keeps_update or batches[0].position.stage != "train"):
             return "a sharded model is replayed only in training, and not under ZeRO stage 3"
-        if not all(record.copy.is_intact() for record in records):
+        if not all(recorded.copy.is_intact() for recorded in batches):
             return "the step has changed a part of its batch that was too large to copy"
-        return next((record.obstacle for record in records if record.obstacle), None)
+        return next((recorded.obstacle for recorded in batches if recorded.obstacle), None)
 
-    def obstacle(self, records: Sequence[RecordedBatch]) -> str | None:
+    def obstacle(self, batches: Sequence[RecordedBatch]) -> str | None:
         """Ranks replay together or not at all."""
-        return self.ranks.first(self.obstacle_here(records))
+        return self.ranks.first(self.obstacle_here(batches))
 
-    def of(self, records: Sequence[RecordedBatch], weights: Mapping[Tensor, Tensor] | None = None) -> "Replay":
+    def of(self, batches: Sequence[RecordedBatch], weights: Mapping[Tensor, Tensor] | None = None) -> "Replay":
         """``weights`` are those that the step saw, if they have moved since."""
         return Replay(
-            self._loop, self._survey, self.ranks, records, weights or {}, tuple(self.repairs), self.unrepeatable
+            self.loop, self.tracker, self.ranks, batches, weights or {}, tuple(self.repairs), self.unrepeatable
         )
 
 
@@ -106,7 +104,7 @@ class Replay:
     written: set[str] = field(default_factory=set)
     """The parameters that the step has been seen to write, in any run so far."""
     unrecorded: set[str] = field(default_factory=set)
-    """Likewise the arrays and the objects outside the model that it changes, and of which ``records`` have no copy."""
+    """Likewise the arrays and the objects outside the model that it changes, and of which ``batches`` have no copy."""
 
     @property
     def rank(self) -> int:
@@ -152,25 +150,27 @@ class Replay:
     ) -> Outcome:
         if dtype or repairs:
             change = Change(PrecisionSetting(dtype) if dtype else None, repairs=repairs)
-        sandbox, first, error = self.sandbox(), self.batches[0], None
+        sandbox, first = self.sandbox(), self.batches[0]
         if self.unrepeatable and (why := self.ranks.first(self.unrepeatable.why(first.position.stage))):
             return Outcome(error=why, is_void=True)
         confined = Confinement(self.tracker.modules.values(), stops=self.loop.traits.can_leave_a_pass)
+        error = None
         arrays: list[str] = []
         setting = change.setting or self._own_setting
-        take = ReplayPass(
+        replay_pass = ReplayPass(
             self.loop, self.tracker, self.ranks, sandbox.journal, looking_for, observer, change, setting, on_update
         )
+        lockstep = replay_pass.lockstep
         if self.suspicion is not None:
-            take.suspect(self.suspicion)
+            replay_pass.suspect(self.suspicion)
         if in_force := superseded(self.repairs, change.repairs):
-            take.modes.append(functools.partial(Repairing, in_force, trial))
+            replay_pass.modes.append(functools.partial(Repairing, in_force, trial))
         with torch.inference_mode(first.inference_mode), torch.set_grad_enabled(first.grad_enabled):
             with sandbox.entered(first.undo_point, {**self.weights, **change.weights}) as patches:
                 is_whole = False
                 try:
-                    with self._confined(confined, take, patches):
-                        outermost(take.play, patches, self.batches, edit_batch)
+                    with self._confined(confined, replay_pass, patches):
+                        outermost(replay_pass.play, patches, self.batches, edit_batch)
                     is_whole = True
                 except (Found, PeerLeft, Refused):
                     pass
@@ -179,41 +179,42 @@ class Replay:
                 finally:
                     can_go_on = is_whole or not self.loop.traits.shards_the_model or self.loop.recover()
                 if not can_go_on and (error or self.ranks.size > 1):
-                    raise OutOfStep(f"a replay left the sharded model in mid-pass: {error or take.lockstep.trouble}")
-                take.lockstep.leave()
-        own = Outcome(take.symptom, error, (), sandbox.written, frozenset(sandbox.journal.dtypes), take.spoiled)
+                    raise OutOfStep(f"a replay left the sharded model in mid-pass: {error or lockstep.stop_reason}")
+                lockstep.leave()
+        dtypes = frozenset(sandbox.journal.dtypes)
+        own = Outcome(replay_pass.symptom, error, (), sandbox.written, dtypes, replay_pass.bad_names)
         self.tracker.learn_arrays(arrays)
         unrecorded = self.tracker.learn_outside(filterfalse(first.undo_point.covers, confined.changed)).union(arrays)
-        told = self.ranks.gather((own, take.lockstep.trouble, take.norm, confined.reason, unrecorded))
-        everyone, troubles, norms, reasons, unrecorded_anywhere = zip(*told, strict=True)
-        self.written.update(*(each.written for each in everyone))
+        gathered = self.ranks.gather((own, lockstep.stop_reason, replay_pass.norm, confined.reason, unrecorded))
+        outcomes, stop_reasons, norms, side_effects, unrecorded_anywhere = zip(*gathered, strict=True)
+        self.written.update(*(outcome.written for outcome in outcomes))
         self.unrecorded.update(*unrecorded_anywhere)
-        if self.unrepeatable and (reason := next(filter(None, reasons), None)):
+        if self.unrepeatable and (reason := next(filter(None, side_effects), None)):
             self.unrepeatable.add(first.position.stage, reason)
             return Outcome(error=self.unrepeatable.why(first.position.stage), is_void=True)
         return Outcome(
-            next(filter(None, (each.symptom for each in everyone)), None),
-            next(filter(None, (*(each.error for each in everyone), *troubles)), None),
-            tuple(take.losses),
-            frozenset().union(*(each.written for each in everyone)),
-            frozenset().union(*(each.dtypes for each in everyone)),
-            frozenset().union(*(each.spoiled for each in everyone)),
+            next(filter(None, (outcome.symptom for outcome in outcomes)), None),
+            next(filter(None, (*(outcome.error for outcome in outcomes), *stop_reasons)), None),
+            tuple(replay_pass.losses),
+            frozenset().union(*(outcome.written for outcome in outcomes)),
+            frozenset().union(*(outcome.dtypes for outcome in outcomes)),
+            frozenset().union(*(outcome.spoiled for outcome in outcomes)),
             norm=max(norms),
             raised_here=error is not None,
-            needs_peers=self.ranks.size == 1 and take.lockstep.trouble is not None,
-            norms=take.norms or {},
+            needs_peers=self.ranks.size == 1 and lockstep.stop_reason is not None,
+            norms=replay_pass.norms or {},
         )
 
     def _confined(
-        self, confined: Confinement, take: ReplayPass, patches: Patches
+        self, confined: Confinement, replay_pass: ReplayPass, patches: Patches
     ) -> contextlib.AbstractContextManager[None]:
         if self.unrepeatable is None:
             return contextlib.nullcontext()
         if outside := self.batches[0].outside:
-            patches.callback(outside.of_the_same_things().restore)
+            patches.callback(outside.retake().restore)
             outside.restore()
         patches.enter_context(self.batches[0].undo_point.uncopied_arrays_read_only())
-        take.before_each_batch = confined.close_iterators
+        replay_pass.before_each_batch = confined.close_iterators
         return confined.entered()
 
 

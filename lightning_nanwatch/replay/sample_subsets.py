@@ -1,14 +1,11 @@
-"""Which records go wrong at a known culprit's line, by a replay that ends there. It is a hint, and not a proof.
-
-The ``Change`` under which a recorded step has only some of its records, on all ranks together.
-"""
+"""Replay a step with only some of its samples, on all ranks together, and find the rows that are bad at a line."""
 
 import contextlib
 import dataclasses
 import itertools
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -25,134 +22,128 @@ from lightning_nanwatch.replay.replay_pass import Found
 from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.state.recorded_batch import MicroBatch, RecordedBatch
 
+Kept = dict[tuple[int, int], list[int]]
+"""The positions that stay, by rank and batch. A batch with none has no entry."""
+AXES = (0, 1)
+
 
 class SamplePosition(NamedTuple):
-    """Where a record stands in a step."""
+    """Where a sample stands in a step."""
 
     rank: int
     batch: int
     row: int
 
 
-Kept = dict[tuple[int, int], list[int]]
-"""The positions that stay, by rank and batch. A batch with none has no entry."""
-
-
 def without(
-    transfer: Callable[[Any], Any], batch: Any, contents: BatchSamples, gone: Collection[int]
+    transfer: Callable[[Any], Any], batch: Any, samples: BatchSamples, dropped: Collection[int]
 ) -> list[MicroBatch]:
-    """The batch that never held these records. There are several if the axis of the records is in doubt."""
-    less = contents.less(gone)
-    return [
-        MicroBatch(transfer(each.batch) if each.collated_anew else each.batch, less)
-        for each in contents.without(batch, gone)
-    ]
+    """The batch without these samples. There are several if the axis of the samples is in doubt."""
+    rest = samples.less(dropped)
+    candidates = samples.without(batch, dropped)
+    return [MicroBatch(transfer(made.batch) if made.collated_anew else made.batch, rest) for made in candidates]
 
 
-def recorded_without(replay: Replay, record: RecordedBatch, gone: Collection[int]) -> list[MicroBatch]:
+def recorded_without(replay: Replay, recorded: RecordedBatch, dropped: Collection[int]) -> list[MicroBatch]:
     """The same, of a recorded batch. There is none if a transfer hook would reach outside."""
 
     def transfer(batch: Any) -> Any:
         moved = []
         with Confinement().entered():
-            outermost(lambda: moved.append(replay.loop.transfer(batch, record.position.dataloader_idx)))
+            outermost(lambda: moved.append(replay.loop.transfer(batch, recorded.position.dataloader_idx)))
         return moved[0]
 
     try:
-        return without(transfer, record.copy.fresh(), record.samples, gone)
+        return without(transfer, recorded.copy.fresh(), recorded.samples, dropped)
     except Refused:
         return []
 
 
 class Subsets:
-    """Making one, and each of its methods, holds collectives."""
+    """Makes the ``Change`` under which a step has only some samples. It, and each method, holds collectives."""
 
     def __init__(self, replay: Replay) -> None:
         self.axis_choice = 0
         """Which to take, where a batch can be cut in several ways."""
         self.has_choices = False
         self._replay = replay
-        own = [0 if each.is_placeholder else each.samples and each.samples.size for each in replay.batches]
+        own = [0 if batch.is_placeholder else batch.samples and batch.samples.size for batch in replay.batches]
         self._sizes = replay.gather(own)
         self.positions: list[SamplePosition] = []
-        """Empty unless every rank knows how many records each of its batches has."""
+        """Empty unless every rank knows how many samples each of its batches has."""
         if None not in itertools.chain(*self._sizes):
             batches = [(rank, at, size) for rank, sizes in enumerate(self._sizes) for at, size in enumerate(sizes)]
-            self.positions = [
-                SamplePosition(rank, at, position) for rank, at, size in batches for position in range(size)
-            ]
+            self.positions = [SamplePosition(rank, at, row) for rank, at, size in batches for row in range(size)]
 
-    def arranged(self, spots: Sequence[SamplePosition], *, evenly: bool) -> Kept:
-        """``evenly`` drops the last of ``spots`` where a rank would have more than another."""
+    def arranged(self, positions: Sequence[SamplePosition], *, evenly: bool) -> Kept:
+        """``evenly`` drops the last of ``positions`` where a rank would have more than another."""
         kept: Kept = defaultdict(list)
-        for spot in spots:
-            kept[spot.rank, spot.batch].append(spot.row)
+        for position in positions:
+            kept[position.rank, position.batch].append(position.row)
         if not evenly:
             return dict(kept)
-        fewest = {at: min(len(each) for (_, other), each in kept.items() if other == at) for _, at in kept}
-        return {(rank, at): positions[: fewest[at]] for (rank, at), positions in kept.items()}
+        fewest = {at: min(len(rows) for (_, other), rows in kept.items() if other == at) for _, at in kept}
+        return {(rank, at): rows[: fewest[at]] for (rank, at), rows in kept.items()}
 
     def change(self, kept: Kept) -> Change | None:
         """``None`` if some batch cannot be made."""
         replay = self._replay
-        made = {at: self._portion(at, positions) for (rank, at), positions in kept.items() if rank == replay.rank}
+        made = {at: self._micro_batch(at, positions) for (rank, at), positions in kept.items() if rank == replay.rank}
         if not kept or any(replay.gather(None in made.values())):
             return None
-        portions = made | self._stand_ins(kept, made)
+        micro_batches = made | self._placeholders(kept, made)
         sizes = {(at, len(positions)) for (_, at), positions in kept.items()}
-        return Change(micro_batches=portions, is_uneven=len(sizes) > len({at for at, _ in sizes}))
+        return Change(micro_batches=micro_batches, is_uneven=len(sizes) > len({at for at, _ in sizes}))
 
-    def _portion(self, at: int, positions: Sequence[int]) -> MicroBatch | None:
-        record = self._replay.batches[at]
-        gone = set(range(record.samples.size)).difference(positions)
-        if not gone:
-            return MicroBatch(record.copy.fresh(), record.samples)
-        choices = recorded_without(self._replay, record, gone)
+    def _micro_batch(self, at: int, positions: Sequence[int]) -> MicroBatch | None:
+        recorded = self._replay.batches[at]
+        dropped = set(range(recorded.samples.size)).difference(positions)
+        if not dropped:
+            return MicroBatch(recorded.copy.fresh(), recorded.samples)
+        choices = recorded_without(self._replay, recorded, dropped)
         self.has_choices |= len(choices) > 1
         return choices[min(self.axis_choice, len(choices) - 1)] if choices else None
 
-    def _stand_ins(self, kept: Kept, made: dict[int, Any]) -> dict[int, MicroBatch]:
+    def _placeholders(self, kept: Kept, made: dict[int, Any]) -> dict[int, MicroBatch]:
         """A batch with nothing left still has to run, for its collectives and for the update. Another's runs in it."""
         replay = self._replay
 
         def donor(rank: int, at: int) -> tuple[int, int]:
-            alike = sorted(each for each in kept if each[1] == at) or sorted(kept, key=lambda each: each[::-1])
+            alike = sorted(key for key in kept if key[1] == at) or sorted(kept, key=lambda key: key[::-1])
             own = rank, alike[0][1]
             return own if own in kept else alike[0]
 
         everywhere = itertools.product(range(len(self._sizes)), range(len(replay.batches)))
         donors = {empty: donor(*empty) for empty in everywhere if empty not in kept}
-        batches = {(replay.rank, at): portion.batch for at, portion in made.items()}
-        if lent := {giver for (rank, _), giver in donors.items() if giver[0] != rank}:
-            offered = {each: copy_nested(batches[each], lambda it: it.cpu()) for each in lent if each in batches}
-            for each, batch in itertools.chain(*map(dict.items, replay.gather(offered))):
-                batches.setdefault(each, copy_nested(batch, lambda it: it.to(replay.ranks.device)))
+        batches = {(replay.rank, at): micro_batch.batch for at, micro_batch in made.items()}
+        if shared := {source for (rank, _), source in donors.items() if source[0] != rank}:
+            offered = {key: copy_nested(batches[key], lambda tensor: tensor.cpu()) for key in shared if key in batches}
+            for key, batch in itertools.chain(*map(dict.items, replay.gather(offered))):
+                batches.setdefault(key, copy_nested(batch, lambda tensor: tensor.to(replay.ranks.device)))
         return {
-            at: MicroBatch(copy_nested(batches[giver]), is_placeholder=True)
-            for (rank, at), giver in donors.items()
+            at: MicroBatch(copy_nested(batches[source]), is_placeholder=True)
+            for (rank, at), source in donors.items()
             if rank == replay.rank
         }
 
 
-AXES = (0, 1)
-
-
 def bad_rows_at(replay: Replay, culprit: Incident, at: int) -> dict[int, list[int]]:
-    """The positions in this rank's batch ``at``, for each axis along which the records may lie. No collective runs."""
-    spotter = _Spotter(culprit, replay.batches[at].samples.size)
+    """A hint and no proof: the rows of this rank's batch ``at``, for each axis that may run over the samples."""
+    observer = _BadRowObserver(culprit, replay.batches[at].samples.size)
     others = dict.fromkeys(set(range(len(replay.batches))) - {at})
-    dataclasses.replace(replay, ranks=replay.ranks.alone()).run(observer=spotter, change=Change(micro_batches=others))
-    return spotter.positions
+    local = dataclasses.replace(replay, ranks=replay.ranks.alone())  # so no collective runs
+    local.run(observer=observer, change=Change(micro_batches=others))
+    return observer.positions
 
 
 def fails_at_the_line(replay: Replay, culprit: Incident, change: Change) -> bool:
     """Whether the step, so changed, has a non-finite value at the culprit's line on any rank."""
-    spotter = _Spotter(culprit, None)
-    replay.run(observer=spotter, change=change)
-    return any(replay.gather(spotter.has_failed))
+    observer = _BadRowObserver(culprit, None)
+    replay.run(observer=observer, change=change)
+    return any(replay.gather(observer.has_failed))
 
 
-class _Spotter(torch_internals.DispatchMode):
+class _BadRowObserver(torch_internals.DispatchMode):
     """An ``Observer``. It reads no tensor but those that are made at the culprit's line, or in its backward pass."""
 
     def __init__(self, culprit: Incident, size: int | None) -> None:
@@ -162,10 +153,8 @@ class _Spotter(torch_internals.DispatchMode):
         self.positions: dict[int, list[int]] = {}
         self._culprit, self._size = culprit, size
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with self:
-            yield
+    def watching(self) -> contextlib.AbstractContextManager[Any]:
+        return self
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -192,7 +181,7 @@ class _Spotter(torch_internals.DispatchMode):
         for tensor in results if is_there and not torch_internals.is_faking() else ():
             if isinstance(tensor, Tensor) and worst_of(tensor):
                 self.has_failed = True
-                self.positions = _owners(tensor, self._size) if self._size else {}
+                self.positions = _bad_rows(tensor, self._size) if self._size else {}
                 if self.positions:
                     raise Found
         return result
@@ -204,8 +193,8 @@ class _Spotter(torch_internals.DispatchMode):
         return any(at == line and frame.f_code.co_filename == file for frame, at in traceback.walk_stack(None))
 
 
-def _owners(tensor: Tensor, size: int) -> dict[int, list[int]]:
-    """An axis counts if it has some records bad and others not. The first may have tokens or heads folded into it."""
+def _bad_rows(tensor: Tensor, size: int) -> dict[int, list[int]]:
+    """An axis counts if it has some samples bad and others not. The first may have tokens or heads folded into it."""
     values = real_values(tensor)
     if values is None:
         return {}

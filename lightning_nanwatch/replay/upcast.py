@@ -1,9 +1,8 @@
-"""Run one step in a wider precision, without touching the live parameters or the precision plugin.
+"""Run a step or single modules in a wider precision, without touching the live parameters or the precision plugin.
 
-Make single modules compute in float32, while leaving nothing in them that a copy or a file could take along.
-
-Their classes get methods that look the instance up, and that dynamo can trace. Hooks will not do: one would have to
-leave the autocast context that another entered, which cannot be compiled.
+Nothing is put on a module that a copy or a file could take along. Its class gets methods that look the instance up,
+and that dynamo can trace. Hooks will not do: one would have to leave the autocast context that another entered, which
+cannot be compiled.
 """
 
 import contextlib
@@ -23,62 +22,6 @@ from lightning_nanwatch.numerics.value_range import HALVES, real_values
 
 _DEVICE_TYPES: dict[int, str] = {}
 """By the id of each module that computes in float32."""
-
-
-def widened(tensor: Tensor) -> Tensor:
-    is_quantised = getattr(tensor, "quant_state", None) is not None
-    return tensor.float() if tensor.dtype in HALVES and not is_quantised else tensor
-
-
-@contextlib.contextmanager
-def in_float32(module: nn.Module, device_type: str) -> Iterator[None]:
-    """Calls of the module get float32 arguments, and no autocast."""
-    # A lazy module changes its class in its first call.
-    classes = filter(None, (type(module), getattr(module, "cls_to_become", None)))
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(shared(id(module), _listed(module, device_type)))
-        for each in classes:
-            stack.enter_context(shared(id(each), _rerouted(each)))
-        yield
-
-
-@contextlib.contextmanager
-def _listed(module: nn.Module, device_type: str) -> Iterator[None]:
-    _DEVICE_TYPES[id(module)] = device_type
-    try:
-        yield
-    finally:
-        del _DEVICE_TYPES[id(module)]
-
-
-@contextlib.contextmanager
-def _rerouted(cls: type) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        for name in torch_internals.CALL_METHODS:
-            own = vars(cls).get(name)
-            setattr(cls, name, _widening_method(cls, name, own))
-            undo.callback(functools.partial(setattr, cls, name, own) if own else functools.partial(delattr, cls, name))
-        yield
-
-
-def _widening_method(cls: Any, name: str, own: Callable[..., Any] | None) -> Callable[..., Any]:
-    def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # An inherited method is looked up each time, since torch.fx replaces it while it traces.
-        call = getattr(super(cls, module), name) if own is None else functools.partial(own, module)
-        if id(module) not in _DEVICE_TYPES or torch_internals.is_recording():
-            return call(*args, **kwargs)
-        with torch.autocast(_DEVICE_TYPES[id(module)], enabled=False):
-            return call(*map(_widened_argument, args), **{key: _widened_argument(each) for key, each in kwargs.items()})
-
-    return method
-
-
-def _widened_argument(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return widened(value)
-    return apply_to_collection(value, Tensor, widened) if type(value) in (tuple, list, dict) else value
-
-
 _PRECISIONS = {torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed", torch.float32: "32-true"}
 
 
@@ -119,6 +62,11 @@ def has_native_bfloat16(device: torch.device) -> bool:
     return True
 
 
+def widened(tensor: Tensor) -> Tensor:
+    is_quantised = getattr(tensor, "quant_state", None) is not None
+    return tensor.float() if tensor.dtype in HALVES and not is_quantised else tensor
+
+
 def widen_layers(patches: Patches, root: nn.Module, layers: Iterable[str], device: torch.device) -> None:
     """These modules compute in float32, and their results stay float32, since they may not fit anything less."""
     modules = dict(root.named_modules()) if layers else {}
@@ -126,16 +74,65 @@ def widen_layers(patches: Patches, root: nn.Module, layers: Iterable[str], devic
         patches.enter_context(in_float32(modules[name], device.type))
 
 
+@contextlib.contextmanager
+def in_float32(module: nn.Module, device_type: str) -> Iterator[None]:
+    """Calls of the module get float32 arguments, and no autocast."""
+    # A lazy module changes its class in its first call.
+    classes = filter(None, (type(module), getattr(module, "cls_to_become", None)))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(shared(id(module), _registered(module, device_type)))
+        for cls in classes:
+            stack.enter_context(shared(id(cls), _patched_class(cls)))
+        yield
+
+
+@contextlib.contextmanager
+def _registered(module: nn.Module, device_type: str) -> Iterator[None]:
+    _DEVICE_TYPES[id(module)] = device_type
+    try:
+        yield
+    finally:
+        del _DEVICE_TYPES[id(module)]
+
+
+@contextlib.contextmanager
+def _patched_class(cls: type) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for name in torch_internals.CALL_METHODS:
+            own = vars(cls).get(name)
+            setattr(cls, name, _widening_method(cls, name, own))
+            undo.callback(functools.partial(setattr, cls, name, own) if own else functools.partial(delattr, cls, name))
+        yield
+
+
+def _widening_method(cls: Any, name: str, own: Callable[..., Any] | None) -> Callable[..., Any]:
+    def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # An inherited method is looked up each time, since torch.fx replaces it while it traces.
+        call = getattr(super(cls, module), name) if own is None else functools.partial(own, module)
+        if id(module) not in _DEVICE_TYPES or torch_internals.is_recording():
+            return call(*args, **kwargs)
+        with torch.autocast(_DEVICE_TYPES[id(module)], enabled=False):
+            return call(*map(_widened_argument, args), **{key: _widened_argument(arg) for key, arg in kwargs.items()})
+
+    return method
+
+
+def _widened_argument(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return widened(value)
+    return apply_to_collection(value, Tensor, widened) if type(value) in (tuple, list, dict) else value
+
+
 def wide_buffers(module: nn.Module) -> contextlib.AbstractContextManager[dict[Tensor, Tensor]]:
     """Bind float32 copies in place of the module's 16-bit buffers."""
-    return _stand_ins([torch_internals.buffers_of(each) for each in module.modules()], widened)
+    return _stand_ins([torch_internals.buffers_of(layer) for layer in module.modules()], widened)
 
 
 def stand_in_parameters(
     module: nn.Module, convert: Callable[[Tensor], Tensor]
 ) -> contextlib.AbstractContextManager[dict[Tensor, Tensor]]:
     """Bind new parameters in place of the module's, and give each one's stand-in. They have no hooks."""
-    tables = [torch_internals.parameters_of(each) for each in module.modules()]
+    tables = [torch_internals.parameters_of(layer) for layer in module.modules()]
 
     def stand_in(parameter: Tensor) -> Tensor:
         if not parameter.requires_grad and real_values(parameter) is None:  # it is quantised
@@ -147,7 +144,7 @@ def stand_in_parameters(
 
 @contextlib.contextmanager
 def _stand_ins(tables: list[dict[str, Any]], make: Callable[[Tensor], Tensor]) -> Iterator[dict[Tensor, Tensor]]:
-    slots = [(table, key, each) for table in tables for key, each in table.items() if each is not None]
+    slots = [(table, key, tensor) for table in tables for key, tensor in table.items() if tensor is not None]
     copies: dict[Tensor, Tensor] = {}
     try:
         for table, key, tensor in slots:

@@ -1,7 +1,4 @@
-"""Reports as Markdown, in which users' names and source lines stay text.
-
-Messages for the terminal. They go through the logger ``lightning_nanwatch``.
-"""
+"""Reports as text: on the terminal, through the logger ``lightning_nanwatch``, and as Markdown."""
 
 import logging
 import sys
@@ -33,7 +30,7 @@ def _reaches_console() -> bool:
     """Without any handler, logging prints by itself. With only a log file, a report would go unseen."""
     consoles = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
     handlers = _log.handlers + (logging.getLogger().handlers if _log.propagate else [])
-    return any(getattr(each, "stream", None) in consoles or hasattr(each, "console") for each in handlers)
+    return any(getattr(handler, "stream", None) in consoles or hasattr(handler, "console") for handler in handlers)
 
 
 def code_block(text: str) -> str:

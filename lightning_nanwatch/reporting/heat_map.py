@@ -28,17 +28,22 @@ class HeatMap:
     """When it is full, neighbouring columns are merged, and the worse value stays."""
 
     def __init__(self, names: Sequence[str], *, worst_is_high: bool) -> None:
-        self.names, self.worst = list(names), np.fmax if worst_is_high else np.fmin
+        self.names = list(names)
+        self.worst = np.fmax if worst_is_high else np.fmin
         self.steps: list[int] = []
         self.columns: list[np.ndarray] = []
-        self._per_column, self._in_last = 1, 1
-        self._pause, self._drawn_at, self._fresh = _FIRST_PAUSE, time.monotonic(), False
+        self._per_column = 1
+        self._in_last = 1
+        self._pause = _FIRST_PAUSE
+        self._drawn_at = time.monotonic()
+        self._has_new_values = False
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         column = np.array([values.get(name, math.nan) for name in self.names], dtype=np.float32)
-        self._fresh = True
+        self._has_new_values = True
         if self.columns and self._in_last < self._per_column:
-            self.columns[-1], self.steps[-1] = self.worst(self.columns[-1], column), step
+            self.columns[-1] = self.worst(self.columns[-1], column)
+            self.steps[-1] = step
             self._in_last += 1
             return
         if len(self.columns) == MOST_COLUMNS:
@@ -60,12 +65,16 @@ class HeatMap:
 
     def usual_peak(self) -> float:
         """The largest value of the median column. One blow-up would set a scale on which all else is blank."""
-        peaks = [finite.max() for each in self.columns if (finite := each[np.isfinite(each)]).size]
+        peaks = [finite.max() for column in self.columns if (finite := column[np.isfinite(column)]).size]
         return float(np.median(peaks)) if peaks else 0.0
 
     def is_due(self, *, last: bool) -> bool:
         """Pictures are large and slow, so they come by the clock, ever more rarely, and once at the end."""
-        if not self._fresh or not last and time.monotonic() - self._drawn_at < self._pause:
+        if not self._has_new_values or not last and time.monotonic() - self._drawn_at < self._pause:
             return False
-        self._pause, self._drawn_at, self._fresh = min(2 * self._pause, _LONGEST_PAUSE), time.monotonic(), False
+        self._pause, self._drawn_at, self._has_new_values = (
+            min(2 * self._pause, _LONGEST_PAUSE),
+            time.monotonic(),
+            False,
+        )
         return True

@@ -7,6 +7,7 @@ import json
 import posixpath
 import re
 from collections.abc import Callable, Iterator
+from operator import methodcaller
 from typing import IO, Any
 
 import fsspec
@@ -45,7 +46,7 @@ class IncidentFiles:
         stored = {"format": INCIDENT_FORMAT, "version": VERSION, "incident": to_primitives(incident)}
         texts = {"incident.json": json.dumps(stored, indent=2), "report.md": code_block(str(incident))}
         for name, text in texts.items():
-            self._put(incident, name, lambda file, text=text: file.write(f"{text}\n".encode(errors="replace")))  # type: ignore[misc]
+            self._put(incident, name, methodcaller("write", f"{text}\n".encode(errors="replace")))
 
     def room_for_replay(self, size: int) -> bool:
         filesystem, root = fsspec.core.url_to_fs(self.directory.claim())
@@ -53,9 +54,8 @@ class IncidentFiles:
         return len(sizes) < MOST_REPLAYS and sum(sizes) + size <= MOST_REPLAY_BYTES
 
     def write_replay(self, incident: Incident, payload: dict[str, Any]) -> None:
-        if self.room_for_replay(
-            sum(tensor.nbytes for _, tensor in tensors_in(payload, most=None) if not tensor.is_sparse)
-        ):
+        size = sum(tensor.nbytes for _, tensor in tensors_in(payload, most=None) if not tensor.is_sparse)
+        if self.room_for_replay(size):
             stored = {"format": REPLAY_FORMAT, "version": VERSION, **payload}
             self._put(incident, "replay.pt", lambda file: torch.save(stored, file))
 
@@ -84,7 +84,7 @@ def incident_folders(path: str) -> list[str]:
     if not filesystem.exists(root):
         raise UnreadableFile(f"{path}: no such folder")
     found = [file.rpartition("/")[0] for file in sorted(filesystem.find(root)) if file.endswith("/incident.json")]
-    return [filesystem.unstrip_protocol(each) for each in found] if "://" in path else found
+    return [filesystem.unstrip_protocol(folder) for folder in found] if "://" in path else found
 
 
 def incidents_in(directory: str) -> Iterator[Incident]:
@@ -122,9 +122,8 @@ def _read(path: str, load: Callable[[IO[bytes]], Any], expected: str) -> dict[st
     except (FileNotFoundError, PermissionError) as error:
         raise UnreadableFile(f"{path}: {error.strerror or 'no such file'}") from error
     except Exception as error:
-        raise UnreadableFile(
-            f"{path}: truncated, or not a file of lightning_nanwatch ({type(error).__name__})"
-        ) from error
+        message = f"{path}: truncated, or not a file of lightning_nanwatch ({type(error).__name__})"
+        raise UnreadableFile(message) from error
     if not isinstance(stored, dict) or stored.get("format") != expected or not isinstance(stored.get("version"), int):
         raise UnreadableFile(f"{path}: not a file of lightning_nanwatch (its format is not {expected!r})")
     if stored["version"] > VERSION:

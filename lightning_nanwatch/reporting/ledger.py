@@ -11,7 +11,7 @@ from lightning_nanwatch.data.sample_id import sort_key
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
 
 CAPACITY = 100
-MOST_RECORDS = 2_000
+MOST_SAMPLES = 2_000
 """For each culprit. The list in the incident directory has the others."""
 _KEPT_FIRST = 20  # the earliest incidents usually explain the later ones
 
@@ -35,7 +35,7 @@ class Ledger:
 
     def for_parent(self) -> object:
         """An object that, when it is unpickled where this ledger was made, brings the original up to date."""
-        return _Delivery(self.address, self.incidents, self.run_id)
+        return _ParentUpdate(self.address, self.incidents, self.run_id)
 
     @property
     def incidents(self) -> list[Incident]:
@@ -66,10 +66,10 @@ class Ledger:
         self._trim()
         return incident
 
-    def add_samples(self, entry: Incident, records: Iterable[int | str]) -> Incident:
-        """Records of a known culprit that were caught before they could strike."""
-        if len(entry.records) < MOST_RECORDS:
-            self._entries[entry.key] = dataclasses.replace(entry, records=_in_order([*entry.records, *records]))
+    def add_samples(self, entry: Incident, sample_ids: Iterable[int | str]) -> Incident:
+        """Add samples of a known culprit that were dropped before their step ran."""
+        if len(entry.records) < MOST_SAMPLES:
+            self._entries[entry.key] = dataclasses.replace(entry, records=_in_order([*entry.records, *sample_ids]))
         return self._entries[entry.key]
 
     def amend(self, entry: Incident, outcome: str, action: str) -> Incident:
@@ -92,8 +92,8 @@ class Ledger:
             del self._entries[key]
 
 
-def _in_order(records: Iterable[int | str]) -> tuple[int | str, ...]:
-    return tuple(sorted(list(dict.fromkeys(records))[:MOST_RECORDS], key=sort_key))
+def _in_order(sample_ids: Iterable[int | str]) -> tuple[int | str, ...]:
+    return tuple(sorted(list(dict.fromkeys(sample_ids))[:MOST_SAMPLES], key=sort_key))
 
 
 _LEDGERS: "weakref.WeakValueDictionary[tuple[int, int], Ledger]" = weakref.WeakValueDictionary()
@@ -106,7 +106,7 @@ def _register(ledger: Ledger) -> tuple[int, int]:
     return address
 
 
-class _Delivery:
+class _ParentUpdate:
     """``ddp_spawn`` returns no callback state, and gives the parent no hook in which to fetch any."""
 
     def __init__(self, address: tuple[int, int], incidents: list[Incident], run_id: str | None) -> None:
@@ -114,10 +114,10 @@ class _Delivery:
         self._arguments = address, incidents, run_id
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _deliver, self._arguments
+        return _update_original, self._arguments
 
 
-def _deliver(address: tuple[int, int], incidents: list[Incident], run_id: str | None) -> None:
+def _update_original(address: tuple[int, int], incidents: list[Incident], run_id: str | None) -> None:
     if (ledger := _LEDGERS.get(address)) is not None:
         ledger.replace(incidents)
         ledger.run_id = run_id

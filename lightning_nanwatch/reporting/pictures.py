@@ -100,8 +100,8 @@ def _bands(data: HeatMap) -> tuple[list[str], np.ndarray]:
     seen = np.flatnonzero(~np.isnan(values).all(1))
     labels, rows = [], []
     for band in np.array_split(seen, min(len(seen), _MOST_ROWS)) if len(seen) else [np.arange(1)]:
-        each = data.worst.reduce(values[band], 1)
-        name = data.names[band[np.argmax(each == data.worst.reduce(each))]]
+        worst_by_layer = data.worst.reduce(values[band], 1)
+        name = data.names[band[np.argmax(worst_by_layer == data.worst.reduce(worst_by_layer))]]
         name = name if len(name) <= _LONGEST_LABEL else "..." + name[3 - _LONGEST_LABEL :]
         labels.append(name + (f" (+{len(band) - 1})" if len(band) > 1 else ""))
         rows.append(data.worst.reduce(values[band], 0))

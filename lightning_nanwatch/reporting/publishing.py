@@ -33,7 +33,7 @@ def published(incident: Incident) -> Incident:
         patch=None,
         file=incident.file and os.path.basename(incident.file),
         caller=incident.caller and os.path.basename(incident.caller),
-        records=tuple(record for record in incident.records if not is_absolute_path(record)),
+        records=tuple(sample_id for sample_id in incident.records if not is_absolute_path(sample_id)),
         about_records=words(incident.about_records),
         cause=cause if quotes_no_input else cause and _VALUE.sub("#", cause),
         notes=tuple(_VALUE.sub("#", publishable(note)) for note in incident.notes),
@@ -48,7 +48,7 @@ def _only_counts(incident: Incident) -> bool:
 
 def restored(entry: Incident, saved: Incident) -> Incident:
     """A checkpoint's ``entry``, with what ``published`` took from it, from the same incident's file."""
-    left_out = [record for record in saved.records if is_absolute_path(record)]
+    left_out = [sample_id for sample_id in saved.records if is_absolute_path(sample_id)]
     return dataclasses.replace(
         saved,
         count=entry.count,

@@ -1,4 +1,4 @@
-"""``records.csv`` in the incident directory: one row for each guilty record, and no data values."""
+"""``records.csv`` in the incident directory: one row for each bad sample, and no data values."""
 
 import csv
 import io
@@ -33,7 +33,7 @@ _NEED_AN_APOSTROPHE = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 class RecordsCsv:
-    """Only one process may write it. A record is listed once for each stage, also across resumed runs.
+    """Only one process may write it. A sample is listed once for each stage, also across resumed runs.
 
     For each stage it lists as many as a ``SampleSet`` holds: a million, of which 100,000 may have strings as ids.
     """
@@ -44,9 +44,9 @@ class RecordsCsv:
         self._unwritten = bytearray()
         self._size = 0
 
-    def append(self, entries: Iterable[BadSample], *, unless_named: bool = False) -> int:
+    def append(self, samples: Iterable[BadSample], *, unless_named: bool = False) -> int:
         """Returns how many rows were added. ``unless_named`` leaves out an id that is listed for any loader."""
-        rows = list(map(_cells, entries))
+        rows = list(map(_cells, samples))
         if unless_named:
             self.flush()
             named = {(row[0], row[_STAGE]) for row in _rows(self._dirpath)}
@@ -98,11 +98,20 @@ def _line(row: Iterable[str]) -> bytes:
     return text.getvalue().encode()
 
 
-def _cells(entry: BadSample) -> list[str]:
-    record, underneath = entry.id, entry.id.underneath
+def _cells(sample: BadSample) -> list[str]:
+    sample_id, underneath = sample.id, sample.id.underneath
     where = (underneath.index, underneath.dataset) if underneath else (None, None)
-    columns = " ".join(map(str, entry.columns))
-    values = (record.value, record.loader, *where, entry.stage, entry.culprit, entry.field, columns, entry.first_step)
+    columns = " ".join(map(str, sample.columns))
+    values = (
+        sample_id.value,
+        sample_id.loader,
+        *where,
+        sample.stage,
+        sample.culprit,
+        sample.field,
+        columns,
+        sample.first_step,
+    )
     return [_as_text(value) for value in values]
 
 
@@ -117,5 +126,5 @@ def _as_text(value: object) -> str:
 
 def _key(row: list[str]) -> SampleId:
     """From the cells, since a row that is read back doesn't tell 7 from "7"."""
-    record, loader = row[:2]
-    return SampleId(loader, int(record.lstrip("'")) if re.fullmatch(r"0|('-)?[1-9][0-9]{0,18}", record) else record)
+    value, loader = row[:2]
+    return SampleId(loader, int(value.lstrip("'")) if re.fullmatch(r"0|('-)?[1-9][0-9]{0,18}", value) else value)

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import math
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from lightning_nanwatch.base import errors
@@ -22,6 +22,7 @@ from lightning_nanwatch.reporting.publishing import published
 T = TypeVar("T")
 SAVING = "saving an incident"
 """The one topic of all that is written to the run's directory, so that it fails with one warning."""
+_PICTURE = "logging a picture"
 _OUTPUT = (SAVING, "logging to", "writing to")
 """The errors of a disk or a logger hold no sample, and are shown whole."""
 
@@ -32,11 +33,11 @@ class Reporter:
         self.files: IncidentFiles | None = None
         self._replays: dict[tuple[object, ...], dict[str, Any]] = {}
         self.rows = PendingRows()
-        self._board_only: tuple[str, ...] = ()
+        self._tensorboard_only: tuple[str, ...] = ()
         self._drawn: dict[str, tuple[Any, int]] = {}
         self._counted: tuple[int, dict[str, float]] | None = None
-        self._has_dashboard = self._has_listed = self._has_warned = False
-        self._drawing: list[threading.Thread] = []
+        self._has_dashboard = self._has_listed_samples = self._has_warned = False
+        self._painter: ThreadPoolExecutor | None = None
         self._said: set[str] = set()
         self._incidents: dict[tuple[object, ...], Incident] = {}
 
@@ -49,7 +50,7 @@ class Reporter:
 
     def keep_to_tensorboard(self, *prefixes: str) -> None:
         """Tags that begin so go to no other logger."""
-        self._board_only += prefixes
+        self._tensorboard_only += prefixes
 
     def step(self) -> int:
         return self.sink.axis
@@ -85,9 +86,9 @@ class Reporter:
         if len(self._incidents) < CAPACITY or entry.key in self._incidents:
             self._incidents[entry.key] = entry
 
-    def list_samples(self, entries: Sequence[BadSample]) -> None:
-        if entries and (files := self.files) is not None and self.sink.is_main:
-            self._has_listed |= bool(self.attempt(SAVING, lambda: files.records.append(entries)))
+    def list_samples(self, samples: Sequence[BadSample]) -> None:
+        if samples and (files := self.files) is not None and self.sink.is_main:
+            self._has_listed_samples |= bool(self.attempt(SAVING, lambda: files.records.append(samples)))
 
     def action(self, message: str) -> None:
         """Announce something that was done without an incident."""
@@ -96,10 +97,11 @@ class Reporter:
         self.text("nanwatch/action", message)
         self._to_trackers("nanwatch/action", f"step-{self.step():07d}-action", message, is_urgent=False)
 
-    def finish(self, notes: Sequence[str] = (), verdict: Callable[[], list[str]] | None = None) -> None:
-        """The summary, if anything has happened. Only a fit has a ``verdict``."""
-        while self._drawing:
-            self._drawing.pop().join()
+    def finish(self, notes: Sequence[str] = (), summary_lines: Callable[[], list[str]] | None = None) -> None:
+        """The summary, if anything has happened. Only a fit has ``summary_lines``."""
+        if self._painter is not None:
+            self._painter.shutdown()
+            self._painter = None
         self._send_pictures()
         self.flush()
         incidents, self._incidents = list(self._incidents.values()), {}
@@ -108,32 +110,30 @@ class Reporter:
             if incident.count.bit_count() != 1 or incident.records:  # it has changed since it was last sent
                 self._incident_to_trackers(incident, is_urgent=False)
         totals = list(notes)
-        if self._has_listed and self.files is not None:
+        if self._has_listed_samples and self.files is not None:
             self.attempt(SAVING, self.files.records.flush)
             totals.append(f"the samples are listed in {self.files.records.path}")
-        if verdict is not None and (totals or incidents or self._has_warned):
-            totals += self.attempt("the summary", verdict) or []
+        if summary_lines is not None and (totals or incidents or self._has_warned):
+            totals += self.attempt("the summary", summary_lines) or []
         if totals or any(incident.outcome != "raised" for incident in incidents):
             lines = [
-                f"{each.count} x {each.culprit} ({each.stage}, {each.kind}), from step {each.step}: {each.outcome}"
-                for each in incidents
+                f"{item.count} x {item.culprit} ({item.stage}, {item.kind}), from step {item.step}: {item.outcome}"
+                for item in incidents
             ]
             self.say(summary := "\n  ".join(map(printable, ["NanWatch summary:", *lines, *totals])))
             self.text("nanwatch/summary", summary)
             self._to_trackers("nanwatch/summary", "summary", summary, is_urgent=True)
-        self._has_listed = self._has_warned = False
+        self._has_listed_samples = self._has_warned = False
         for tracker in self.sink.trackers_in_use():
             if not tracker.outbox.close():
-                self.say(
-                    f"NanWatch: {type(tracker).__name__} does not answer, so some of our logs have not reached it."
-                )
-        self._tell_of_tracker_errors()
+                name = type(tracker).__name__
+                self.say(f"NanWatch: {name} does not answer, so some of our logs have not reached it.")
+        self._report_tracker_errors()
 
     def log_counters(self, counters: dict[str, float]) -> None:
-        counted = self.step(), counters
-        if counted[1] and counted != self._counted:
+        if counters and (counted := (self.step(), counters)) != self._counted:
             self._counted = counted
-            self.scalars(counted[1])
+            self.scalars(counters)
 
     def scalars(self, values: Mapping[str, float | None]) -> None:
         """Straight to the loggers: ``self.log`` would fill ``callback_metrics``, and be undone with a skipped step."""
@@ -144,24 +144,23 @@ class Reporter:
             return
         if self.rows.is_of_another_step(step := self.step()):
             self.flush()
-        for outlet in self.sink.loggers():
-            if outlet.is_tensorboard:
-                self._log(outlet, step, finite)
-            elif own := {tag: value for tag, value in finite.items() if not tag.startswith(self._board_only)}:
-                self.rows.add(outlet, own, step)
+        for output in self.sink.loggers():
+            if output.is_tensorboard:
+                self._log(output, step, finite)
+            elif own := {tag: value for tag, value in finite.items() if not tag.startswith(self._tensorboard_only)}:
+                self.rows.add(output, own, step)
 
     def flush(self) -> None:
         for row in self.rows.take_all():
             self._log(*row)
-        self._tell_of_tracker_errors()
+        self._report_tracker_errors()
 
     def text(self, tag: str, text: str) -> None:
-        self._to_boards(tensorboard.add_text, tag, text, self.step())
+        self._to_tensorboard(tensorboard.add_text, tag, text, self.step())
 
     def histogram(self, tag: str, lowest: int, counts: Sequence[float]) -> None:
-        self._to_boards(
-            tensorboard.add_histogram, tag if tag.isprintable() else printable(tag), lowest, counts, self.step()
-        )
+        tag = tag if tag.isprintable() else printable(tag)
+        self._to_tensorboard(tensorboard.add_histogram, tag, lowest, counts, self.step())
 
     def heat_map(self, tag: str, data: HeatMap, scale: Scale) -> None:
         frozen = data.frozen()
@@ -173,7 +172,7 @@ class Reporter:
     def dashboard(self) -> None:
         if not self._has_dashboard:
             self._has_dashboard = True
-            self._to_boards(tensorboard.add_dashboard)
+            self._to_tensorboard(tensorboard.add_dashboard)
 
     def notice(self, message: str) -> None:
         """A warning, once, on the console and beside the curves."""
@@ -183,7 +182,7 @@ class Reporter:
             self._to_trackers("nanwatch/warning", f"step-{self.step():07d}-warning", message, is_urgent=True)
 
     def warn_once(self, topic: str, message: str) -> None:
-        """Of something that the verdict has to speak of."""
+        """Of something that the summary has to speak of."""
         self._has_warned = True
         if topic not in self._said:
             self._said.add(topic)
@@ -223,24 +222,20 @@ class Reporter:
             return None
 
     def _draw(self, tag: str, draw: Callable[[Any], Any]) -> None:
-        """Off the training thread. Pictures are rare, so each gets a thread, which ``finish`` waits for."""
+        """Off the training thread. ``finish`` waits for the pictures."""
         if not self.sink.is_main:
             return
         self._send_pictures()
-        boards, trackers = (
-            self.attempt("logging a picture", each) for each in (self.sink.tensorboard_writers, self.sink.trackers)
-        )
-        if boards or trackers:
-            work = "logging a picture", self._paint, tag, draw, self.step(), boards or []
-            self._drawing = [each for each in self._drawing if each.is_alive()]
-            self._drawing.append(threading.Thread(target=self.attempt, args=work))
-            self._drawing[-1].start()
+        writers = self.attempt(_PICTURE, self.sink.tensorboard_writers) or []
+        if self._trackers() or writers:
+            self._painter = self._painter or ThreadPoolExecutor(1, "nanwatch-pictures")
+            self._painter.submit(self.attempt, _PICTURE, self._paint, tag, draw, self.step(), writers)
 
-    def _paint(self, tag: str, draw: Callable[[Any], Any], step: int, tensorboard_writers: list[Any]) -> None:
+    def _paint(self, tag: str, draw: Callable[[Any], Any], step: int, writers: list[Any]) -> None:
         from lightning_nanwatch.reporting import pictures  # so that Pillow is imported only now
 
         self._drawn[tag] = (pixels := draw(pictures)), step
-        for writer in tensorboard_writers:
+        for writer in writers:
             writer.add_image(tag, pixels, step, dataformats="HWC")
 
     def _send_pictures(self) -> None:
@@ -260,7 +255,7 @@ class Reporter:
     def _post(self, tracker: Tracker, key: Hashable, call: Callable[[], None]) -> None:
         self.attempt(f"logging to {type(tracker).__name__}", tracker.outbox.post, key, call)
 
-    def _tell_of_tracker_errors(self) -> None:
+    def _report_tracker_errors(self) -> None:
         for tracker in self.sink.trackers_in_use():
             if error := tracker.outbox.take_error():
                 self.failed(f"logging to {type(tracker).__name__}", error)
@@ -268,10 +263,10 @@ class Reporter:
     def _trackers(self) -> list[Tracker]:
         return (self.attempt("logging to a tracker", self.sink.trackers) if self.sink.is_main else None) or []
 
-    def _log(self, outlet: LoggerOutput, step: int, values: Mapping[str, float]) -> None:
-        self.attempt(f"logging to {type(outlet.logger).__name__}", outlet.log, values, step)
+    def _log(self, output: LoggerOutput, step: int, values: Mapping[str, float]) -> None:
+        self.attempt(f"logging to {type(output.logger).__name__}", output.log, values, step)
 
-    def _to_boards(self, write: Callable[..., None], *args: Any) -> None:
+    def _to_tensorboard(self, write: Callable[..., None], *args: Any) -> None:
         writers = self.attempt("writing to TensorBoard", self.sink.tensorboard_writers) if self.sink.is_main else None
         for writer in writers or ():
             self.attempt("writing to TensorBoard", write, writer, *args)

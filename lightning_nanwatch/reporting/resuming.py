@@ -13,9 +13,11 @@ from lightning_nanwatch.reporting.publishing import published, restored
 def whole_incidents(entries: Sequence[Incident], directories: Iterable[str]) -> list[Incident]:
     """With the source lines, values and paths that a checkpoint lacks, where a report on the disk has them."""
     reports = [incident for directory in directories for incident in incidents_in(directory)]
-    saved = {_first_strike(report): report for report in reports if report != published(report)}
+    saved = {_first_occurrence(report): report for report in reports if report != published(report)}
     return [
-        restored(entry, report) if entry == published(entry) and (report := saved.get(_first_strike(entry))) else entry
+        restored(entry, report)
+        if entry == published(entry) and (report := saved.get(_first_occurrence(entry)))
+        else entry
         for entry in entries
     ]
 
@@ -26,26 +28,26 @@ def carry_over(files: IncidentFiles, incidents: Sequence[Incident], known: Itera
         files.records.copy_from(directory)
     for incident in incidents:
         files.write(incident)
-    files.records.append(_entries(incidents, known), unless_named=True)
+    files.records.append(_bad_samples(incidents, known), unless_named=True)
     files.records.flush()
 
 
-def _first_strike(incident: Incident) -> tuple[object, ...]:
+def _first_occurrence(incident: Incident) -> tuple[object, ...]:
     return incident.step, dataclasses.replace(incident, host=None).key
 
 
-def _entries(incidents: Sequence[Incident], known: Iterable[SampleId]) -> list[BadSample]:
-    struck = {
+def _bad_samples(incidents: Sequence[Incident], known: Iterable[SampleId]) -> list[BadSample]:
+    incident_of = {
         ("validate" if incident.stage == "sanity_check" else incident.stage, value): incident
         for incident in incidents
         for value in incident.records
     }
-    samples = [("train", record) for record in known]
-    with_a_loader = {(stage, record.value) for stage, record in samples}
-    samples += [(stage, SampleId(None, value)) for stage, value in struck if (stage, value) not in with_a_loader]
+    samples = [("train", sample_id) for sample_id in known]
+    with_a_loader = {(stage, sample_id.value) for stage, sample_id in samples}
+    samples += [(stage, SampleId(None, value)) for stage, value in incident_of if (stage, value) not in with_a_loader]
     return [
-        BadSample(record, stage, incident.culprit, incident.step)
-        if (incident := struck.get((stage, record.value)))
-        else BadSample(record, stage, "", None)
-        for stage, record in samples
+        BadSample(sample_id, stage, incident.culprit, incident.step)
+        if (incident := incident_of.get((stage, sample_id.value)))
+        else BadSample(sample_id, stage, "", None)
+        for stage, sample_id in samples
     ]

@@ -27,9 +27,8 @@ class RunDirectory:
         """Its path. It exists from then on."""
         if self._path is None:
             later = (f"{self._base}/run-{number}" for number in itertools.count(2))
-            self._path = next(iter(self._marked_in_base()), None) or next(
-                filter(self._take, itertools.chain([self._base], later))
-            )
+            free = filter(self._mark, itertools.chain([self._base], later))
+            self._path = next(itertools.chain(self._marked_in(self._base), free))
         return self._path
 
     def earlier(self) -> list[str]:
@@ -41,14 +40,13 @@ class RunDirectory:
             bases = _subfolders(parent)
         else:
             bases = [self._base]
-        return [path for base in bases for path in self._marked_in_base(base)]
+        return [path for base in bases for path in self._marked_in(base)]
 
-    def _marked_in_base(self, base: str | None = None) -> list[str]:
-        base = base or self._base
+    def _marked_in(self, base: str) -> list[str]:
         paths = [base, *(f"{base}/{name}" for name in _names_in(base) if name.startswith("run-"))]
         return [path for path in paths if self._marker in _names_in(path)]
 
-    def _take(self, path: str) -> bool:
+    def _mark(self, path: str) -> bool:
         """Of two runs that mark it at once, at least one sees the other's mark, and gives way."""
         names = _names_in(path)
         if self._marker in names:  # another rank has just done so

@@ -23,14 +23,14 @@ DASHBOARD = {
     },
     "3. What did NanWatch do?": {
         "Skipped steps": r"nanwatch/skipped_steps$",
-        "Records left out": r"nanwatch/(val_)?filtered_records$",
+        "Samples left out": r"nanwatch/(val_)?filtered_records$",
         "Precision fallback (1 once it has switched)": r"nanwatch/fallback$",
         "Repaired lines": r"nanwatch/repairs$",
     },
-    "4. Is the rate too high?": {
+    "4. Is the learning rate too high?": {
         "Rollbacks": r"nanwatch/rollbacks$",
         "Spikes in the loss or the gradient norm": r"nanwatch/spikes$",
-        "Ceiling on the learning rate": r"nanwatch/rate_ceiling$",
+        "Cap on the learning rate": r"nanwatch/rate_ceiling$",
         "Share of steps that were clipped": r"nanwatch/clip_rate$",
     },
 }

@@ -1,1 +1,1 @@
-"""Copy what a step or an update may change, and put it back."""
+"""Copy what a step or an update may change, and restore it."""

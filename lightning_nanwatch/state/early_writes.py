@@ -23,7 +23,7 @@ _NOTHING = UndoPoint([], None)
 
 
 class EarlyWrites:
-    """What has been learnt."""
+    """Learns which weights and optimizer state the steps write, and copies those before each step."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -38,42 +38,43 @@ class EarlyWrites:
     @property
     def moves_weights(self) -> bool:
         """Whether a step moves trainable weights by other means than a checked update."""
-        if not self._written:
-            return False
         return any(self._parameters[name].requires_grad for name in self._written & self._parameters.keys())
 
     def renew(self, parameters: Mapping[str, Tensor]) -> None:
-        plain = {name: each for name, each in parameters.items() if type(each) is nn.Parameter and not each.is_meta}
-        self._parameters = {name: each for name, each in plain.items() if is_plain(each) and not each.is_inference()}
-        self.learn((), ())
+        self._parameters = {
+            name: param
+            for name, param in parameters.items()
+            if type(param) is nn.Parameter and not param.is_meta and is_plain(param) and not param.is_inference()
+        }
+        self.learn(())
 
     def learn(self, names: Iterable[str], state_keys: Iterable[object] = ()) -> None:
         self._written.update(names)
         self._state_keys.update(state_keys)
-        small = {name for name, each in self._parameters.items() if not each.requires_grad and each.numel() <= SMALL}
+        frozen = {name: param for name, param in self._parameters.items() if not param.requires_grad}
+        small = {name for name, param in frozen.items() if param.numel() <= SMALL}
         self._copied = _within(MOST_BYTES, self._parameters, self._written | small)
-        written = [name for name in self._copied if name in self._written]
-        self.guarded = {name: self._copied[name] for name in written if not self._copied[name].requires_grad}
+        self.guarded = {name: param for name, param in self._copied.items() if name in self._written and name in frozen}
 
-    def before_step(self, optimizers: Sequence[Optimizer], on_trial: bool) -> "WeightsBefore":
+    def before_step(self, optimizers: Sequence[Optimizer], is_sampled: bool) -> "WeightsBefore":
         to_host = _within(FIRST_STEP_BYTES, self._parameters, self._parameters) if self._is_first else {}
         self._is_first = False
         moving = []
-        if on_trial or self._written and self.moves_weights:
-            moving = [member for each in optimizers for member in family(each)]
-        trial = _Trial(self._parameters, moving, self._device) if on_trial else None
-        # State that its first step has only made is first written in the second, before any trial could show that.
-        keys = _state_versions(moving).keys() if on_trial and self.moves_weights else self._state_keys
-        return WeightsBefore(self._parameters, self._written, self._copied, to_host, moving, keys, trial)
+        if is_sampled or self._written and self.moves_weights:
+            moving = [inner for optimizer in optimizers for inner in family(optimizer)]
+        probe = _WriteProbe(self._parameters, moving, self._device) if is_sampled else None
+        # State that its first step has only made is first written in the second, before any probe could show that.
+        keys = _state_versions(moving).keys() if is_sampled and self.moves_weights else self._state_keys
+        return WeightsBefore(self._parameters, self._written, self._copied, to_host, moving, keys, probe)
 
     def learn_from(self, before: "WeightsBefore", updated: Sequence[Optimizer]) -> None:
         """Called before each update and at the end of a batch. ``updated`` have moved their weights rightly."""
-        if before.trial is not None:
-            self.learn(*before.trial.written(updated))
+        if before.probe is not None:
+            self.learn(*before.probe.written(updated))
 
 
 class WeightsBefore:
-    """Of one step."""
+    """The weights and optimizer state from before one step, as far as it is known to write them."""
 
     def __init__(
         self,
@@ -83,73 +84,73 @@ class WeightsBefore:
         to_host: Mapping[str, Tensor],
         optimizers: Sequence[Optimizer],
         state_keys: Collection[object],
-        trial: "_Trial | None",
+        probe: "_WriteProbe | None",
     ) -> None:
         """``written`` are the parameters that steps are known to write, also through ``.data``."""
-        self.trial, self._parameters, self._written = trial, parameters, written
+        self.probe, self._parameters, self._written = probe, parameters, written
         self._versions = torch_internals.versions(parameters.values())
         self._on_host: dict[str, Tensor] = {}
         self._aliases: dict[str, Tensor] = {}
         self._states: list[tuple[Optimizer, UndoPoint]] = []
         self._point = _NOTHING
         if to_host or copied or optimizers:
-            self._on_host = {name: each.detach().to("cpu", copy=True) for name, each in to_host.items()}
-            self._aliases = {name: each.detach() for name, each in copied.items()}
+            self._on_host = {name: param.detach().to("cpu", copy=True) for name, param in to_host.items()}
+            self._aliases = {name: param.detach() for name, param in copied.items()}
             self._point = UndoPoint([], lambda name, tensor: True)
-            for name, alias in self._aliases.items():
-                self._point.add(name, alias)
+            self._point.add_tensors(self._aliases.items())
             self._point.seal()
-            self._states = [(each, _state_point(each, state_keys)) for each in optimizers]
+            self._states = [(optimizer, _state_point(optimizer, state_keys)) for optimizer in optimizers]
 
     def copies(self) -> dict[str, Tensor]:
         return self._on_host | self._point.copies()
 
     def moved(self, updated: Sequence[Optimizer]) -> set[str]:
         """The parameters that have been written in place, and not by an update. It misses writes through ``.data``."""
-        now, spared = torch_internals.versions(list(self._parameters.values())), _owned_by(updated)
+        now, skipped = torch_internals.versions(list(self._parameters.values())), _owned_by(updated)
         pairs = zip(self._parameters.items(), self._versions, now, strict=True)
-        return {name for (name, each), old, new in pairs if old != new and id(each) not in spared}
+        return {name for (name, param), old, new in pairs if old != new and id(param) not in skipped}
 
     def restore(self, updated: Sequence[Optimizer]) -> set[str]:
-        """Put back all but the work of ``updated``. Returns the names of what was written and has no copy."""
-        copies, spared, moved = self.copies(), _owned_by(updated), self.moved(updated)
+        """Undo all but the work of ``updated``. Returns the names of what was written and has no copy."""
+        copies, skipped = self.copies(), _owned_by(updated)
+        known = {name for name, param in self._parameters.items() if name in self._written and id(param) not in skipped}
+        lost = (self.moved(updated) | known) - copies.keys()
         for name, old in copies.items():
-            parameter, alias = self._parameters[name], self._aliases.get(name)
-            if id(parameter) in spared or same_values(parameter.detach(), old):
+            param, alias = self._parameters[name], self._aliases.get(name)
+            if id(param) in skipped or same_values(param.detach(), old):
                 continue
-            if alias is not None and not parameter.is_set_to(alias):  # its new memory may be another tensor's too
-                parameter.data = alias
-            put_back(parameter, old)
-        done = [member for each in updated for member in family(each)]
-        known = {name for name, each in self._parameters.items() if name in self._written and id(each) not in spared}
-        lost = (moved | known) - copies.keys()
+            if alias is not None and not param.is_set_to(alias):  # its new memory may be another tensor's too
+                param.data = alias
+            put_back(param, old)
+        stepped = {id(inner) for optimizer in updated for inner in family(optimizer)}
         for optimizer, point in self._states:
-            if not any(optimizer is each for each in done):
+            if id(optimizer) not in stepped:
                 lost |= {f"{type(optimizer).__name__}.state{name.partition(' ')[2]}" for name in point.lost()}
-                # The rates go with the schedulers, which a skipped step may advance.
-                rates = [(group, group["lr"]) for group in optimizer.param_groups if "lr" in group]
+                # The learning rates go with the schedulers, which a skipped step may advance.
+                lrs = [(group, group["lr"]) for group in optimizer.param_groups if "lr" in group]
                 point.restore()
-                for group, rate in rates:
-                    group["lr"] = rate
+                for group, lr in lrs:
+                    group["lr"] = lr
         return lost
 
 
-class _Trial:
-    """Marks of all weights and optimizer state, by which a write of any kind shows."""
+class _WriteProbe:
+    """Norms and samples of all weights, and versions of the optimizer state, by which any write shows."""
 
     def __init__(self, parameters: dict[str, Tensor], optimizers: Sequence[Optimizer], device: torch.device) -> None:
         self._parameters, self._optimizers, self._device = parameters, optimizers, device
-        self._marks, self._versions = self._fingerprints(), _state_versions(optimizers)
+        self._norms = self._l1_norms()
+        self._versions = _state_versions(optimizers)
         # A queue that is shifted keeps its norm. Small frozen parameters are copied on every step anyway.
-        frozen = {name: each for name, each in parameters.items() if not each.requires_grad and each.numel() > SMALL}
-        self._samples = {name: _sample(each).clone() for name, each in frozen.items() if each.is_contiguous()}
+        large = {name: param for name, param in parameters.items() if not param.requires_grad and param.numel() > SMALL}
+        self._samples = {name: _sample(param).clone() for name, param in large.items() if param.is_contiguous()}
 
     def written(self, updated: Sequence[Optimizer]) -> tuple[list[str], list[object]]:
-        spared, marks = _owned_by(updated), (self._marks, self._fingerprints())
-        changed = (marks[0].nan_to_num() != marks[1].nan_to_num()).tolist()
+        """The names of the parameters that have changed, and the keys of the optimizer state that has."""
+        skipped = _owned_by(updated)
+        changed = (self._norms.nan_to_num() != self._l1_norms().nan_to_num()).tolist()
         pairs = zip(self._parameters.items(), changed, strict=True)
-        names = [name for (name, each), differs in pairs if differs and id(each) not in spared]
-        names += self._shifted()
+        names = [name for (name, param), differs in pairs if differs and id(param) not in skipped] + self._shifted()
         versions = self._versions if updated else _state_versions(self._optimizers)
         return names, [key for key, old in self._versions.items() if versions.get(key) != old]
 
@@ -160,7 +161,7 @@ class _Trial:
         differs = torch.stack(flags).tolist() if flags else []
         return [name for (name, *_), flag in zip(pairs, differs, strict=True) if flag]
 
-    def _fingerprints(self) -> Tensor:
+    def _l1_norms(self) -> Tensor:
         return partial_norms(list(self._parameters.values()), 1, self._device)
 
 

@@ -1,10 +1,8 @@
 """The one test of whether a state is fit to keep: for snapshots, ``ModelCheckpoint``'s files and ``last-good.ckpt``.
 
-NaN is poison wherever it was not at the start, except in a buffer that no step reads. An infinity is poison in a
+A NaN counts wherever there was none at the start, except in a buffer that no step reads. An infinity counts in a
 trainable weight and in a norm's running statistics. Elsewhere it is often meant: in a mask, an observer, a running
 minimum.
-
-Whether a step's code refers to a buffer. A checkpoint may be due before any step has run with its new values.
 """
 
 import contextlib
@@ -12,6 +10,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import filterfalse, starmap
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -29,11 +28,99 @@ from lightning_nanwatch.state.training_state import Inventory, WeightShapes
 _ROOTS = ("forward", "__call__", "training_step", "predict_step", "on_before_batch_transfer", "on_after_batch_transfer")
 _BY_A_COMPUTED_NAME = frozenset({"getattr", "get_buffer", "buffers", "named_buffers", "_buffers", "state_dict"})
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_nanwatch", "builtins")
+_MODEL_ENTRIES = ("state_dict", "current_model_state")
+_OPTIMIZER_ENTRIES = ("optimizer_states", "optimizer_")
+
+
+@dataclass(frozen=True)
+class _Entry:
+    name: str
+    tensor: Tensor
+    must_be_finite: bool = False
+    in_model: bool = False
+    """Whether the name is the model's own. The others are excused by their shape."""
+
+
+class FiniteStateCheck:
+    """Its methods return the names of the tensors that make a state unfit, on any rank."""
+
+    def __init__(self, inventory: Inventory, ranks: Ranks) -> None:
+        self._inventory, self._ranks = inventory, ranks
+        self._culprits: set[str | None] = set()
+        tensors = inventory.model_tensors()
+        suspects = tensors.items() if norms.any_suspicious(tensors.values(), ranks.alone()) else ()
+        self._at_start = {name: kind for name, tensor in suspects if (kind := worst_of(tensor))}
+        self._shapes_at_start = {tensors[name].shape for name in self._at_start}
+
+    def step_failed_on(self, tensor: str | None) -> None:
+        """So it is read, whatever the code seems to say."""
+        self._culprits.add(tensor)
+
+    def non_finite_in_run(self, *, for_training: bool = False) -> list[str]:
+        """``for_training`` adds infinite moments, which stop learning."""
+        entries = self._of_model(self._inventory.model_tensors())
+        for name, owner, moment in self._inventory.moments():
+            entries.append(_Entry(name, moment, must_be_finite=for_training and owner is not None and moment.dim() > 0))
+        entries += starmap(_Entry, self._inventory.averages().items())
+        # A plain loop's next loss function may read any buffer.
+        any_may_be_read = for_training and not hasattr(self._inventory.module, "training_step")
+        return self._non_finite(entries, self._ranks, any_may_be_read=any_may_be_read)
+
+    def non_finite_in_training(self) -> list[str]:
+        """Only what the next update reads: weights and optimizer state."""
+        entries = [entry for entry in self._of_model(self._inventory.parameters()) if not is_lazy(entry.tensor)]
+        entries += [_Entry(name, moment) for name, _, moment in self._inventory.moments()]
+        return self._non_finite(entries, self._ranks)
+
+    def non_finite_in_checkpoint(self, checkpoint: Mapping[str, Any], ranks: Ranks | None = None) -> list[str]:
+        """Outside the model and the optimizers only copies of the weights count: a logged NaN loss is history."""
+        shapes = WeightShapes(self._inventory.parameters().values(), self._inventory.model_tensors().values())
+        parts = {str(key): part for key, part in checkpoint.items() if key not in ("callbacks", "loops")}
+        entries: list[_Entry] = []
+        for key, part in (*parts.items(), *checkpoint.get("callbacks", {}).items()):
+            if key in _MODEL_ENTRIES and isinstance(part, Mapping):
+                entries += self._of_model({name: value for name, value in part.items() if isinstance(value, Tensor)})
+                continue
+            tensors = {name: leaf for name, leaf in leaves_in(part, key, most=None) if isinstance(leaf, Tensor)}
+            chosen = tensors if key.startswith(_OPTIMIZER_ENTRIES) else shapes.like_weights(tensors)
+            entries += starmap(_Entry, chosen.items())
+        return self._non_finite(entries, ranks or self._ranks)
+
+    def _of_model(self, tensors: Mapping[str, Tensor]) -> list[_Entry]:
+        finite = {name for name, param in self._inventory.parameters().items() if param.requires_grad}
+        for path, module in self._inventory.module.named_modules():
+            if torch_internals.is_norm_layer(module):
+                finite |= {name for name, _ in module.named_buffers(path)}
+        return [_Entry(name, tensor, name in finite, in_model=True) for name, tensor in tensors.items()]
+
+    def _non_finite(self, entries: list[_Entry], ranks: Ranks, *, any_may_be_read: bool = False) -> list[str]:
+        suspects = entries if norms.any_suspicious([entry.tensor for entry in entries], self._ranks.alone()) else []
+        found = list(filter(self._counts, suspects))
+        return ranks.union([entry.name for entry in (found if any_may_be_read else self._without_unread(found))])
+
+    def _without_unread(self, found: list[_Entry]) -> list[_Entry]:
+        """Drops each buffer that no step reads, such as the recall of each class, and its copies in averages."""
+        buffers = {entry.name for entry in found if entry.in_model and not entry.must_be_finite}
+        buffers -= {*self._inventory.parameters(), *self._culprits}
+        if not buffers:
+            return found
+        unread = set(filterfalse(BufferUse(self._inventory.module).is_read, buffers))
+        copies = tuple(ending for name in unread for ending in (f".{name}", f'"{name}"]', f'.{name}"]'))
+        return [item for item in found if not (item.name in unread if item.in_model else item.name.endswith(copies))]
+
+    def _counts(self, entry: _Entry) -> bool:
+        kind = worst_of(entry.tensor)
+        if kind != "nan" and not (kind == "inf" and entry.must_be_finite):
+            return False
+        if entry.in_model:
+            return self._at_start.get(entry.name) not in (kind, "nan")
+        return entry.tensor.shape not in self._shapes_at_start
 
 
 class BufferUse:
-    """Follows names from ``training_step`` and each ``forward``, through methods, functions and closures.
+    """Whether a step's code refers to a buffer. A checkpoint may be due before any step has read its new values.
 
+    It follows names from ``training_step`` and each ``forward``, through methods, functions and closures.
     Any object's attribute of the same name counts, so it errs towards "is read". An installed library's names count
     only for the buffers of its own classes.
     """
@@ -79,18 +166,18 @@ class BufferUse:
             self._pending += filter(callable, value.values() if kind is dict else value)
         elif issubclass(kind, nn.Module):
             self._pending += [kind, *torch_internals.forward_hooks_of(value)]
-            self._offer(vars(value))
+            self._defer(vars(value))
         elif issubclass(kind, type):
             for cls in value.__mro__:
-                self._offer({} if cls is nn.Module or _package(cls.__module__) in _FRAMEWORKS else vars(cls))
+                self._defer({} if cls is nn.Module or _package(cls.__module__) in _FRAMEWORKS else vars(cls))
         elif kind is ModuleType:
-            self._offer({} if _package(value.__name__) in (*_FRAMEWORKS, "torch") else vars(value))
+            self._defer({} if _package(value.__name__) in (*_FRAMEWORKS, "torch") else vars(value))
         elif _package(kind.__module__) not in (*_FRAMEWORKS, "torch"):
             self._pending.append(kind)
             with contextlib.suppress(AttributeError):  # a proxy's own ``__getattr__`` may do anything
-                self._offer(object.__getattribute__(value, "__dict__"))
+                self._defer(object.__getattribute__(value, "__dict__"))
 
-    def _offer(self, members: Any) -> None:
+    def _defer(self, members: Any) -> None:
         """They are visited once some code names them."""
         for name, member in list(members.items()):
             if name != "__init__":  # it names every buffer
@@ -121,93 +208,3 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 def _package(module: object) -> str:
     return str(module).partition(".")[0]
-
-
-_MODEL_ENTRIES = ("state_dict", "current_model_state")
-_OPTIMIZER_ENTRIES = ("optimizer_states", "optimizer_")
-
-
-@dataclass(frozen=True)
-class _Held:
-    name: str
-    tensor: Tensor
-    must_be_finite: bool = False
-    is_models: bool = False
-    """Whether the name is the model's own. The others are excused by their shape."""
-
-
-class FiniteStateCheck:
-    def __init__(self, inventory: Inventory, ranks: Ranks) -> None:
-        self._inventory, self._ranks = inventory, ranks
-        self._culprits: set[str | None] = set()
-        tensors = inventory.model_tensors()
-        suspects = tensors.items() if norms.any_suspicious(tensors.values(), ranks.alone()) else ()
-        self._at_start = {name: worst for name, each in suspects if (worst := worst_of(each))}
-        self._shapes_at_start = {tensors[name].shape for name in self._at_start}
-
-    def step_failed_on(self, tensor: str | None) -> None:
-        """So it is read, whatever the code seems to say."""
-        self._culprits.add(tensor)
-
-    def non_finite_in_run(self, *, for_training: bool = False) -> list[str]:
-        """The poisoned tensors of any rank, by name. ``for_training`` adds infinite moments, which stop learning."""
-        held = list(self._of_model(self._inventory.model_tensors()))
-        for name, owner, moment in self._inventory.moments():
-            held.append(_Held(name, moment, must_be_finite=for_training and owner is not None and moment.dim() > 0))
-        held += [_Held(name, each) for name, each in self._inventory.averages().items()]
-        # A plain loop's next loss function may read any buffer.
-        return self._poison(
-            held, self._ranks, any_may_be_read=for_training and not hasattr(self._inventory.module, "training_step")
-        )
-
-    def non_finite_in_training(self) -> list[str]:
-        """The part of ``non_finite_in_run`` that would spoil the next update: weights and optimizer state."""
-        held = list(self._of_model(self._inventory.parameters()))
-        held = [each for each in held if not is_lazy(each.tensor)]
-        return self._poison(held + [_Held(name, moment) for name, _, moment in self._inventory.moments()], self._ranks)
-
-    def non_finite_in_checkpoint(self, checkpoint: Mapping[str, Any], ranks: Ranks | None = None) -> list[str]:
-        """Outside the model and the optimizers only copies of the weights count: a logged NaN loss is history."""
-        shapes = WeightShapes(self._inventory.parameters().values(), self._inventory.model_tensors().values())
-        entries = {str(key): value for key, value in checkpoint.items() if key not in ("callbacks", "loops")}
-        held: list[_Held] = []
-        for key, entry in (*entries.items(), *checkpoint.get("callbacks", {}).items()):
-            if key in _MODEL_ENTRIES and isinstance(entry, Mapping):
-                held += self._of_model({name: each for name, each in entry.items() if isinstance(each, Tensor)})
-                continue
-            tensors = {name: each for name, each in leaves_in(entry, key, most=None) if isinstance(each, Tensor)}
-            chosen = tensors if key.startswith(_OPTIMIZER_ENTRIES) else shapes.like_weights(tensors)
-            held += [_Held(name, each) for name, each in chosen.items()]
-        return self._poison(held, ranks or self._ranks)
-
-    def _of_model(self, tensors: Mapping[str, Tensor]) -> Iterator[_Held]:
-        finite = {name for name, each in self._inventory.parameters().items() if each.requires_grad}
-        for path, module in self._inventory.module.named_modules():
-            if torch_internals.is_norm_layer(module):
-                finite |= {name for name, _ in module.named_buffers(path)}
-        return (_Held(name, each, name in finite, is_models=True) for name, each in tensors.items())
-
-    def _poison(self, held: list[_Held], ranks: Ranks, *, any_may_be_read: bool = False) -> list[str]:
-        suspects = held if norms.any_suspicious([each.tensor for each in held], self._ranks.alone()) else []
-        found = list(filter(self._is_poison, suspects))
-        own = [each.name for each in (found if any_may_be_read else self._without_statistics(found))]
-        return ranks.union(own)
-
-    def _without_statistics(self, found: list[_Held]) -> list[_Held]:
-        """A buffer that no step reads, such as the recall of each class, and its copies in averages of the model."""
-        parameters = self._inventory.parameters()
-        buffers = [held for held in found if held.is_models and not held.must_be_finite and held.name not in parameters]
-        if not buffers:
-            return found
-        use = BufferUse(self._inventory.module)
-        unread = {held.name for held in buffers if held.name not in self._culprits and not use.is_read(held.name)}
-        copies = tuple(ending for name in unread for ending in (f".{name}", f'"{name}"]', f'.{name}"]'))
-        return [held for held in found if not (held.name in unread if held.is_models else held.name.endswith(copies))]
-
-    def _is_poison(self, held: _Held) -> bool:
-        worst = worst_of(held.tensor)
-        if worst != "nan" and not (worst == "inf" and held.must_be_finite):
-            return False
-        if held.is_models:
-            return self._at_start.get(held.name) not in (worst, "nan")
-        return held.tensor.shape not in self._shapes_at_start

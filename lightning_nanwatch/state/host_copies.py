@@ -1,6 +1,7 @@
-"""Copies of tensors in host memory. A frozen weight is copied once, however many snapshots hold it.
+"""Copies of tensors in host memory, for snapshots.
 
-Copy tensors from an accelerator to the host without stalling it: into pinned memory, on a stream of their own.
+They go into pinned memory on a stream of their own, so that the accelerator does not stall. A frozen weight is copied
+once, however many snapshots hold it.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ from lightning_nanwatch.state.write_journal import overwrite
 _BLOCK_BYTES = 256 * 2**20
 """Torch rounds each pinned allocation up to a power of two, so tensors are packed into blocks of such a size."""
 _ALIGNMENT = 256
+_MOST_SUMS = 1024
 
 
 class Staging:
@@ -51,7 +53,7 @@ class Staging:
             return tensor.to("cpu", copy=True)
         # With the source's own strides, as for channels_last, the device needs no temporary.
         strides = None if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
-        memory = self._take(tensor.nbytes).view(tensor.dtype)
+        memory = self._allocate(tensor.nbytes).view(tensor.dtype)
         target = memory.view(tensor.shape) if strides is None else memory.as_strided(tensor.shape, strides)
         self._devices.add(tensor.device)
         return target.copy_(tensor, non_blocking=True)
@@ -82,7 +84,7 @@ class Staging:
             synchronize = torch.get_device_module(device).synchronize
             synchronize(*([] if device.type == "mps" else [device]))
 
-    def _take(self, size: int) -> Tensor:
+    def _allocate(self, size: int) -> Tensor:
         index = next((at for at, block in enumerate(self._blocks) if self._used[at] + size <= len(block)), None)
         if index is None:
             index = len(self._blocks)
@@ -97,27 +99,24 @@ class Staging:
         self._used.append(0)
 
 
-_MOST_SUMS = 1024
-
-
 @dataclass(frozen=True, eq=False)
 class HostCopy:
     """Of this rank's part of one tensor. A quantised tensor is copied as its codes and scales."""
 
     parts: tuple[Tensor, ...]
-    mark: bytes | None = None
-    """For a frozen weight, its ``marks_of`` at the time."""
+    checksum: bytes | None = None
+    """For a frozen weight, its ``checksums_of`` at the time."""
 
     @classmethod
-    def of(cls, tensor: Tensor, staging: Staging | None = None, mark: bytes | None = None) -> "HostCopy":
+    def of(cls, tensor: Tensor, staging: Staging | None = None, checksum: bytes | None = None) -> "HostCopy":
         """Without ``staging`` it waits for the device."""
         copy = staging.copy if staging else lambda part: part.to("cpu", copy=True)
-        return cls(tuple(map_stored(part, copy) for part in _memory_of(tensor)), mark)
+        return cls(tuple(map_stored(part, copy) for part in _memory_of(tensor)), checksum)
 
     def fits(self, tensor: Tensor) -> bool:
-        return [each.shape for each in _memory_of(tensor)] == [each.shape for each in self.parts]
+        return [part.shape for part in _memory_of(tensor)] == [part.shape for part in self.parts]
 
-    def is_in(self, tensor: Tensor) -> bool:
+    def equals(self, tensor: Tensor) -> bool:
         return self.fits(tensor) and all(map(same_bits, _memory_of(tensor), self.parts))
 
     def write_to(self, tensor: Tensor) -> None:
@@ -129,32 +128,33 @@ class HostCopy:
 
 def same_bits(live: Tensor, saved: Tensor) -> bool:
     """In the dtype of ``live``, and on the host. What has no dense values passes."""
-    if any(each.layout != torch.strided or each.is_quantized or each.is_meta for each in (live, saved)):
+    if any(side.layout != torch.strided or side.is_quantized or side.is_meta for side in (live, saved)):
         return True
     if unexpanded(live).shape == unexpanded(saved).shape:
         live, saved = unexpanded(live), unexpanded(saved)
-    pair = (each.detach().cpu().to(live.dtype).clone(memory_format=torch.contiguous_format) for each in (live, saved))
-    return torch.equal(*(each.view(-1).view(torch.uint8) for each in pair))
+    pair = (side.detach().cpu().to(live.dtype).clone(memory_format=torch.contiguous_format) for side in (live, saved))
+    return torch.equal(*(side.view(-1).view(torch.uint8) for side in pair))
 
 
 def copies_of(tensors: Mapping[str, Tensor], earlier: Mapping[str, HostCopy], staging: Staging) -> dict[str, HostCopy]:
     """The ``earlier`` copies are known to hold still, and are used again."""
-    marks, copies = marks_of({name: each for name, each in tensors.items() if name not in earlier}), {}
+    checksums = checksums_of({name: tensor for name, tensor in tensors.items() if name not in earlier})
+    copies = {}
     lasting = Staging(pinned=False)  # a frozen weight's copy outlives its snapshot, and is made once
     for name, tensor in tensors.items():
         if name in earlier:
             copies[name] = earlier[name]
         elif tensor.layout == torch.strided:
-            copies[name] = HostCopy.of(tensor, lasting if name in marks else staging, marks.get(name))
+            copies[name] = HostCopy.of(tensor, lasting if name in checksums else staging, checksums.get(name))
     lasting.wait()
     return copies
 
 
 def changed_since(tensors: Mapping[str, Tensor], copies: Mapping[str, HostCopy]) -> dict[str, Tensor]:
     """The tensors that have a copy, less the frozen weights that are still as their copy is."""
-    copied = {name: each for name, each in tensors.items() if name in copies}
-    marks = marks_of({name: each for name, each in copied.items() if copies[name].mark is not None})
-    return {name: each for name, each in copied.items() if name not in marks or marks[name] != copies[name].mark}
+    copied = [name for name in tensors if name in copies]
+    now = checksums_of({name: tensors[name] for name in copied if copies[name].checksum is not None})
+    return {name: tensors[name] for name in copied if name not in now or now[name] != copies[name].checksum}
 
 
 def is_frozen(tensor: Tensor) -> bool:
@@ -167,24 +167,22 @@ def bytes_of(tensor: Tensor) -> int:
     return sum(unexpanded(part).numel() * part.element_size() for part in torch_internals.parts_of(tensor))
 
 
-def marks_of(tensors: Mapping[str, Tensor]) -> dict[str, bytes]:
-    """Checksums of the frozen weights' bits. A version counter would miss an average that is kept through ``.data``."""
-    frozen = {name: _memory_of(each) for name, each in tensors.items() if is_frozen(each)}
-    frozen = {name: parts for name, parts in frozen.items() if all(each.is_contiguous() for each in parts)}
-    sums = {name: [each for part in parts for each in _checksums(part)] for name, parts in frozen.items()}
-    arrived = iter(to_host([each for own in sums.values() for each in own]))
-    forms = {name: repr([(each.shape, each.dtype) for each in parts]).encode() for name, parts in frozen.items()}
-    return {name: forms[name] + b"".join(next(arrived).numpy().tobytes() for _ in own) for name, own in sums.items()}
+def checksums_of(tensors: Mapping[str, Tensor]) -> dict[str, bytes]:
+    """Of the frozen weights' bits. A version counter would miss an average that is kept through ``.data``."""
+    frozen = {name: _memory_of(tensor) for name, tensor in tensors.items() if is_frozen(tensor)}
+    frozen = {name: parts for name, parts in frozen.items() if all(part.is_contiguous() for part in parts)}
+    sums = {name: [total for part in parts for total in _partial_sums(part)] for name, parts in frozen.items()}
+    on_host = iter(to_host([total for totals in sums.values() for total in totals]))
+    layouts = {name: repr([(part.shape, part.dtype) for part in parts]).encode() for name, parts in frozen.items()}
+    return {name: layouts[name] + b"".join(next(on_host).numpy().tobytes() for _ in sums[name]) for name in sums}
 
 
-def _checksums(tensor: Tensor) -> list[Tensor]:
+def _partial_sums(tensor: Tensor) -> list[Tensor]:
     """Sums along both sides, so that values which have changed places show too. They wrap around, and copy nothing."""
-    offset = int(tensor.storage_offset()) * tensor.element_size()
-    dtype = next(
-        each for each in (torch.int32, torch.int16, torch.uint8) if not (tensor.nbytes | offset) % each.itemsize
-    )
     if not tensor.numel():
         return []
+    alignment = tensor.nbytes | int(tensor.storage_offset()) * tensor.element_size()
+    dtype = next(dtype for dtype in (torch.int32, torch.int16, torch.uint8) if not alignment % dtype.itemsize)
     bits = tensor.view(-1).view(dtype)
     side = math.gcd(len(bits), _MOST_SUMS)
     return [bits.view(side, -1).sum(1, dtype=dtype), bits.view(-1, side).sum(0, dtype=dtype), sample(bits).clone()]
@@ -194,4 +192,4 @@ def _memory_of(tensor: Tensor) -> list[Tensor]:
     if type(tensor) is Tensor or type(tensor) is nn.Parameter:
         return [tensor.detach()]
     with torch_internals.no_function_modes():  # a 4-bit parameter's own ``to`` would quantise it again
-        return [each.detach() for each in torch_internals.parts_of(tensor)]
+        return [part.detach() for part in torch_internals.parts_of(tensor)]

@@ -1,7 +1,7 @@
 """Write a cap on the learning rate into a saved state, so that it holds for whoever resumes without this package.
 
-A scheduler would overwrite a rate that was merely lowered. So the whole schedule of a capped group is scaled, until
-its highest rate to come is the cap. A run that resumes with the cap takes these edits back.
+A scheduler would overwrite a learning rate that was merely lowered. So the whole schedule of a capped group is scaled,
+until its highest future value is the cap. A run that resumes with the cap takes these edits back.
 """
 
 import contextlib
@@ -17,24 +17,26 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base.optimizers import family
-from lightning_nanwatch.state.training_state import SavedSchedule, state_of
+from lightning_nanwatch.state.training_state import SavedSchedule, keeping_lr_tensors, state_of
+from lightning_nanwatch.state.undo_point import refill_table
 
 Group = tuple[int, int]
 Edit = tuple[list[Any], float, float]
-"""The keys that lead to a rate in a Lightning checkpoint, the value that is there, and the one to put in its place."""
+"""The keys that lead to a learning rate in a Lightning checkpoint, its old value, and its new one."""
 
 KEY = "lowered_rates"
 LOOK_AHEAD, LONGEST_WARM_UP = 1_000, 50_000
-"""In steps of a scheduler. It is followed beyond the first for as long as the rate rises."""
-_NAMES_A_RATE = re.compile(r"(^|_)(lrs?|learning_rates?|eta_min|base_values|lr_(max|min|start|end|init|peak|base))$")
+"""In steps of a scheduler. It is followed beyond the first for as long as the learning rate rises."""
+_LR_NAME = re.compile(r"(^|_)(lrs?|learning_rates?|eta_min|base_values|lr_(max|min|start|end|init|peak|base))$")
 _ROUNDING = 1.001
 
 
 def edits_for(
     optimizers: Sequence[Optimizer], schedulers: Sequence[Any], caps: Mapping[Group, float]
 ) -> tuple[list[Edit], bool]:
-    """The edits, and whether a trial with them has kept every rate under its cap."""
-    peaks, now = _peaks(optimizers, schedulers, []), _rates(optimizers)
+    """The edits, and whether a dry run with them has kept every learning rate under its cap."""
+    peaks = _peaks(optimizers, schedulers, [])
+    now = _lrs(optimizers)
     # A schedule that rises for ever cannot be scaled to fit.
     highest = {key: peak if math.isfinite(peak) else now[key] for key, peak in peaks.items()}
     factors = {key: cap / highest[key] for key, cap in caps.items() if highest.get(key, 0) > cap}
@@ -56,7 +58,7 @@ def reverse(edits: Sequence[Edit]) -> list[Edit]:
 
 
 def edited(state: Any, edits: Sequence[Edit], *, at: Sequence[Any] = ()) -> Any:
-    """A copy of a checkpoint, or of its part ``at`` these keys. A rate that someone else has changed stays."""
+    """A copy of a checkpoint, or of its part ``at`` these keys. A value that someone else has changed stays."""
     for path, old, new in edits:
         if path[: len(at)] == list(at):
             state = _replaced(state, path[len(at) :], old, new)
@@ -65,9 +67,10 @@ def edited(state: Any, edits: Sequence[Edit], *, at: Sequence[Any] = ()) -> Any:
 
 def apply(optimizers: Sequence[Optimizer], schedulers: Sequence[Any], edits: Sequence[Edit]) -> None:
     """To the live objects."""
-    for index, optimizer in enumerate(optimizers):
-        for position, group in enumerate(optimizer.param_groups):
-            _update(group, edited(group, edits, at=("optimizer_states", index, "param_groups", position)))
+    with keeping_lr_tensors(optimizers):
+        for index, optimizer in enumerate(optimizers):
+            for position, group in enumerate(optimizer.param_groups):
+                group.update(edited(group, edits, at=("optimizer_states", index, "param_groups", position)))
     for at, scheduler in enumerate(schedulers):
         state = state_of(scheduler)
         if (changed := edited(state, edits, at=("lr_schedulers", at))) is not state:
@@ -75,17 +78,17 @@ def apply(optimizers: Sequence[Optimizer], schedulers: Sequence[Any], edits: Seq
 
 
 def _scaled(state: Any, path: list[Any], factors: list[float]) -> Iterator[Edit]:
-    """A list of rates has one for each group. A single rate serves all groups, and is scaled if all are."""
+    """A list of learning rates has one for each group. A single one serves all groups, and is scaled if all are."""
     entries = state.items() if isinstance(state, dict) else enumerate(state) if type(state) is list else ()
     for key, value in entries:
-        if not isinstance(key, str) or not _NAMES_A_RATE.search(key):
+        if not isinstance(key, str) or not _LR_NAME.search(key):
             yield from _scaled(value, [*path, key], factors) if isinstance(key, str | int) else ()
         elif _is_number(value) and max(factors) < 1 and value:
             yield [*path, key], float(value), float(value) * min(factors)
         elif type(value) is list and len(value) == len(factors):
-            for position, (rate, factor) in enumerate(zip(value, factors, strict=True)):
-                if _is_number(rate) and factor < 1:
-                    yield [*path, key, position], float(rate), float(rate) * factor
+            for position, (lr, factor) in enumerate(zip(value, factors, strict=True)):
+                if _is_number(lr) and factor < 1:
+                    yield [*path, key, position], float(lr), float(lr) * factor
 
 
 def _is_number(value: object) -> bool:
@@ -110,16 +113,7 @@ def _replaced(state: Any, path: Sequence[Any], old: float, new: float) -> Any:
     return state
 
 
-def _update(group: dict[str, Any], settings: dict[str, Any]) -> None:
-    """Schedulers, users and captured graphs hold a rate that is a tensor."""
-    rate = group.get("lr")
-    group.update(settings)
-    if isinstance(rate, Tensor):
-        rate.detach().fill_(float(group["lr"]))
-        group["lr"] = rate
-
-
-def _rates(optimizers: Sequence[Optimizer]) -> dict[Group, float]:
+def _lrs(optimizers: Sequence[Optimizer]) -> dict[Group, float]:
     return {
         (index, position): float(group["lr"])
         for index, optimizer in enumerate(optimizers)
@@ -129,17 +123,19 @@ def _rates(optimizers: Sequence[Optimizer]) -> dict[Group, float]:
 
 
 def _peaks(optimizers: Sequence[Optimizer], schedulers: Sequence[Any], edits: Sequence[Edit]) -> dict[Group, float]:
-    """The highest rate that each group has yet to reach, with these edits. Infinite if it does not stop rising."""
-    with _trial(optimizers, schedulers):
+    """The highest learning rate that each group will reach, with these edits. Infinite if it does not stop rising."""
+    with _dry_run(optimizers, schedulers):
         apply(optimizers, schedulers, edits)
-        peaks, running, rising = _rates(optimizers), list(schedulers), set[Group]()
+        peaks = _lrs(optimizers)
+        running = list(schedulers)
+        rising = set[Group]()
         for step in range(LONGEST_WARM_UP):
             if not running or step >= LOOK_AHEAD and not rising:
                 return peaks
             running = list(filter(_has_stepped, running))
-            rates = _rates(optimizers)
-            rising = {key for key, rate in rates.items() if rate > peaks[key]}
-            peaks |= {key: rates[key] for key in rising}
+            lrs = _lrs(optimizers)
+            rising = {key for key, lr in lrs.items() if lr > peaks[key]}
+            peaks |= {key: lrs[key] for key in rising}
         return peaks | dict.fromkeys(rising, math.inf)
 
 
@@ -153,9 +149,10 @@ def _has_stepped(scheduler: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _trial(optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> Iterator[None]:
+def _dry_run(optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> Iterator[None]:
     groups = [group for optimizer in optimizers for member in family(optimizer) for group in member.param_groups]
-    settings, saved = [dict(group) for group in groups], list(map(SavedSchedule, schedulers))
+    settings = [dict(group) for group in groups]
+    saved = list(map(SavedSchedule, schedulers))
     try:
         for group in groups:  # schedulers write to tensors in place
             group.update({key: float(value) for key, value in group.items() if key == "lr" and _is_number(value)})
@@ -166,5 +163,4 @@ def _trial(optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> Iterat
         for schedule in saved:
             schedule.restore()
         for group, old in zip(groups, settings, strict=True):
-            group.clear()
-            group.update(old)
+            refill_table(group, old)

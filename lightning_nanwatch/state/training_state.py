@@ -1,7 +1,4 @@
-"""Copy and put back a scheduler or a scaler, without copying the optimizer or the model that it refers to.
-
-Where a run keeps what it has learnt: the model, the optimizers, and averages of the weights wherever they are.
-"""
+"""Where a run keeps what it has learnt (model, optimizers, averages of the weights), and copies of its schedulers."""
 
 import contextlib
 import copy
@@ -13,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base import torch_internals
@@ -25,23 +23,25 @@ FRAMEWORK_PACKAGES = {"lightning", "pytorch_lightning", "lightning_nanwatch", "t
 """Through objects of these packages, a search would reach the whole process. An engine's adapter adds its own."""
 _HOLDER_DEPTH = 3
 _ATOMS = frozenset({bool, int, float, str, type(None)})
-
 T = TypeVar("T")
+_SCHEDULE_DEPTH = 8
 
 
-def _once_while_still(method: Callable[["Inventory"], T]) -> Callable[["Inventory"], T]:
+def _cached_walk(method: Callable[["Inventory"], T]) -> Callable[["Inventory"], T]:
     @functools.wraps(method)
-    def remembering(self: "Inventory") -> T:
-        if self._known is None:
+    def cached(self: "Inventory") -> T:
+        if self._cache is None:
             return method(self)
-        if method not in self._known:
-            self._known[method] = method(self)
-        return self._known[method]
+        if method not in self._cache:
+            self._cache[method] = method(self)
+        return self._cache[method]
 
-    return remembering
+    return cached
 
 
 class Inventory:
+    """Lists the tensors of a run's model, optimizers and weight averages."""
+
     def __init__(
         self,
         module: nn.Module,
@@ -53,7 +53,7 @@ class Inventory:
         """``keepers`` gives the objects beside the model that may keep an average of it, by name."""
         self.module, self._optimizers, self._keepers = module, optimizers, keepers
         self._shards: dict[str, Tensor] | None = None
-        self._known: dict[object, Any] | None = None
+        self._cache: dict[object, Any] | None = None
         if sharded:
             self.reshard()
             self._shards = dict(module.named_parameters())
@@ -61,13 +61,13 @@ class Inventory:
     @contextlib.contextmanager
     def cached_walks(self) -> Iterator[None]:
         """While nothing changes, each walk is made once. In a model of many modules, one costs as much as a step."""
-        self._known = {}
+        self._cache = {}
         try:
             yield
         finally:
-            self._known = None
+            self._cache = None
 
-    @_once_while_still
+    @_cached_walk
     def parameters(self) -> dict[str, Tensor]:
         """After a pass without gradients, a sharded model shows gathered weights, whose memory it frees later."""
         return dict(self.module.named_parameters() if self._shards is None else self._shards)
@@ -78,38 +78,39 @@ class Inventory:
             if any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__):
                 module.reshard()  # type: ignore[operator]
 
-    @_once_while_still
+    @_cached_walk
     def model_tensors(self) -> dict[str, Tensor]:
         named = (*self.parameters().items(), *self.module.named_buffers())
-        return {name: each for name, each in named if not nn.parameter.is_lazy(each)}
+        return {name: tensor for name, tensor in named if not is_lazy(tensor)}
 
     def optimizers(self) -> list[Optimizer]:
         """Those of the loop and those that they wrap. Of several that share their state, the outermost."""
         members = [member for optimizer in self._optimizers() for member in family(optimizer)]
         return list({id(member.state): member for member in reversed(members)}.values())[::-1]
 
-    @_once_while_still
+    @_cached_walk
     def moments(self) -> list[tuple[str, str | None, Tensor]]:
         """Each tensor of the optimizers' state, after its name and that of its parameter if it has one."""
-        names, found = {id(parameter): name for name, parameter in self.parameters().items()}, []
+        names = {id(parameter): name for name, parameter in self.parameters().items()}
+        found = []
         for optimizer in self.optimizers():
             for key, state in optimizer.state.items():
                 owner = names.get(id(key))
                 label = owner or (repr(key) if isinstance(key, str | int) else "a parameter")
                 path = f"{type(optimizer).__name__}.state[{label}]"
-                if type(state) is dict and all(type(at) is str and type(each) is Tensor for at, each in state.items()):
-                    found += [(f'{path}["{key}"]', owner, each) for key, each in state.items()]
+                if type(state) is dict and {*map(type, state)} <= {str} and {*map(type, state.values())} <= {Tensor}:
+                    found += [(f'{path}["{name}"]', owner, tensor) for name, tensor in state.items()]
                 else:
                     leaves = leaves_in(state, path, most=None)
                     found += [(name, owner, leaf) for name, leaf in leaves if isinstance(leaf, Tensor)]
         return found
 
-    @_once_while_still
+    @_cached_walk
     def owners(self) -> dict[str, dict[str, Any]]:
         """The attribute tables in which an average may be kept, by the prefix of its name."""
         tables = {f"{path}.".lstrip("."): vars(module) for path, module in self.module.named_modules()}
         tables |= {f"{name}.": vars(keeper) for name, keeper in self._keepers().items()}
-        return tables | {f"optimizer{index}.": vars(each) for index, each in enumerate(self.optimizers())}
+        return tables | {f"optimizer{index}.": vars(optimizer) for index, optimizer in enumerate(self.optimizers())}
 
     def holders(self) -> dict[str, dict[str, Any]]:
         """The tables of ``owners``, and those of the plain objects in them, to which an average is often left."""
@@ -117,69 +118,75 @@ class Inventory:
         level = dict(found)
         for _ in range(_HOLDER_DEPTH):
             values = (
-                (f"{prefix}{key}.", value) for prefix, table in level.items() for key, value in _own_entries(table)
+                (f"{prefix}{key}.", value) for prefix, table in level.items() for key, value in user_attributes(table)
             )
             level = {prefix: vars(value) for prefix, value in values if _is_plain_object(value)}
             found |= level
         return found
 
-    @_once_while_still
+    @_cached_walk
     def averages(self) -> dict[str, Tensor]:
         """Copies of the weights outside the model's own tables, as models or as plain tensors."""
         own = self.model_tensors()
         shapes = WeightShapes(self.parameters().values(), own.values())
         found: dict[str, Tensor] = {}
         inside = set(map(id, self.module.modules()))
-        taken = {_address(each) for each in (*own.values(), *(tensor for *_, tensor in self.moments()))}
+        taken = set(map(_address, (*own.values(), *(moment for *_, moment in self.moments()))))
         for prefix, table in self.owners().items():
-            for key, value in _own_entries(table):
+            for key, value in user_attributes(table):
                 if key not in _NOT_STATE:
-                    leaves = list(leaves_in(value, prefix + key, stop_at=_is_machinery))
+                    leaves = list(leaves_in(value, prefix + key, stop_at=_is_framework_object))
                     found |= _of_other_models(leaves, inside)
-                    found |= shapes.like_weights({name: each for name, each in leaves if isinstance(each, Tensor)})
-        return {name: each for name, each in found.items() if not each.is_meta and _address(each) not in taken}
+                    found |= shapes.like_weights({name: leaf for name, leaf in leaves if isinstance(leaf, Tensor)})
+        return {name: tensor for name, tensor in found.items() if not tensor.is_meta and _address(tensor) not in taken}
 
 
 class WeightShapes:
-    """Tells a copy of the weights from other tensors, by what it looks like."""
+    """Tells a copy of the weights from other tensors, by its shape."""
 
     def __init__(self, parameters: Iterable[Tensor], tensors: Iterable[Tensor]) -> None:
-        weights = [each for each in parameters if not nn.parameter.is_lazy(each)]
-        flat = {(sum(each.numel() for each in weights if each.requires_grad),), (sum(map(torch.numel, weights)),)}
+        weights = list(filterfalse(is_lazy, parameters))
+        trainable = [param for param in weights if param.requires_grad]
+        flat = {(sum(map(torch.numel, trainable)),), (sum(map(torch.numel, weights)),)}
         # A vector may have a bias's length by chance, as one value for each class has.
-        matrices = {tuple(each.shape) for each in weights if each.dim() > 1}
-        self._telling = (matrices or {tuple(each.shape) for each in weights}) | flat
-        self._all = {tuple(each.shape) for each in tensors} | flat
+        matrices = {tuple(param.shape) for param in weights if param.dim() > 1}
+        self._distinctive = (matrices or {tuple(param.shape) for param in weights}) | flat
+        self._all = {tuple(tensor.shape) for tensor in tensors} | flat
 
     def like_weights(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Of the tensors that one attribute or one entry of a checkpoint holds, those that copy the model's."""
-        plain = {name: each for name, each in tensors.items() if not nn.parameter.is_lazy(each) and not each.is_nested}
-        plain = {name: tensor for name, tensor in plain.items() if not torch_internals.is_overwritten(tensor)}
-        floats = [each for each in plain.values() if each.is_floating_point() and each.grad_fn is None]
-        if not any(each.numel() > 1 and tuple(each.shape) in self._telling for each in floats):
+        plain = {
+            name: tensor
+            for name, tensor in tensors.items()
+            if not (is_lazy(tensor) or tensor.is_nested or torch_internals.is_overwritten(tensor))
+        }
+        floats = [tensor for tensor in plain.values() if tensor.is_floating_point() and tensor.grad_fn is None]
+        if not any(tensor.numel() > 1 and tuple(tensor.shape) in self._distinctive for tensor in floats):
             return {}
-        return {name: each for name, each in plain.items() if tuple(each.shape) in self._all}
+        return {name: tensor for name, tensor in plain.items() if tuple(tensor.shape) in self._all}
 
 
-def _own_entries(table: dict[str, Any]) -> list[tuple[str, Any]]:
-    """Those that may hold something, and are not what torch keeps in every module."""
+def user_attributes(table: dict[str, Any]) -> list[tuple[str, Any]]:
+    """The attributes that may hold something, and are not what torch keeps in every module."""
     keys = filterfalse(torch_internals.MODULE_BOOKKEEPING.__contains__, table)
     return [(key, table[key]) for key in keys if type(table[key]) not in _ATOMS]
 
 
 def _of_other_models(leaves: list[tuple[str, Any]], inside: set[int]) -> dict[str, Tensor]:
-    models = [(path, each) for path, each in leaves if isinstance(each, nn.Module) and id(each) not in inside]
+    models = [(path, leaf) for path, leaf in leaves if isinstance(leaf, nn.Module) and id(leaf) not in inside]
     named = [pair for path, model in models for pair in (*model.named_parameters(path), *model.named_buffers(path))]
-    return {name: each for name, each in named if not nn.parameter.is_lazy(each)}
+    return {name: tensor for name, tensor in named if not is_lazy(tensor)}
 
 
-def _is_machinery(value: object) -> bool:
+def _is_framework_object(value: object) -> bool:
     return isinstance(value, Optimizer) or str(type(value).__module__).partition(".")[0] in FRAMEWORK_PACKAGES
 
 
 def _is_plain_object(value: object) -> bool:
     has_table = type(getattr(value, "__dict__", None)) is dict
-    return has_table and not isinstance(value, nn.Module | ModuleType | FunctionType) and not _is_machinery(value)
+    return (
+        has_table and not isinstance(value, nn.Module | ModuleType | FunctionType) and not _is_framework_object(value)
+    )
 
 
 def _address(tensor: Tensor) -> int:
@@ -189,11 +196,11 @@ def _address(tensor: Tensor) -> int:
     return local.data_ptr() if plain else id(tensor)
 
 
-_DEPTH = 8
-
-
 class SavedSchedule:
-    """A ``state_dict`` leaves out only the scheduler's own optimizer. One that holds another scheduler holds both."""
+    """A copy of a scheduler or a scaler, without the optimizer or the model that it refers to.
+
+    A ``state_dict`` leaves out only the scheduler's own optimizer. One that holds another scheduler holds both.
+    """
 
     def __init__(self, owner: Any, shared: dict[int, Any] | None = None) -> None:
         self.owner = owner
@@ -201,9 +208,9 @@ class SavedSchedule:
         """What is referred to and not copied, as a memo for ``deepcopy``."""
         self._shared[id(owner)] = owner
         self._groups = len(groups := _groups_of(owner))
-        self._shared |= {id(each): each for each in (groups, *groups)}
+        self._shared |= {id(item): item for item in (groups, *groups)}
         self._inner: list[SavedSchedule] = []
-        self._find_shared(state := state_of(owner), _DEPTH)
+        self._find_shared(state := state_of(owner), _SCHEDULE_DEPTH)
         self._state = copy.deepcopy(state, dict(self._shared))
 
     def restore(self) -> None:

@@ -1,13 +1,13 @@
-"""A copy of what a step may change in the modules, and the way back to it."""
+"""A copy of what a step may change in the modules: attributes, containers, buffers and generators."""
 
 import contextlib
 import dataclasses
 import functools
 import math
 import types
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from operator import is_, itemgetter
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,9 @@ _DEPTH = 3
 _CONTAINERS = (list, dict, deque, set, tuple)
 _MUTABLE = (Tensor, *_CONTAINERS, torch.Generator, np.ndarray, types.SimpleNamespace)
 
+_TENSOR = itemgetter(1)
+_REQUIRES_GRAD = attrgetter("requires_grad")
+
 
 def is_mutable(value: object) -> bool:
     """Whether ``UndoPoint.add`` has anything to keep for it."""
@@ -43,35 +46,39 @@ def _is_mutable_type(cls: type) -> bool:
 
 
 class UndoPoint:
-    def __init__(
-        self, tables: list[dict[Any, Any]], copies_large: Callable[[str, Any], bool] | None, foreign: int = 0
-    ) -> None:
-        """Keep the bindings in ``tables``, of which the last ``foreign`` ones are the loop's and not the model's.
+    """Make one, ``add`` to it, and ``seal`` it. ``restore`` then goes back to that moment, any number of times."""
 
-        With ``copies_large=None``, no tensor is copied at all.
+    def __init__(
+        self, tables: list[dict[Any, Any]], copies_large: Callable[[str, Any], bool] | None, loop_tables: int = 0
+    ) -> None:
+        """Keep the bindings in ``tables``, of which the last ``loop_tables`` are the loop's and not the model's.
+
+        ``copies_large`` chooses among the large tensors and arrays. With ``None``, not even a small one is copied.
         """
         self.tensors: dict[str, Tensor] = {}
         """Every tensor that was added, by name."""
-        self._tables, self._bindings = list(tables), list(map(dict, tables))
-        self._copies_large, self._foreign = copies_large, slice(len(tables) - foreign, len(tables))
+        self.large_versions: dict[str, int] = {}
+        """The versions of the large tensors, copied or not."""
+        self.uncopied_arrays: dict[str, np.ndarray] = {}
+        self._tables = list(tables)
+        self._bindings = list(map(dict, tables))
+        self._loop_tables = slice(len(tables) - loop_tables, len(tables))
+        self._copies_large = copies_large
         self._containers: list[tuple[Any, Any]] = []
-        self._ends: list[tuple[Any, int, Any]] = []
+        self._tails: list[tuple[Any, int, Any]] = []
+        """Each long container, with its length and its last item."""
         self._generators: list[tuple[torch.Generator, Tensor]] = []
-        self._small: defaultdict[tuple[torch.device, torch.dtype], list[tuple[str, Tensor, torch.Size]]]
-        self._small = defaultdict(list)
+        self._small: dict[tuple[torch.device, torch.dtype], list[tuple[str, Tensor, torch.Size]]] = {}
         self._packed: list[Tensor] = []
         self._large: dict[str, Tensor] = {}
-        self.large_versions: dict[str, int] = {}
-        """Those of the large tensors, copied or not."""
-        self.uncopied_arrays: dict[str, np.ndarray] = {}
         self._large_arrays: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     @classmethod
     def of_objects(cls, objects: Iterable[object]) -> "UndoPoint":
         """Of their attributes. Large tensors and arrays are not copied."""
         point = cls([], lambda name, values: False)
-        for each in objects:
-            point.add_object(each)
+        for target in objects:
+            point.add_object(target)
         point.seal()
         return point
 
@@ -80,43 +87,45 @@ class UndoPoint:
         self.add("", container, whole=True, depth=_DEPTH)
 
     def add_object(self, target: object) -> None:
-        self._tables.append(own := vars(target))
-        self._bindings.append(dict(own))
-        for key in own.keys() - torch_internals.MODULE_BOOKKEEPING:
-            self.add(f"{type(target).__name__}@{id(target):x}.{key}", own[key], whole=isinstance(target, Metric))
+        self._add_table(attributes := vars(target))
+        for key in attributes.keys() - torch_internals.MODULE_BOOKKEEPING:
+            self.add(f"{type(target).__name__}@{id(target):x}.{key}", attributes[key], whole=isinstance(target, Metric))
 
     def add(self, name: str, value: Any, *, whole: bool = False, depth: int = 0) -> None:
         """Keep what is inside ``value``. ``whole`` copies a container however long it is."""
-        if isinstance(value, Tensor):
-            self.add_tensors([(name, value)])
-        elif isinstance(value, _CONTAINERS):
+        if isinstance(value, _CONTAINERS):
             if len(value) > LONG and not whole and not isinstance(value, tuple | set):
-                self._ends.append((value, len(value), next(reversed(value))))
+                self._tails.append((value, len(value), next(reversed(value))))
             elif isinstance(value, dict):
-                self._tables.append(value)
-                self._bindings.append(dict(value))
+                self._add_table(value)
             elif not isinstance(value, tuple) and (whole or len(value) <= LONG):
                 self._containers.append((value, list(value)))
             if 0 < len(value) <= _WALKED and depth < _DEPTH and not isinstance(value, set):
-                items = value.items() if isinstance(value, dict) else enumerate(value)
-                for key, item in items:
+                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                     if isinstance(item, _MUTABLE) and isinstance(key, str | int):
                         self.add(f"{name}[{key!r}]", item, whole=whole, depth=depth + 1)
+        elif isinstance(value, Tensor):
+            self.add_tensors([(name, value)])
         elif isinstance(value, torch.Generator):
             self._generators.append((value, value.get_state()))
         elif isinstance(value, np.ndarray):
-            if value.flags.writeable and self._copies_large:
-                if value.size > SMALL and not self._copies_large(name, value):
-                    self.uncopied_arrays[name] = value
-                    return
+            if not value.flags.writeable or not self._copies_large:
+                return
+            if value.size <= SMALL:
                 self._containers.append((value, value.copy()))
-                if value.size > SMALL:
-                    self._large_arrays[name] = self._containers[-1]
+            elif self._copies_large(name, value):
+                self._large_arrays[name] = value, value.copy()
+                self._containers.append(self._large_arrays[name])
+            else:
+                self.uncopied_arrays[name] = value
         elif is_mutable(value) and hasattr(value, "__dict__") and depth < _DEPTH:
-            self._tables.append(vars(value))
-            self._bindings.append(dict(vars(value)))
+            self._add_table(vars(value))
             for key, item in vars(value).items():
                 self.add(f"{name}.{key}", item, whole=whole, depth=depth + 1)
+
+    def _add_table(self, table: dict[Any, Any]) -> None:
+        self._tables.append(table)
+        self._bindings.append(dict(table))
 
     def add_tensors(self, named: Iterable[tuple[str, Any]]) -> None:
         """Anything but a plain, dense tensor is passed over."""
@@ -129,7 +138,7 @@ class UndoPoint:
             if self._copies_large is None or tensor.is_quantized:
                 continue
             if tensor.numel() <= SMALL:
-                self._small[tensor.device, tensor.dtype].append((name, tensor, tensor.shape))
+                self._small.setdefault((tensor.device, tensor.dtype), []).append((name, tensor, tensor.shape))
                 continue
             self.large_versions[name] = torch_internals.version(tensor)
             if self._copies_large(name, tensor):
@@ -138,26 +147,26 @@ class UndoPoint:
     def seal(self) -> None:
         """Copy the small tensors. Nothing is added afterwards."""
         for group in self._small.values():
-            tensors = list(map(Tensor.detach, map(itemgetter(1), group)))
+            tensors = list(map(_TENSOR, group))
+            if any(map(_REQUIRES_GRAD, tensors)):
+                tensors = list(map(Tensor.detach, tensors))
             self._packed.append(tensors[0].clone() if len(group) == 1 else torch_internals.concatenated(tensors))
 
-    def let_go(self, identity: int, stand_in: Any) -> None:
+    def replace_references(self, old_id: int, replacement: Any) -> None:
         """The loop refers to each batch, for its size. That must not keep the batch on its device."""
-        for bindings in self._bindings[self._foreign]:
-            bindings.update({key: stand_in for key, value in bindings.items() if id(value) == identity})
+        for bindings in self._bindings[self._loop_tables]:
+            bindings.update({key: replacement for key, value in bindings.items() if id(value) == old_id})
 
-    def of_the_same_things(self) -> "UndoPoint":
+    def retake(self) -> "UndoPoint":
         """An undo point, taken now, of everything that restoring this one would overwrite."""
-        copied = self.copies()
-        again = UndoPoint(self._tables, lambda name, tensor: True)
-        for container in [container for container, *_ in self._containers + self._ends]:
-            again.add_container(container)
+        now = UndoPoint(self._tables, lambda name, tensor: True)
+        for container, *_ in self._containers + self._tails:
+            now.add_container(container)
         for generator, _ in self._generators:
-            again.add("", generator)
-        for name in copied:
-            again.add(name, self.tensors[name])
-        again.seal()
-        return again
+            now.add("", generator)
+        now.add_tensors((name, self.tensors[name]) for name in self.copies())
+        now.seal()
+        return now
 
     def copies(self) -> dict[str, Tensor]:
         """The earlier values of the tensors that were copied."""
@@ -183,20 +192,20 @@ class UndoPoint:
     @contextlib.contextmanager
     def uncopied_arrays_read_only(self) -> Iterator[None]:
         """An array has no version by which a write would show."""
-        arrays = [each for each in self.uncopied_arrays.values() if each.flags.writeable]
+        arrays = [array for array in self.uncopied_arrays.values() if array.flags.writeable]
         for array in arrays:
             array.flags.writeable = False
         try:
             yield
         finally:
-            for array in sorted(arrays, key=lambda each: each.base is not None):  # a view needs a writeable base
+            for array in sorted(arrays, key=lambda array: array.base is not None):  # a view needs a writeable base
                 array.flags.writeable = True
 
     def has_changed(self) -> bool:
         return (
             bool(self.rebound() or self.changed_large())
             or not all(_is_filled_with(container, old) for container, old in self._containers)
-            or any(_added(*end) for end in self._ends)
+            or any(_added(*tail) for tail in self._tails)
             or not all(same_values(self.tensors[name], values) for name, values in self.copies().items())
         )
 
@@ -215,11 +224,10 @@ class UndoPoint:
         """Put everything back. What has not changed is not written to, since it may be frozen."""
         for table, old in zip(self._tables, self._bindings, strict=True):
             if _differs(table, old):
-                table.clear()
-                table.update(old)
+                refill_table(table, old)
         for container, old in self._containers:
             _refill(container, old)
-        for container, length, last in self._ends:
+        for container, length, last in self._tails:
             _shorten(container, len(_added(container, length, last)))
         for name, values in self.copies().items():
             if not same_values(self.tensors[name], values):
@@ -231,13 +239,13 @@ class UndoPoint:
     def restore_non_finite(self) -> None:
         """Put back only what has since taken in a non-finite value."""
         for table, old in zip(self._tables, self._bindings, strict=True):
-            for key in [key for key in old if key in table and _poisons([table[key]], [old[key]])]:
+            for key in [key for key in old if key in table and _gained_non_finite([table[key]], [old[key]])]:
                 table[key] = old[key]
         for container, old in self._containers:
-            if not isinstance(container, np.ndarray) and _poisons(container, old):
+            if not isinstance(container, np.ndarray) and _gained_non_finite(container, old):
                 _refill(container, old)
-        for container, length, last in self._ends:
-            if _poisons(added := _added(container, length, last), []):
+        for container, length, last in self._tails:
+            if _gained_non_finite(added := _added(container, length, last), []):
                 _shorten(container, len(added))
         for name, values in self.copies().items():
             if worst_of(self.tensors[name]) and not worst_of(values):
@@ -246,6 +254,12 @@ class UndoPoint:
 
 def _differs(table: dict[Any, Any], old: dict[Any, Any]) -> bool:
     return len(table) != len(old) or not all(map(is_, table.values(), old.values())) or not all(map(is_, table, old))
+
+
+def refill_table(table: dict[Any, Any], content: dict[Any, Any]) -> None:
+    """In place, since others refer to ``table``."""
+    table.clear()
+    table.update(content)
 
 
 def same_values(tensor: Tensor, old: Tensor) -> bool:
@@ -294,13 +308,13 @@ def _added(container: Any, length: int, last: Any) -> list[Any]:
     return [next(items) for _ in range(count)]
 
 
-def _poisons(items: Iterable[Any], old: Iterable[Any]) -> bool:
+def _gained_non_finite(items: Iterable[Any], old: Iterable[Any]) -> bool:
     known = set(map(id, old))
     return any(_is_non_finite(item) for item in items if id(item) not in known)
 
 
 def _is_non_finite(item: Any) -> bool:
-    leaves = (leaf for _, leaf in leaves_in(item, stop_at=lambda each: not isinstance(each, dict | list | tuple)))
+    leaves = (leaf for _, leaf in leaves_in(item, stop_at=lambda value: not isinstance(value, dict | list | tuple)))
     return any(
         worst_of(leaf) if isinstance(leaf, Tensor) else isinstance(leaf, float) and not math.isfinite(leaf)
         for leaf in leaves

@@ -1,4 +1,4 @@
-"""Take back whatever a replay writes to tensors that existed before it."""
+"""Undo whatever a replay writes to tensors that existed before it."""
 
 import weakref
 from typing import Any
@@ -17,34 +17,34 @@ class WriteJournal(torch_internals.DispatchMode):
         super().__init__()
         self._only = only
         self.dtypes: set[torch.dtype] = set()
-        """Those of the tensors that were made."""
-        self._made_here: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        """The dtypes of the tensors that the replay made."""
+        self._new_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._saved: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
 
     @property
     def addresses(self) -> set[int]:
-        """Those of the older storages that were written."""
+        """The addresses of the older storages that were written."""
         return {key[0] for key in self._saved}
 
     def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch_internals.is_faking():
             return func(*args, **kwargs)
         written = list(torch_internals.written_by(func, args, kwargs))
-        for tensor in filter(_is_plain, written if torch.Tag.inplace_view not in func.tags else ()):
+        for tensor in filter(is_dense, written if torch.Tag.inplace_view not in func.tags else ()):
             storage = tensor.untyped_storage()
             key = (storage.data_ptr(), tensor.storage_offset(), tensor.shape, tensor.stride())
-            protected = storage not in self._made_here and (self._only is None or key[0] in self._only)
+            protected = storage not in self._new_storages and (self._only is None or key[0] in self._only)
             if protected and key not in self._saved:
                 self._saved[key] = tensor.detach(), tensor.clone()
         returned = func(*args, **kwargs)
         if not written and not func.is_view:
             for result in returned if isinstance(returned, tuple | list) else [returned]:
-                if _is_plain(result) and not any(_shares(result, argument) for argument in args[:1]):
-                    self._made_here.add(result.untyped_storage())
+                if is_dense(result) and not any(_shares(result, argument) for argument in args[:1]):
+                    self._new_storages.add(result.untyped_storage())
                     self.dtypes.add(result.dtype)
         return returned
 
-    def take_back(self) -> None:
+    def undo(self) -> None:
         for tensor, old in reversed(self._saved.values()):
             overwrite(tensor, old)
         self._saved.clear()
@@ -56,11 +56,12 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
         tensor.data.copy_(values)
 
 
-def _is_plain(value: object) -> bool:
+def is_dense(value: object) -> bool:
+    """Whether it is a tensor whose values lie in one ordinary storage."""
     if not isinstance(value, Tensor) or torch_internals.is_wrapper(value):
         return False
     return value.layout == torch.strided and not value.is_nested and not value.is_meta
 
 
 def _shares(result: Tensor, argument: Any) -> bool:
-    return _is_plain(argument) and result.untyped_storage() is argument.untyped_storage()
+    return is_dense(argument) and result.untyped_storage() is argument.untyped_storage()

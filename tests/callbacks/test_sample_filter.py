@@ -105,7 +105,7 @@ def test_a_stray_record_is_named_and_its_step_is_skipped_whole():
     assert_same(watched, run(Scaled(), in_batches(table(), index_batches(96, 8, lost=[5]))))
     (incident,) = watch.incidents
     assert (incident.outcome, incident.records, incident.samples) == ("skipped", (42,), (2,))
-    assert "record 42 is not finite in batch[0], column 1" in str(incident)
+    assert "sample 42 is not finite in batch[0], column 1" in str(incident)
 
 
 @pytest.mark.parametrize("spoil", [missing, blank])
@@ -133,7 +133,7 @@ def test_the_index_underneath_and_the_loader_are_given():
     joined = Subset(ConcatDataset([table(count=10), table([30])]), range(105, 9, -1))
     loaders = {"first": DataLoader(table(), 8), "second": DataLoader(joined, 8)}
     run(Two(), loaders, watch := NanWatch())
-    assert "record 65 of loader 'second' (index 30 of TensorDataset (part 1))" in watch.incidents[0].about_records
+    assert "sample 65 of loader 'second' (index 30 of TensorDataset (part 1))" in watch.incidents[0].about_records
     (row,) = listed_records()
     assert (row["record"], row["loader"], row["index_underneath"], row["columns"]) == ("65", "second", "30", "1")
 

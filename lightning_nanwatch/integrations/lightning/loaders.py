@@ -169,7 +169,7 @@ class Loaders:
                 with contextlib.suppress(LookupError, TypeError):
                     share = part_at(batch, place) if place else batch
             options: dict[str, Any] = {"id_key": self._id_key, "transformed": self._transformed}
-            parts.append(LoaderBatch.of(share, loader, delivery, name=name, place=place, **options))
+            parts.append(LoaderBatch.of(share, loader, delivery, name=name, key_path=place, **options))
         return SamplesBeforeHooks(tuple(parts), self._transformed, fetched.frame, fetched.before)
 
     def _before_the_hooks(self, collated: Any, dataloader_idx: int) -> CollatedBatch | None:
