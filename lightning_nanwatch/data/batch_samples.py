@@ -22,7 +22,7 @@ from lightning_nanwatch.base import errors, torch_internals
 from lightning_nanwatch.base.nesting import map_stored, tensors_in
 from lightning_nanwatch.data import fingerprints, slicing
 from lightning_nanwatch.data.fetching import BatchIndices, plain_ids
-from lightning_nanwatch.data.fingerprints import LoadedBatch
+from lightning_nanwatch.data.fingerprints import LoadedBatch, Sample, extreme_rows, fingerprint
 from lightning_nanwatch.data.sample_id import LoaderName, SampleId
 from lightning_nanwatch.data.slicing import part_at, with_part
 from lightning_nanwatch.numerics.value_range import worst_of
@@ -136,7 +136,7 @@ class LoaderBatch:
             ids = self.ids()
             return {} if isinstance(ids, str) else {position: ids[position] for position in positions}
         drawn: list[SampleId] = []
-        candidates: list[fingerprints.Sample] = []
+        candidates: list[Sample] = []
         source_of: list[int] = []
         for index, source in enumerate(self.sources):
             if source_ids := source.indices and source.indices.ids():
@@ -155,6 +155,10 @@ class LoaderBatch:
     def alone(self, batch: Any, position: int) -> Any:
         """A batch of this sample alone, or ``None``."""
         return next(itertools.chain(self.slices(batch, [position]), self.collated([position])), None)
+
+    def fingerprints(self, batch: Any, positions: Collection[int]) -> dict[int, int]:
+        singles = {row: self.alone(batch, row) for row in positions}
+        return {row: fingerprint(single) for row, single in singles.items() if single is not None}
 
     def peaks(self, batch: Any, path: str) -> dict[str, list[float]]:
         """For each floating-point field, each sample's largest magnitude."""
@@ -211,7 +215,7 @@ class LoaderBatch:
                     yield position, NonFiniteField(name, _columns(~own.isfinite()) if has_columns else ())
 
     def reproducible(self, batch: Any, named: Mapping[int, SampleId]) -> list[int]:
-        """A batch that is not stacked was collated again for its trials, which has shown that already."""
+        """A batch that is not stacked was collated again for its replays, which has shown that already."""
         indices = self.sources[0].indices if self.sources else self.indices
         if indices is None or not self.stacked:
             return list(named)
@@ -270,7 +274,7 @@ class BatchSamples:
     transformed: bool = False
     """Whether code of the user's has had the batch since it was collated."""
     frame: Any = None
-    """The batch as it was collated, with ``None`` in key_path of each loader's share."""
+    """The batch as it was collated, with ``None`` in place of each loader's share."""
 
     @classmethod
     def unknown(cls, why: str) -> "BatchSamples":
@@ -283,7 +287,7 @@ class BatchSamples:
 
     @property
     def keeps_size(self) -> bool:
-        """Whether other samples of the batch are repeated in key_path of those that are left out."""
+        """Whether other samples of the batch are repeated in place of those that are left out."""
         return any(part.keeps_size for part in self.parts)
 
     def count_in(self, batches: float) -> float:
@@ -314,13 +318,8 @@ class BatchSamples:
         return self._by_part(batch, positions, LoaderBatch.named)
 
     def fingerprints(self, batch: Any, positions: Collection[int]) -> dict[int, int]:
-        """Of what these samples hold now."""
-
-        def of_part(part: LoaderBatch, share: Any, own: list[int]) -> dict[int, int]:
-            singles = {position: part.alone(share, position) for position in own}
-            return {row: fingerprints.fingerprint(single) for row, single in singles.items() if single is not None}
-
-        return self._by_part(batch, positions, of_part)
+        """Hashes of what these samples hold now."""
+        return self._by_part(batch, positions, LoaderBatch.fingerprints)
 
     def reproducible(self, batch: Any, named: Mapping[int, SampleId]) -> list[int]:
         """Of these positions, those whose samples are not finite, or else the very same, when fetched once more."""
@@ -336,11 +335,7 @@ class BatchSamples:
 
         def of_part(part: LoaderBatch, share: Any, _: list[int]) -> dict[int, tuple[str, float]]:
             peaks = part.peaks(share, _path_of(batch, part)).items()
-            return {
-                row: (name, own[row])
-                for name, own in peaks
-                for row in fingerprints.extreme_rows(own, usual.get(name, 0))
-            }
+            return {row: (name, own[row]) for name, own in peaks for row in extreme_rows(own, usual.get(name, 0))}
 
         return self._by_part(batch, range(self.size or 0), of_part)
 
@@ -431,7 +426,7 @@ def _stacks(loader: object) -> bool:
     return isinstance(loader, DataLoader) and loader.batch_sampler is not None and loader.collate_fn is default_collate
 
 
-def _is_same(sample: fingerprints.Sample, refetched: fingerprints.Sample) -> bool:
+def _is_same(sample: Sample, refetched: Sample) -> bool:
     """An augmentation may move a NaN about, but a finite sample has to be the very same."""
     if fingerprints.is_non_finite(sample):
         return fingerprints.is_non_finite(refetched)

@@ -120,7 +120,7 @@ class MutableStateTracker:
         self._changing.update(names)
 
     def learn_outside(self, objects: Iterable[object]) -> set[str]:
-        """Later steps record them, so that they can be run again. Returns the classes of those that were not known."""
+        """Later steps copy them, so that they can be replayed. Returns the classes of those that were not known."""
         unknown = set()
         for target in objects:
             is_metric = type(target).__module__.startswith("torchmetrics.") or isinstance(target, Metric)

@@ -32,14 +32,14 @@ class Snapshot:
         self,
         step: int,
         inventory: Inventory,
-        counters: Sequence[Any],
+        schedules: Sequence[Any],
         attributes: UndoPoint,
         staging: Staging,
         earlier: Mapping[str, HostCopy] | None = None,
         *,
         overlaps: bool = False,
     ) -> None:
-        """``counters`` are schedulers and scalers. ``attributes`` is for whatever else may become non-finite.
+        """``schedules`` are schedulers and scalers. ``attributes`` is for whatever else may become non-finite.
 
         ``earlier`` is what another snapshot has ``shared``. If it ``overlaps`` the step, the trainable weights and the
         optimizers' state are copied meanwhile, and ``staging.join()`` has to come before the update.
@@ -62,7 +62,7 @@ class Snapshot:
         averages = inventory.averages()
         self._averages = host_copies.copies_of(averages, self._unstarted_averages(averages), staging)
         self._optimizers = {optimizer: (state, _settings(optimizer)) for optimizer, state in states.items()}
-        self._counters = list(map(SavedSchedule, counters))
+        self._schedules = list(map(SavedSchedule, schedules))
         bookkeeping = torch_internals.MODULE_BOOKKEEPING
         self._unfilled = {
             prefix: {key: copy.copy(table[key]) for key in table.keys() - bookkeeping if _is_unfilled(table[key])}
@@ -101,8 +101,8 @@ class Snapshot:
                 else:
                     reset_state(optimizer)
                     left.append(f"the newer {type(optimizer).__name__}, whose state starts afresh")
-            for counter in self._counters:
-                counter.restore()
+            for schedule in self._schedules:
+                schedule.restore()
         for prefix, table in inventory.holders().items():
             if prefix in self._counts and isinstance(table.get(_COUNT), Tensor):
                 table[_COUNT].fill_(self._counts[prefix])

@@ -7,7 +7,7 @@ import math
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from operator import attrgetter, is_, itemgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,6 @@ _DEPTH = 3
 _CONTAINERS = (list, dict, deque, set, tuple)
 _MUTABLE = (Tensor, *_CONTAINERS, torch.Generator, np.ndarray, types.SimpleNamespace)
 
-_TENSOR = itemgetter(1)
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
@@ -147,10 +146,15 @@ class UndoPoint:
     def seal(self) -> None:
         """Copy the small tensors. Nothing is added afterwards."""
         for group in self._small.values():
-            tensors = list(map(_TENSOR, group))
+            _, tensors, shapes = zip(*group, strict=True)
             if any(map(_REQUIRES_GRAD, tensors)):
-                tensors = list(map(Tensor.detach, tensors))
-            self._packed.append(tensors[0].clone() if len(group) == 1 else torch_internals.concatenated(tensors))
+                tensors = tuple(map(Tensor.detach, tensors))
+            if len(tensors) == 1:
+                self._packed.append(tensors[0].clone())
+            elif set(map(len, shapes)) == {1}:  # as a batch norm's statistics, which need no flattening
+                self._packed.append(torch.cat(tensors))
+            else:
+                self._packed.append(torch_internals.concatenated(list(tensors)))
 
     def replace_references(self, old_id: int, replacement: Any) -> None:
         """The loop refers to each batch, for its size. That must not keep the batch on its device."""

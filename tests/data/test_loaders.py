@@ -1,4 +1,4 @@
-"""Real loaders under a real Trainer. Every record holds its own index, so a wrong name shows."""
+"""Real loaders under a real Trainer. Every sample holds its own index, so a wrong name shows."""
 
 import copy
 import gc
@@ -83,10 +83,10 @@ Seen = namedtuple("Seen", "batch contents stage")
 
 
 class Watch(pl.Callback):
-    """Keeps each batch with its contents. ``each(watch, batch, contents)`` runs at the start of a training batch."""
+    """Keeps each batch with its contents. ``on_batch(watch, batch, contents)`` runs as a training batch starts."""
 
-    def __init__(self, each=None, *, hook="setup", **options):
-        self.each, self.hook, self.options, self.seen = each, hook, options, []
+    def __init__(self, on_batch=None, *, hook="setup", **options):
+        self.on_batch, self.hook, self.options, self.seen = on_batch, hook, options, []
 
     def setup(self, trainer, module, stage):
         self.patches = Patches()
@@ -105,8 +105,8 @@ class Watch(pl.Callback):
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self.look(batch, "train")
-        if self.each:
-            self.each(self, batch, self.seen[-1].contents)
+        if self.on_batch:
+            self.on_batch(self, batch, self.seen[-1].contents)
 
     def on_validation_batch_start(self, trainer, module, batch, batch_idx, dataloader_idx=0):
         self.look(batch, "validation", dataloader_idx)
@@ -158,8 +158,8 @@ def randomness():
 
 def arranged(arrange):
     def collate(records):
-        labels = default_collate([{"index": each["index"], "name": each["name"]} for each in records])
-        return {"x": arrange([each["x"] for each in records]), **labels}
+        labels = default_collate([{"index": item["index"], "name": item["name"]} for item in records])
+        return {"x": arrange([item["x"] for item in records]), **labels}
 
     return collate
 
@@ -223,7 +223,7 @@ LOADERS = {
 
 @pytest.mark.parametrize("limit", [None, 2])
 @pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
-def test_records_are_named_and_the_run_is_the_same(make, limit):
+def test_samples_are_named_and_the_run_is_the_same(make, limit):
     class Bare(pl.Callback):
         seen = []
 
@@ -261,7 +261,7 @@ def test_positions_run_over_all_loaders(mode):
         assert contents.ids() == expected and contents.size == len(expected)
 
 
-def test_a_record_is_taken_from_the_loader_that_gave_it():
+def test_a_sample_is_taken_from_the_loader_that_gave_it():
     ragged = Records(bad=[1], ragged=True)
     batch, contents = first([DataLoader(Records(noisy=True), 2), DataLoader(ragged, 3, collate_fn=joined)])
     assert contents.non_finite(batch) == {3: (NonFiniteField('batch[1]["x"]', (1,)),)}
@@ -356,7 +356,7 @@ def test_any_other_batch_is_collated_anew(kind, collate):
     assert_same_batch(smaller.batch, collate([records[1], records[3]]))
 
 
-def test_the_bad_record_of_a_packed_sequence_is_found():
+def test_the_bad_sample_of_a_packed_sequence_is_found():
     collate = arranged(lambda xs: pack_sequence(xs, enforce_sorted=False))
     batch, contents = first(DataLoader(Records(bad=[1], ragged=True), 3, collate_fn=collate))
     assert list(contents.non_finite(batch)) == [1]
@@ -370,7 +370,7 @@ def test_fetching_again_leaves_the_random_state_alone():
     assert candidate.batch["index"].tolist() == [4, 6] and randomness() == before
 
 
-def test_own_ids_stay_with_their_records_when_the_collate_fn_sorts():
+def test_own_ids_stay_with_their_samples_when_the_collate_fn_sorts():
     records = Records(bad=[2], ragged=True)
     batch, contents = first(DataLoader(records, 4, collate_fn=longest_first), id_key="name")
     assert values(contents) == ["r2", "r1", "r0", "r3"]
@@ -416,7 +416,7 @@ def test_a_stream_is_sliced_along_the_axis_that_has_its_length():
     assert torch.equal(candidate.batch["x"], batch["x"][:, :3])
 
 
-def test_if_either_axis_could_hold_the_records_both_are_offered_and_none_is_named():
+def test_if_either_axis_could_hold_the_samples_both_are_offered_and_none_is_named():
     batch, contents = first(DataLoader(Stream(bad=[1], ragged=True), 3, collate_fn=time_first), id_key="index")
     assert contents.non_finite(batch) == {}
     assert [candidate.batch["x"].shape[:2] for candidate in contents.without(batch, [1])] == [(2, 3), (3, 2)]
@@ -443,13 +443,13 @@ class Copying(DataLoader):
         (DataLoader({(0, 1): 1.0}, sampler=[(0, 1)]), None, "neither integers nor strings"),
     ],
 )
-def test_unknown_records_come_with_a_reason(loader, id_key, words):
+def test_unknown_samples_come_with_a_reason(loader, id_key, words):
     batch, contents = first(loader, id_key=id_key)
     assert contents.ids() is None and words in contents.why_unknown and "id_key" in contents.why_unknown
     assert contents.non_finite(batch) == {}
 
 
-def test_a_step_that_fetches_for_itself_has_unknown_records():
+def test_a_step_that_fetches_for_itself_has_unknown_samples():
     class Fetching(Idle):
         def training_step(self, dataloader_iter):
             return self.weight * next(dataloader_iter)[0]["x"].sum()

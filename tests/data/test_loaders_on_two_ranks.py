@@ -30,7 +30,7 @@ def run(rank, watches):
     return held, named
 
 
-def test_each_rank_names_its_own_records_in_the_order_of_a_bare_run(job, monkeypatch):
+def test_each_rank_names_its_own_samples_in_the_order_of_a_bare_run(job, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent)
     for (bare, _), (held, named) in zip(job.run(run, False), job.run(run, True), strict=True):
         assert named == held == bare

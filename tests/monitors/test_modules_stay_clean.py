@@ -42,14 +42,14 @@ def ours_in(root):
     """What can be reached from ``root`` and comes from this package, without going through classes or globals."""
     seen, waiting, found = set(), [root], []
     while waiting:
-        each = waiting.pop()
-        if id(each) in seen or isinstance(each, type | types.ModuleType):
+        obj = waiting.pop()
+        if id(obj) in seen or isinstance(obj, type | types.ModuleType):
             continue
-        seen.add(id(each))
-        is_function = isinstance(each, types.FunctionType)
-        if "lightning_nanwatch" in (each.__code__.co_filename if is_function else type(each).__module__):
-            found.append(each)
-        waiting += [] if is_function else gc.get_referents(each)
+        seen.add(id(obj))
+        is_function = isinstance(obj, types.FunctionType)
+        if "lightning_nanwatch" in (obj.__code__.co_filename if is_function else type(obj).__module__):
+            found.append(obj)
+        waiting += [] if is_function else gc.get_referents(obj)
     return found
 
 
@@ -194,12 +194,12 @@ def faked(body, x):
 
 
 def on_meta(body, x):
-    weights = {name: each.to("meta") for name, each in body.named_parameters()}
+    weights = {name: param.to("meta") for name, param in body.named_parameters()}
     return func.functional_call(body, weights, x.to("meta"))
 
 
 def ensemble(body, x):
-    stacked = {name: torch.stack([each, each * 9]) for name, each in body.named_parameters()}
+    stacked = {name: torch.stack([param, param * 9]) for name, param in body.named_parameters()}
     return func.vmap(lambda weights: func.functional_call(body, weights, x))(stacked)
 
 
@@ -240,7 +240,7 @@ def test_batched_gradients_are_not_read(capsys):
             torch.autograd.grad(output, x, torch.ones(2, 6, 3), retain_graph=True, is_grads_batched=True)
         return F.mse_loss(output, y)
 
-    one, other = (watched(Toy(functools.partial(objective, batched=each))) for each in (True, False))
+    one, other = (watched(Toy(functools.partial(objective, batched=batched))) for batched in (True, False))
     assert curves(one, "nanwatch.gradient") == curves(other, "nanwatch.gradient") != {}
     assert "NanWatch" not in capsys.readouterr().err
 

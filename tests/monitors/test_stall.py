@@ -18,7 +18,7 @@ def at_step(step, action):
 
 
 @pytest.mark.parametrize(("rate", "said"), [(-1e-4, "is negative (-0.0001)"), (NAN, "is NaN")])
-def test_a_rate_that_goes_wrong_late_is_told(rate, said, caplog):
+def test_a_learning_rate_that_goes_wrong_late_is_told(rate, said, caplog):
     setting = at_step(70, lambda made: made.optimizers[0].param_groups[0].update(lr=rate))
     learn(plain(), NanDetector(on_incident="stop"), setting, max_epochs=4)
     assert f"learning has stopped by step 70: the learning rate of SGD's group 0 {said}" in caplog.text

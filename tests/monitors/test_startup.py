@@ -14,7 +14,7 @@ def warnings_of(model, *, raises=None, **options):
     with warnings.catch_warnings(record=True) as caught, pytest.raises(raises) if raises else contextlib.nullcontext():
         warnings.simplefilter("always")
         fit(model, batches(count=25), NanDetector(), **options)
-    return [str(each.message) for each in caught if "NanWatch" in str(each.message)]
+    return [str(warning.message) for warning in caught if "NanWatch" in str(warning.message)]
 
 
 def warm_up(interval):
@@ -38,7 +38,7 @@ def test_half_parameters_under_mixed_precision():
     assert "expects float32 parameters" in warning
 
 
-def test_a_rate_that_stays_at_zero_but_not_a_warm_up():
+def test_a_learning_rate_that_stays_at_zero_but_not_a_warm_up():
     (warning,) = warnings_of(Toy(optimizer=warm_up("epoch")))
     assert "'interval': 'step'" in warning
     assert not warnings_of(Toy(optimizer=warm_up("step")))

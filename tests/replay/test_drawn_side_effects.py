@@ -325,7 +325,7 @@ def test_nothing_gets_out_of_a_replay(drawn, caplog):
     model.act = lambda number: (sys.getprofile() is None and real_calls.append(number), act(number))
     run(drawn, model, [watch, skipper])
     got_out, (incident, *_) = next(steps), watch.incidents
-    assert all(each.isfinite().all() for each in model.parameters())
+    assert all(param.isfinite().all() for param in model.parameters())
     if drawn.effect in LEAVING:
         assert got_out == len(real_calls) == BATCHES
         assert caplog.text.count("looked for in the batch and the weights alone") == 1

@@ -91,7 +91,7 @@ def test_a_compiled_model_is_diagnosed_and_stays_compiled(whole):
     else:
         model.root.compile(backend=backend, fullgraph=True)
     fit(model, batches(silence), watch := NanWatch())
-    assert [(each.op, each.line) for each in watch.incidents] == [("sqrt", marked_line(Root))]
+    assert [(incident.op, incident.line) for incident in watch.incidents] == [("sqrt", marked_line(Root))]
     assert (len(runs), len(compilations)) == (8, 1)
 
 
@@ -140,7 +140,7 @@ def test_a_fault_in_a_library_also_shows_the_users_line(tmp_path, monkeypatch):
     assert incident.caller == f"{__file__}:{marked_line(objective)}"
 
 
-def test_a_hook_that_spoils_the_gradients_is_named():
+def test_a_hook_that_makes_the_gradients_nan_is_named():
     class Normalising(Toy):
         def on_before_optimizer_step(self, optimizer):
             for parameter in self.parameters():
@@ -257,7 +257,7 @@ def test_replay_false_runs_no_step_twice_and_does_not_accuse_the_usual_nans():
         x[0, 0] = NAN
     fit(Toy(objective), data, NanWatch(), detector := NanDetector(replay=False), **fp16(2.0**20))
     assert len(calls) == 8
-    assert [each.phase for each in detector.incidents] == ["unknown"]
+    assert [incident.phase for incident in detector.incidents] == ["unknown"]
 
 
 class Busy(Toy):
@@ -297,7 +297,7 @@ def test_watching_only_changes_no_bit_even_of_a_run_that_dies():
 def test_a_fault_behind_the_scaler_is_found_at_scale_1_and_costs_no_scale():
     data = batches(silence, bad=[1, 3, 5, 7, 9], count=11)
     finished = fit(Toy(through_root, root=Root), data, watch := NanWatch(), **fp16(8.0))
-    assert [(each.step, each.op, each.count) for each in watch.incidents] == [(7, "sqrt", 2)]
+    assert [(incident.step, incident.op, incident.count) for incident in watch.incidents] == [(7, "sqrt", 2)]
     assert "had fallen to 1 for nothing, and is 8 again" in str(watch.incidents[0])
     assert finished.precision_plugin.scaler.get_scale() == 8
 
@@ -312,6 +312,6 @@ def test_repeats_are_counted_but_not_all_replayed():
     data = batches(negative_label, bad=range(0, 90, 3), count=90)
     data[80][0][0, 0] = NAN
     fit(Toy(objective), data, watch := NanWatch())
-    assert [(each.phase, each.count) for each in watch.incidents] == [("forward", 30), ("input", 1)]
+    assert [(incident.phase, incident.count) for incident in watch.incidents] == [("forward", 30), ("input", 1)]
     assert len(calls) == 90 + 5 + 1
     assert "not replayed" in watch.incidents[0].notes[0]

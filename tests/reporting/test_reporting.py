@@ -103,4 +103,4 @@ def test_the_ledger_is_capped_and_keeps_the_first_and_the_latest():
     ledger = Ledger()
     for step in range(300):
         ledger.add(Incident(step=step, line=step))
-    assert [each.step for each in ledger.incidents] == [*range(20), *range(320 - CAPACITY, 300)]
+    assert [incident.step for incident in ledger.incidents] == [*range(20), *range(320 - CAPACITY, 300)]

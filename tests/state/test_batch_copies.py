@@ -57,7 +57,7 @@ def test_a_step_that_changes_what_every_batch_shares_is_not_replayed_on_the_chan
             return super().training_step(batch, batch_idx)
 
     shared = torch.ones(100_000)
-    fit(Changes(through_log), [(*each, shared) for each in batches(put(-1.0, into="y"))], watch := NanWatch())
+    fit(Changes(through_log), [(*batch, shared) for batch in batches(put(-1.0, into="y"))], watch := NanWatch())
     (incident,) = watch.incidents
     assert (incident.phase, incident.outcome) == (
         "unknown",
@@ -87,7 +87,7 @@ def test_beyond_256_mib_a_step_is_checked_and_skipped_but_not_replayed():
 
 
 @pytest.mark.parametrize("spoil", [None, put(NAN)], ids=["healthy", "with faults"])
-def test_no_record_and_no_copy_outlives_its_step(spoil):
+def test_no_recorded_batch_and_no_copy_outlives_its_step(spoil):
     alive = []
 
     class Marked:
@@ -101,24 +101,24 @@ def test_no_record_and_no_copy_outlives_its_step(spoil):
 
         def on_validation_end(self, *args):
             gc.collect()
-            kinds = [type(each) for each in gc.get_objects()]
+            kinds = [type(obj) for obj in gc.get_objects()]
             alive.append((kinds.count(RecordedBatch) - before, kinds.count(Marked) - len(data)))
 
-    data = [(*each, Marked()) for each in batches(spoil)]
+    data = [(*batch, Marked()) for batch in batches(spoil)]
     gc.collect()
-    before = sum(type(each) is RecordedBatch for each in gc.get_objects())
+    before = sum(type(obj) is RecordedBatch for obj in gc.get_objects())
     fit(WithExtras(), data, NanWatch(), Counting(), validation=data, accumulate_grad_batches=2)
     assert alive == [(0, 0)] * 3
 
 
-def test_each_record_has_the_random_state_of_its_own_moment():
+def test_each_recorded_batch_has_the_random_state_of_its_own_moment():
     """One that has not changed is not copied again. A cached normal number changes it without a new draw."""
     host = HostStates()
     draws = [random.random, np.random.rand, *[np.random.randn] * 2, *[lambda: random.gauss(0, 1)] * 2, lambda: None]
     for draw in [*draws, lambda: np.random.seed(3), lambda: random.seed(3)]:
         draw()
         kept = Randomness(host=host)
-        expected = [each() for each in draws]
+        expected = [draw() for draw in draws]
         kept.restore()
-        assert [each() for each in draws] == expected
+        assert [draw() for draw in draws] == expected
         kept.restore()

@@ -52,7 +52,9 @@ def queue(rows):
 )
 def test_a_parameter_that_the_step_writes_is_put_back_and_not_blamed(objective, rows, bad):
     rescued = fit(Toy(objective, centre=queue(rows)), batches(put(NAN), bad=[bad]), watch := NanWatch())
-    assert [(each.phase, each.action) for each in watch.incidents] == [("input", "step skipped, weights untouched")]
+    assert [(incident.phase, incident.action) for incident in watch.incidents] == [
+        ("input", "step skipped, weights untouched")
+    ]
     assert_same(rescued, fit(Toy(objective, centre=queue(rows)), batches(put(NAN), bad=[bad], without_bad=True)))
 
 
@@ -124,7 +126,9 @@ class BetweenTwoPoints(torch.optim.Optimizer):
 @pytest.mark.parametrize("make", [TwoPasses, lambda: Toy(optimizer=BetweenTwoPoints)], ids=["SAM", "schedule-free"])
 def test_an_optimizer_that_moves_the_weights_around_its_closure_is_skipped_whole(make, bad):
     rescued = fit(make(), batches(put(NAN), bad=[bad]), watch := NanWatch())
-    assert [(each.phase, each.action) for each in watch.incidents] == [("input", "step skipped, weights untouched")]
+    assert [(incident.phase, incident.action) for incident in watch.incidents] == [
+        ("input", "step skipped, weights untouched")
+    ]
     assert_same(rescued, fit(make(), batches(put(NAN), bad=[bad], without_bad=True)))
 
 
@@ -152,7 +156,7 @@ def test_a_first_write_that_has_no_copy_is_named_and_the_parameter_is_not_blamed
 
 def test_a_rollback_mends_what_could_not_be_put_back():
     fit(model := late_writer(torch.Tensor.add_), batches(put(NAN), bad=[5]), watch := NanWatch())
-    assert is_finite(model) and [each.outcome for each in watch.incidents] == ["rolled_back"]
+    assert is_finite(model) and [incident.outcome for incident in watch.incidents] == ["rolled_back"]
 
 
 def test_weights_beyond_the_limit_of_copies_are_said_to_stay_written(monkeypatch):

@@ -32,14 +32,14 @@ class Spoiling(Toy):
 def rolled_back_and_clean(make, *callbacks):
     """The run with a rollback, and the one that never had the lost batches."""
     watched = fit(make(), DATA, *copy.deepcopy(callbacks), watch := NanWatch(), Rollback(every_n_steps=5))
-    assert [each.outcome for each in watch.incidents] == ["rolled_back"]
+    assert [incident.outcome for incident in watch.incidents] == ["rolled_back"]
     assert "could not" not in watch.incidents[0].action
     (model := make()).at = None
     return watched, fit(model, WITHOUT_THE_LOST_STEPS, *copy.deepcopy(callbacks))
 
 
 def assert_equal(one, other):
-    tensors = [dict(tensors_in(each)) for each in (one, other)]
+    tensors = [dict(tensors_in(state)) for state in (one, other)]
     assert tensors[0]
     torch.testing.assert_close(*tensors, rtol=0, atol=0)
 
@@ -51,7 +51,7 @@ class Slow(torch.optim.Optimizer):
         weights = list(parameters)
         super().__init__(weights, {})
         self.inner = {"first": torch.optim.Adam(weights[:2], 1e-2), "rest": torch.optim.RMSprop(weights[2:], 1e-2)}
-        self.slow = [each.detach().clone() for each in weights]
+        self.slow = [tensor.detach().clone() for tensor in weights]
 
     @torch.no_grad()
     def step(self, closure):
@@ -103,12 +103,12 @@ class Average:
         self.form, self.kept = form, None
 
     def update(self, module):
-        now = {name: each.detach().clone() for name, each in module.body.named_parameters()}
+        now = {name: tensor.detach().clone() for name, tensor in module.body.named_parameters()}
         if self.form == "flat":
-            now = torch.cat([each.flatten() for each in now.values()])
+            now = torch.cat([tensor.flatten() for tensor in now.values()])
             self.kept = now if self.kept is None else self.kept.lerp(now, 0.5)
         elif self.form == "rebound dict":
-            self.kept = {name: each.lerp((self.kept or now)[name], 0.5) for name, each in now.items()}
+            self.kept = {name: tensor.lerp((self.kept or now)[name], 0.5) for name, tensor in now.items()}
         else:
             self.kept = self.kept or list(now.values())
             torch._foreach_lerp_(self.kept, list(now.values()), 0.5)
@@ -126,13 +126,13 @@ class Averaging(pl.Callback):
 @pytest.mark.parametrize("form", ["flat", "rebound dict", "list"])
 def test_an_average_that_a_callback_keeps_as_plain_tensors_goes_back(form):
     runs = rolled_back_and_clean(Spoiling, Averaging(form))
-    assert_equal(*(each.callbacks[0].average.kept for each in runs))
+    assert_equal(*(run.callbacks[0].average.kept for run in runs))
 
 
 @pytest.mark.parametrize("form", ["flat", "rebound dict", "list"])
 def test_an_average_that_began_after_the_snapshot_begins_again(form):
     fit(Spoiling(), DATA, averaging := Averaging(form, after=6), watch := NanWatch(), Rollback(every_n_steps=5))
-    assert all(each.isfinite().all() for _, each in tensors_in(averaging.average.kept))
+    assert all(tensor.isfinite().all() for _, tensor in tensors_in(averaging.average.kept))
     assert "could not" not in watch.incidents[0].action
 
 
@@ -145,7 +145,7 @@ def test_an_average_that_the_module_keeps_as_plain_tensors_goes_back():
             super().optimizer_step(*args, **kwargs)
             self.average.update(self)
 
-    assert_equal(*(each.lightning_module.average.kept for each in rolled_back_and_clean(Averaged)))
+    assert_equal(*(run.lightning_module.average.kept for run in rolled_back_and_clean(Averaged)))
 
 
 def test_a_tensor_whose_shape_has_changed_since_the_snapshot_is_named():
@@ -159,7 +159,7 @@ def test_a_tensor_whose_shape_has_changed_since_the_snapshot_is_named():
     assert is_finite(model)
 
 
-def test_a_poisoned_buffer_that_came_after_the_snapshot_is_named():
+def test_a_non_finite_buffer_that_came_after_the_snapshot_is_named():
     def note(trainer, module, outputs, batch, batch_idx):
         if batch_idx == 7:
             module.register_buffer("late", module.body[0].weight.detach().sum())
@@ -197,7 +197,7 @@ def test_frozen_containers_survive_a_skip_a_replay_and_a_rollback():
     model = Spoiling(config=lambda: Frozen(sizes=FrozenList([3, 10]), inner=Frozen(floor=-torch.inf)))
     model.body.config = Frozen(scale=torch.ones(2))
     fit(model, batches(put(NAN), bad=[2], count=12), watch := NanWatch())
-    assert [(each.phase, each.outcome) for each in watch.incidents] == [
+    assert [(incident.phase, incident.outcome) for incident in watch.incidents] == [
         ("input", "skipped"),
         ("optimizer", "rolled_back"),
     ]

@@ -16,7 +16,7 @@ def rows():
         return list(csv.reader(file))
 
 
-def test_a_row_says_where_the_record_is_and_what_it_did():
+def test_a_row_says_where_the_sample_is_and_what_it_did():
     record = SampleId("a", 7, SourceIndex("Digits", 40))
     RecordsCsv("out").append([BadSample(record, "train", "input", 12, 'batch["x"]', (1, 5))])
     assert rows() == [list(HEADER), ["7", "a", "40", "Digits", "train", "input", 'batch["x"]', "1 5", "12"]]
@@ -30,7 +30,7 @@ def test_a_formula_stays_text(start):
 
 
 @pytest.mark.parametrize("folder", ["out", "memory://record-list"])
-def test_no_record_is_listed_twice_after_a_resume(folder):
+def test_no_sample_is_listed_twice_after_a_resume(folder):
     ids = [5, -5, "05", "=a", "'=a", 'two\nlines, "é"', "\udc80", 2**70]
     entries = [*map(entry, ids), entry(5, 0), entry(5, stage="validation")]
     assert RecordsCsv(folder).append(entries + entries) == 10
@@ -46,7 +46,7 @@ def test_a_row_that_a_kill_cut_short_is_written_again():
     assert count_rows("out") == 2
 
 
-def test_a_record_whose_write_failed_can_be_added_later():
+def test_a_sample_whose_write_failed_can_be_added_later():
     records = RecordsCsv("out")
     Path("out").touch()
     with pytest.raises(OSError, match="out"):
@@ -55,7 +55,7 @@ def test_a_record_whose_write_failed_can_be_added_later():
     assert records.append([entry(1)]) == 1
 
 
-def test_there_is_no_file_without_a_record():
+def test_there_is_no_file_without_a_sample():
     assert RecordsCsv("out").append([]) == count_rows("out") == 0 and not Path("out").exists()
 
 

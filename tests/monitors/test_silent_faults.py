@@ -54,13 +54,15 @@ def test_the_layer_before_it_learns_again(callback):
 def test_in_true_float16_a_repair_gives_the_next_layer_its_dtype():
     model = Toy(by_rsqrt, lambda parameters: torch.optim.SGD(parameters, 1e-2))
     fit(model, batches(), repair := OperatorRepair(), precision="16-true")
-    assert [(each.form, len(each.spots)) for each in repair.repairs] == [("square_in_float32", 2)]
+    assert [(made.form, len(made.spots)) for made in repair.repairs] == [("square_in_float32", 2)]
     assert ".float()" in repair.repairs[0].patch and ".half()" in repair.repairs[0].patch
 
 
 def test_a_detector_alone_reports_it_and_changes_nothing():
     watched = fit(Toy(by_rsqrt), batches(), detector := NanDetector(), **fp16())
-    assert [each.outcome for each in detector.incidents] == ["reported"] and ".float()" in detector.incidents[0].patch
+    assert [incident.outcome for incident in detector.incidents] == ["reported"] and ".float()" in detector.incidents[
+        0
+    ].patch
     assert_same(watched, fit(Toy(by_rsqrt), batches(), **fp16()))
 
 
@@ -69,7 +71,7 @@ def test_one_that_begins_later_is_found_on_the_next_sampled_step():
         return by_rsqrt(model, x, y) if model.global_step >= 20 else F.mse_loss(model.body(x), y)
 
     fit(Toy(objective), batches(count=34), watch := NanWatch(), **fp16(1.0))
-    assert [each.step for each in watch.incidents] == [32]
+    assert [incident.step for incident in watch.incidents] == [32]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +127,7 @@ def test_a_buffer_that_a_validation_casts_is_named_with_when(caplog):
     assert caplog.text.count("kept became inf between the start of the validation at step 8 and the end of") == 1
 
 
-def test_a_buffer_that_a_hook_spoils_is_named_with_when(caplog):
+def test_a_buffer_that_a_hook_makes_nan_is_named_with_when(caplog):
     def spoil(trainer, model, batch, batch_idx):
         model.kept[1] = NAN if batch_idx == 5 else model.kept[1]
 
