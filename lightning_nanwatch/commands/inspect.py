@@ -19,7 +19,7 @@ from lightning_nanwatch.base.text import printable
 from lightning_nanwatch.commands import safe_pickle
 from lightning_nanwatch.numerics.time_series import LOW_HEADROOM
 from lightning_nanwatch.numerics.value_range import count_non_finite, dtype_name, number, range_of, real_values
-from lightning_nanwatch.state.training_state import Shapes
+from lightning_nanwatch.state.training_state import WeightShapes
 
 _MODEL_KEYS = ("state_dict", "current_model_state")
 _AVERAGE = re.compile(r"average|avg|shadow|(?<![a-z])(ema|swa)(?![a-z])", re.IGNORECASE)
@@ -114,7 +114,7 @@ def _by_section(checkpoint: Any) -> _Tensors:
 def _weight_averages(callbacks: dict[Any, Any], model: list[Any]) -> _Tensors:
     """The copies of the weights, by their shapes or their name. A best score so far is often infinite by design."""
     weights = [tensor for _, tensor in safe_pickle.tensors_under(model, "")]
-    shapes = Shapes(weights, weights)
+    shapes = WeightShapes(weights, weights)
     for key, state in callbacks.items():
         for field, value in state.items() if isinstance(state, dict) else [(None, state)]:
             tensors = dict(safe_pickle.tensors_under({key: value if field is None else {field: value}}, "callbacks"))

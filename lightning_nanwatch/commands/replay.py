@@ -158,7 +158,7 @@ class _ReplayCallback(Callback):
         tracker.renew()
         stage = str(trainer.state.stage and trainer.state.stage.value)
         state = tracker.undo_point(loop.logged_tables())
-        batches = saved_steps.records_from(stored, stage, device, state, trainer.precision_plugin.convert_input)
+        batches = saved_steps.recorded_batches(stored, stage, device, state, trainer.precision_plugin.convert_input)
         replayer = Replayer(loop, tracker, None, (), True, loop.ranks)
         relocated = [Repair.from_primitives(repair).relocated() for repair in stored.get("repairs", ())]
         replayer.repairs = list(filter(None, relocated))  # but for lines that have been edited since

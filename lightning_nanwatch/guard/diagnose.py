@@ -28,7 +28,7 @@ from lightning_nanwatch.guard.clock import Clock
 from lightning_nanwatch.guard.results import Fault, UndoResult, with_notes
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
 from lightning_nanwatch.numerics.value_range import bad_rows
-from lightning_nanwatch.replay import outside_the_step
+from lightning_nanwatch.replay import hooks_and_updates
 from lightning_nanwatch.replay.budget import MOST_IN_WINDOW, WINDOW, ReplayBudget
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replay, Replayer
@@ -54,7 +54,7 @@ class Diagnoser:
         self._harmless: set[str] = set()
         self._explained_errors: set[Hashable] = set()
         """Where a step that cannot be replayed has raised because of a non-finite value."""
-        self._diagnoses: dict[Hashable, Diagnosis] = shared._diagnoses if shared else {}
+        self.diagnoses: dict[Hashable, Diagnosis] = shared.diagnoses if shared else {}
         """By culprit, from when it was last traced."""
 
     @property
@@ -64,11 +64,11 @@ class Diagnoser:
 
     def stable_forms(self, incident: Incident) -> tuple[Repair, ...]:
         """Those that this culprit calls for."""
-        return self._diagnoses[incident.key].candidates if incident.key in self._diagnoses else ()
+        return self.diagnoses[incident.key].candidates if incident.key in self.diagnoses else ()
 
     def is_data_fault(self, incident: Incident) -> bool:
         """Whether this culprit is known not to depend on the weights. It holds a collective."""
-        known = self._diagnoses.get(incident.key)
+        known = self.diagnoses.get(incident.key)
         return incident.phase == "input" or self.ranks.any(known is not None and known.is_data_fault)
 
     def replay_of(self, batches: Sequence[RecordedBatch], fault: Fault | None = None) -> Replay | None:
@@ -177,16 +177,20 @@ class Diagnoser:
             incident = inspect(str(reason))
         else:
             if incident.phase == "input":  # it may have arisen in a hook, after the loader gave it
-                own = outside_the_step.with_its_birth(incident, replay) if incident.rank == self.ranks.rank else None
+                own = (
+                    hooks_and_updates.blame_transfer_hook(incident, replay)
+                    if incident.rank == self.ranks.rank
+                    else None
+                )
                 incident = self.ranks.first(own) or incident
         self._budget.spend(signature, self.now, incident)
         return incident
 
     def _remember(self, diagnosis: Diagnosis) -> Incident:
-        self._diagnoses.pop(diagnosis.incident.key, None)
-        self._diagnoses[diagnosis.incident.key] = diagnosis
-        if len(self._diagnoses) > CAPACITY:
-            del self._diagnoses[next(iter(self._diagnoses))]
+        self.diagnoses.pop(diagnosis.incident.key, None)
+        self.diagnoses[diagnosis.incident.key] = diagnosis
+        if len(self.diagnoses) > CAPACITY:
+            del self.diagnoses[next(iter(self.diagnoses))]
         return diagnosis.incident
 
     def _repeat(self, usual: Incident, batches: Sequence[RecordedBatch], blank: Incident) -> Incident:

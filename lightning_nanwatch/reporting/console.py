@@ -1,7 +1,8 @@
-"""Messages for the terminal. They go through the logger ``lightning_nanwatch``."""
+"""Reports as text: on the terminal, through the logger ``lightning_nanwatch``, and as Markdown."""
 
 import logging
 import sys
+import textwrap
 
 from tqdm import tqdm
 
@@ -29,4 +30,16 @@ def _reaches_console() -> bool:
     """Without any handler, logging prints by itself. With only a log file, a report would go unseen."""
     consoles = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
     handlers = _log.handlers + (logging.getLogger().handlers if _log.propagate else [])
-    return any(getattr(each, "stream", None) in consoles or hasattr(each, "console") for each in handlers)
+    return any(getattr(handler, "stream", None) in consoles or hasattr(handler, "console") for handler in handlers)
+
+
+def code_block(text: str) -> str:
+    """An indented block. Unlike a fence, nothing inside it can end it.
+
+    >>> code_block("a\\n```")
+    '    a\\n    ```'
+    """
+    lines = text.splitlines()
+    if len(lines) == 1:  # a block does not wrap by itself
+        lines = textwrap.wrap(text, 110, break_long_words=False, break_on_hyphens=False)
+    return "\n".join("    " + line for line in lines)

@@ -1,9 +1,4 @@
-"""Gather a step's numbers for the loggers that pay for each call, or that make a row of each.
-
-Where a loop's numbers go. The defaults are those of one process without a logger.
-
-Calls to a tracker, made in order by a thread of their own, so that a server that is down holds up nobody.
-"""
+"""Where a loop's numbers and reports go: its loggers, and trackers that are called from a thread of their own."""
 
 import contextlib
 import random
@@ -26,9 +21,99 @@ LONGEST_WAIT = 30.0
 _JITTERING = ("urllib3.util.retry", "mlflow.utils.request_utils", "mlflow.utils.rest_utils", "mlflow.utils.name_utils")
 """These draw a pause or the name of a run from the global generator of Python, which belongs to training."""
 _THREAD_NAME = "nanwatch-tracker"
+Log = Callable[[Mapping[str, float], int], None]
+"""Takes values by tag, and their step."""
+
+
+class LoggerOutput(NamedTuple):
+    logger: object
+    log: Log
+    is_tensorboard: bool = False
+    """Whether it is TensorBoard's, which takes any number of calls and series."""
+    joins_rows: bool = True
+    """Whether our values may go into the call that logs the user's."""
+
+
+class Tracker(Protocol):
+    """A service that keeps text and pictures beside a run's curves. Its methods may block, so use ``outbox``."""
+
+    outbox: "Outbox"
+
+    def report(self, tag: str, name: str, text: str, step: int, *, is_urgent: bool) -> None:
+        """``name`` is safe for a file, and a later text of that name replaces this one."""
+
+    def picture(self, tag: str, pixels: np.ndarray, step: int) -> None: ...
+
+
+class Sink(Protocol):
+    """A loop's loggers and its step count. The defaults are those of one process without a logger."""
+
+    @property
+    def step(self) -> int:
+        """How many steps the loop has counted, by which it decides when to log."""
+
+    @property
+    def axis(self) -> int:
+        """Where the loggers put this step."""
+        return self.step
+
+    @property
+    def every_n_steps(self) -> int:
+        return 50
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this process speaks for the job."""
+        return True
+
+    def loggers(self) -> list[LoggerOutput]:
+        return []
+
+    def trackers(self) -> list[Tracker]:
+        return []
+
+    def trackers_in_use(self) -> list[Tracker]:
+        """Those that have been asked for."""
+        return []
+
+    def tensorboard_writers(self) -> list[Any]:
+        """TensorBoard's ``SummaryWriter`` of each logger that has one."""
+        return []
+
+
+class PendingRows:
+    """Gathers a step's numbers for the loggers that pay for each call, or that make a row of each."""
+
+    def __init__(self) -> None:
+        self._rows: dict[int, tuple[LoggerOutput, int, dict[str, float]]] = {}
+
+    @property
+    def waiting(self) -> list[object]:
+        """The loggers that have a row which may join the user's."""
+        return [output.logger for output, _, _ in self._rows.values() if output.joins_rows]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._rows
+
+    def is_of_another_step(self, step: int) -> bool:
+        return any(row_step != step for _, row_step, _ in self._rows.values())
+
+    def add(self, output: LoggerOutput, values: Mapping[str, float], step: int) -> None:
+        self._rows.setdefault(id(output.logger), (output, step, {}))[2].update(values)
+
+    def take(self, logger: object, step: int | None) -> dict[str, float]:
+        is_there = id(logger) in self._rows and self._rows[id(logger)][1] == step
+        return self._rows.pop(id(logger))[2] if is_there else {}
+
+    def take_all(self) -> Iterator[tuple[LoggerOutput, int, dict[str, float]]]:
+        while self._rows:
+            yield self._rows.pop(next(iter(self._rows)))
 
 
 class Outbox:
+    """Calls to a tracker, made in order by a thread of their own, so that a server that is down holds up nobody."""
+
     def __init__(self) -> None:
         self._waiting: dict[Hashable, Callable[[], object]] = {}
         self._changed = threading.Condition()
@@ -45,7 +130,7 @@ class Outbox:
                 del self._waiting[next(iter(self._waiting))]
                 self._error = TimeoutError(f"over {MOST_WAITING} reports are waiting, so the oldest are dropped")
             if not self._has_a_thread:
-                # A daemon, since a client may go on trying for minutes after the program is done.
+                # Not a ThreadPoolExecutor, which is joined at exit: a client may go on retrying for minutes.
                 threading.Thread(target=self._work, name=_THREAD_NAME, daemon=True).start()
                 self._has_a_thread, self._is_closed = True, False
             self._changed.notify_all()
@@ -79,7 +164,7 @@ class Outbox:
     def _work(self) -> None:
         while call := self._next():
             try:
-                with shared("jitter", _jitter_of_our_own()):
+                with shared("jitter", _separate_jitter()):
                     call()
             except Exception as error:
                 with self._changed:
@@ -111,95 +196,9 @@ class _RandomByThread:
 
 
 @contextlib.contextmanager
-def _jitter_of_our_own() -> Iterator[None]:
+def _separate_jitter() -> Iterator[None]:
     with Patches() as patches:
         for module in map(sys.modules.get, _JITTERING):
             if getattr(module, "random", None) is random:
                 patches.set(module, "random", _RandomByThread())
         yield
-
-
-Log = Callable[[Mapping[str, float], int], None]
-"""Takes values by tag, and their step."""
-
-
-class Outlet(NamedTuple):
-    logger: object
-    log: Log
-    is_a_board: bool = False
-    """Whether it is TensorBoard's, which takes any number of calls and series."""
-    joins_rows: bool = True
-    """Whether our values may go into the call that logs the user's."""
-
-
-class Tracker(Protocol):
-    """A service that keeps text and pictures beside a run's curves. Its methods may block, so use ``outbox``."""
-
-    outbox: Outbox
-
-    def report(self, tag: str, name: str, text: str, step: int, *, is_urgent: bool) -> None:
-        """``name`` is safe for a file, and a later text of that name replaces this one."""
-
-    def picture(self, tag: str, pixels: np.ndarray, step: int) -> None: ...
-
-
-class Sink(Protocol):
-    @property
-    def step(self) -> int:
-        """How many steps the loop has counted, by which it decides when to log."""
-
-    @property
-    def axis(self) -> int:
-        """Where the loggers put this step."""
-        return self.step
-
-    @property
-    def every_n_steps(self) -> int:
-        return 50
-
-    @property
-    def is_main(self) -> bool:
-        """Whether this process speaks for the job."""
-        return True
-
-    def loggers(self) -> list[Outlet]:
-        return []
-
-    def trackers(self) -> list[Tracker]:
-        return []
-
-    def trackers_in_use(self) -> list[Tracker]:
-        """Those that have been asked for."""
-        return []
-
-    def boards(self) -> list[Any]:
-        """TensorBoard's ``SummaryWriter`` of each logger that has one."""
-        return []
-
-
-class Rows:
-    def __init__(self) -> None:
-        self._rows: dict[int, tuple[Outlet, int, dict[str, float]]] = {}
-
-    @property
-    def waiting(self) -> list[object]:
-        """The loggers that have a row which may join the user's."""
-        return [outlet.logger for outlet, _, _ in self._rows.values() if outlet.joins_rows]
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._rows
-
-    def is_of_another_step(self, step: int) -> bool:
-        return any(own != step for _, own, _ in self._rows.values())
-
-    def add(self, outlet: Outlet, values: Mapping[str, float], step: int) -> None:
-        self._rows.setdefault(id(outlet.logger), (outlet, step, {}))[2].update(values)
-
-    def take(self, logger: object, step: int | None) -> dict[str, float]:
-        is_there = id(logger) in self._rows and self._rows[id(logger)][1] == step
-        return self._rows.pop(id(logger))[2] if is_there else {}
-
-    def take_all(self) -> Iterator[tuple[Outlet, int, dict[str, float]]]:
-        while self._rows:
-            yield self._rows.pop(next(iter(self._rows)))

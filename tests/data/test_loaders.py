@@ -1,4 +1,4 @@
-"""Real loaders under a real Trainer. Every record holds its own index, so a wrong name shows."""
+"""Real loaders under a real Trainer. Every sample holds its own index, so a wrong name shows."""
 
 import copy
 import gc
@@ -28,9 +28,9 @@ from torch.utils.data import (
 )
 
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.data.batch_samples import Flaw
-from lightning_nanwatch.data.fetching import Draw
-from lightning_nanwatch.data.sample_id import SampleId, Underneath
+from lightning_nanwatch.data.batch_samples import NonFiniteField
+from lightning_nanwatch.data.fetching import BatchIndices
+from lightning_nanwatch.data.sample_id import SampleId, SourceIndex
 from lightning_nanwatch.integrations.lightning.loaders import Loaders, transfer
 
 
@@ -83,10 +83,10 @@ Seen = namedtuple("Seen", "batch contents stage")
 
 
 class Watch(pl.Callback):
-    """Keeps each batch with its contents. ``each(watch, batch, contents)`` runs at the start of a training batch."""
+    """Keeps each batch with its contents. ``on_batch(watch, batch, contents)`` runs as a training batch starts."""
 
-    def __init__(self, each=None, *, hook="setup", **options):
-        self.each, self.hook, self.options, self.seen = each, hook, options, []
+    def __init__(self, on_batch=None, *, hook="setup", **options):
+        self.on_batch, self.hook, self.options, self.seen = on_batch, hook, options, []
 
     def setup(self, trainer, module, stage):
         self.patches = Patches()
@@ -105,8 +105,8 @@ class Watch(pl.Callback):
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self.look(batch, "train")
-        if self.each:
-            self.each(self, batch, self.seen[-1].contents)
+        if self.on_batch:
+            self.on_batch(self, batch, self.seen[-1].contents)
 
     def on_validation_batch_start(self, trainer, module, batch, batch_idx, dataloader_idx=0):
         self.look(batch, "validation", dataloader_idx)
@@ -158,8 +158,8 @@ def randomness():
 
 def arranged(arrange):
     def collate(records):
-        labels = default_collate([{"index": each["index"], "name": each["name"]} for each in records])
-        return {"x": arrange([each["x"] for each in records]), **labels}
+        labels = default_collate([{"index": item["index"], "name": item["name"]} for item in records])
+        return {"x": arrange([item["x"] for item in records]), **labels}
 
     return collate
 
@@ -223,7 +223,7 @@ LOADERS = {
 
 @pytest.mark.parametrize("limit", [None, 2])
 @pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
-def test_records_are_named_and_the_run_is_the_same(make, limit):
+def test_samples_are_named_and_the_run_is_the_same(make, limit):
     class Bare(pl.Callback):
         seen = []
 
@@ -246,8 +246,8 @@ def test_the_index_underneath_is_given():
     dataset = Subset(ConcatDataset([Records(3), Subset(Records(), np.array([9, 7]))]), [4, 1])
     _, contents = first(DataLoader(dataset, 2))
     assert [record.underneath for record in contents.ids()] == [
-        Underneath("Records (part 1)", 7),
-        Underneath("Records (part 0)", 1),
+        SourceIndex("Records (part 1)", 7),
+        SourceIndex("Records (part 0)", 1),
     ]
     assert contents.ids() == [SampleId(None, 0), SampleId(None, 1)]
 
@@ -261,10 +261,10 @@ def test_positions_run_over_all_loaders(mode):
         assert contents.ids() == expected and contents.size == len(expected)
 
 
-def test_a_record_is_taken_from_the_loader_that_gave_it():
+def test_a_sample_is_taken_from_the_loader_that_gave_it():
     ragged = Records(bad=[1], ragged=True)
     batch, contents = first([DataLoader(Records(noisy=True), 2), DataLoader(ragged, 3, collate_fn=joined)])
-    assert contents.non_finite(batch) == {3: (Flaw('batch[1]["x"]', (1,)),)}
+    assert contents.non_finite(batch) == {3: (NonFiniteField('batch[1]["x"]', (1,)),)}
     (candidate,) = contents.without(batch, [3])
     assert candidate.batch[0] is batch[0]
     assert_same_batch(candidate.batch[1], joined([ragged[0], ragged[2]]))
@@ -320,7 +320,7 @@ def test_the_loader_stays_clean_and_its_workers_end():
         assert vars(loader) == before
         assert b"nanwatch" not in pickle.dumps(combined)
         assert sum(len(batch["x"]) for batch in copy.copy(loader)) == 12
-        assert contents.coming_again(batch, contents.named(batch, [1])) == [1]  # which takes a further worker
+        assert contents.reproducible(batch, contents.named(batch, [1])) == [1]  # which takes a further worker
 
     children = set(multiprocessing.active_children())
     loader = DataLoader(Records(), 4, num_workers=1)
@@ -336,7 +336,7 @@ def test_the_loader_stays_clean_and_its_workers_end():
 
 def test_a_stacked_batch_is_sliced_and_keeps_its_augmentations():
     batch, contents = first(DataLoader(Records(bad=[2], noisy=True), 3))
-    assert contents.non_finite(batch) == {2: (Flaw('batch["x"]', (1,)),)}
+    assert contents.non_finite(batch) == {2: (NonFiniteField('batch["x"]', (1,)),)}
     assert contents.non_finite(batch, fields=[]) == {}
     (candidate,) = contents.without(batch, [2])
     assert not candidate.collated_anew
@@ -348,7 +348,7 @@ def test_a_stacked_batch_is_sliced_and_keeps_its_augmentations():
 def test_any_other_batch_is_collated_anew(kind, collate):
     records = Records(bad=[2], ragged=True)
     batch, contents = first(DataLoader(kind(bad=[2], ragged=True), 4, collate_fn=collate))
-    assert contents.non_finite(batch) == {2: (Flaw('batch["x"]', (1,)),)}
+    assert contents.non_finite(batch) == {2: (NonFiniteField('batch["x"]', (1,)),)}
     (candidate,) = contents.without(batch, [2])
     assert candidate.collated_anew
     assert_same_batch(candidate.batch, collate([records[0], records[1], records[3]]))
@@ -356,7 +356,7 @@ def test_any_other_batch_is_collated_anew(kind, collate):
     assert_same_batch(smaller.batch, collate([records[1], records[3]]))
 
 
-def test_the_bad_record_of_a_packed_sequence_is_found():
+def test_the_bad_sample_of_a_packed_sequence_is_found():
     collate = arranged(lambda xs: pack_sequence(xs, enforce_sorted=False))
     batch, contents = first(DataLoader(Records(bad=[1], ragged=True), 3, collate_fn=collate))
     assert list(contents.non_finite(batch)) == [1]
@@ -370,7 +370,7 @@ def test_fetching_again_leaves_the_random_state_alone():
     assert candidate.batch["index"].tolist() == [4, 6] and randomness() == before
 
 
-def test_own_ids_stay_with_their_records_when_the_collate_fn_sorts():
+def test_own_ids_stay_with_their_samples_when_the_collate_fn_sorts():
     records = Records(bad=[2], ragged=True)
     batch, contents = first(DataLoader(records, 4, collate_fn=longest_first), id_key="name")
     assert values(contents) == ["r2", "r1", "r0", "r3"]
@@ -416,7 +416,7 @@ def test_a_stream_is_sliced_along_the_axis_that_has_its_length():
     assert torch.equal(candidate.batch["x"], batch["x"][:, :3])
 
 
-def test_if_either_axis_could_hold_the_records_both_are_offered_and_none_is_named():
+def test_if_either_axis_could_hold_the_samples_both_are_offered_and_none_is_named():
     batch, contents = first(DataLoader(Stream(bad=[1], ragged=True), 3, collate_fn=time_first), id_key="index")
     assert contents.non_finite(batch) == {}
     assert [candidate.batch["x"].shape[:2] for candidate in contents.without(batch, [1])] == [(2, 3), (3, 2)]
@@ -443,13 +443,13 @@ class Copying(DataLoader):
         (DataLoader({(0, 1): 1.0}, sampler=[(0, 1)]), None, "neither integers nor strings"),
     ],
 )
-def test_unknown_records_come_with_a_reason(loader, id_key, words):
+def test_unknown_samples_come_with_a_reason(loader, id_key, words):
     batch, contents = first(loader, id_key=id_key)
     assert contents.ids() is None and words in contents.why_unknown and "id_key" in contents.why_unknown
     assert contents.non_finite(batch) == {}
 
 
-def test_a_step_that_fetches_for_itself_has_unknown_records():
+def test_a_step_that_fetches_for_itself_has_unknown_samples():
     class Fetching(Idle):
         def training_step(self, dataloader_iter):
             return self.weight * next(dataloader_iter)[0]["x"].sum()
@@ -466,7 +466,7 @@ def test_a_dataset_that_fails_the_second_time_costs_only_the_answer():
 
 
 def test_a_failure_while_observing_does_not_end_the_fit(monkeypatch):
-    monkeypatch.setattr(Draw, "of", None)
+    monkeypatch.setattr(BatchIndices, "of", None)
     seen = watched(DataLoader(Records(), 4))
     assert len(seen) == 3 and all("TypeError" in contents.why_unknown for _, contents, _ in seen)
 

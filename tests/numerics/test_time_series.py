@@ -1,4 +1,4 @@
-from lightning_nanwatch.numerics.time_series import Baseline, Forecast, Outliers, Rise, forecast, rise_in
+from lightning_nanwatch.numerics.time_series import Baseline, Forecast, Outliers, forecast
 
 
 def test_a_baseline_measures_in_robust_sigmas():
@@ -10,15 +10,6 @@ def test_a_baseline_measures_in_robust_sigmas():
 def test_outliers_that_last_become_the_new_level():
     outliers = Outliers(sigma=6, longest=2)
     assert [outliers.add({"loss": value}) for value in [1.0] * 12 + [9.0] * 4][-4:] == ["loss", "loss", None, None]
-
-
-def test_a_rise_is_found_where_it_began():
-    rise = rise_in([3.0, 2.0] + [1.0] * 12 + [0.9, 4.0, 90.0], first=3.0)
-    assert rise == Rise(14, 15, 1.0, 0.5)
-
-
-def test_a_spike_that_has_passed_is_no_rise():
-    assert rise_in([3.0, 2.0] + [1.0] * 12 + [50.0, 1.0, 1.1], first=3.0) is None
 
 
 def test_a_steady_fall_of_the_headroom_is_extrapolated():

@@ -43,7 +43,6 @@ class Session(Setup):
         self._trainer = trainer
         self._callbacks = set(map(id, internals.callbacks_of(trainer)))
         self._loaders: Loaders | None = None
-        """Once all the callbacks have been set up."""
         self._guard: Guard | None = None
         self._training: TrainingAdapter | None = None
         self._evaluation: EvaluationAdapter | None = None
@@ -53,12 +52,17 @@ class Session(Setup):
     def of(cls, trainer: Trainer) -> "Session":
         """For a callback's ``setup``. The first call makes it."""
         session: Session | None = internals.session_of(trainer)
-        if session is not None and session._loaders is not None:
-            session._leave()  # it is the last call's: a hook has raised in on_exception, before we could leave
+        if session is not None and session.has_begun:
+            session.leave()  # it is the last call's: a hook has raised in on_exception, before we could leave
             session = None
         return session or cls(trainer)
 
-    def _leave(self, error: BaseException | None = None) -> None:
+    @property
+    def has_begun(self) -> bool:
+        """Whether all the callbacks have been set up."""
+        return self._loaders is not None
+
+    def leave(self, error: BaseException | None = None) -> None:
         guard, has_trained = self._guard, self._training is not None
         self._guard = self._training = self._evaluation = None
         self.loop.precision.close()
@@ -114,7 +118,7 @@ class Session(Setup):
         return original(*args, **kwargs)
 
     def _leaving(self, original: Callable[..., None], *args: Any) -> None:
-        self._leave(*args)
+        self.leave(*args)
         original(*args)
 
     def _watch_loaders(self, setup: Callable[..., None], *args: Any) -> None:
