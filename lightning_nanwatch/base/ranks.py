@@ -35,7 +35,7 @@ class Ranks:
         self.flat_shards = flat_shards  # into how many plain tensors each gradient is cut; a DTensor knows by itself
         self._depth = 0
 
-    def alone(self) -> "Ranks":
+    def local(self) -> "Ranks":
         """For work in which the other ranks take no part."""
         single = Ranks(self.device, self.rank, self.world_size, self.flat_shards)
         single.size = 1

@@ -85,7 +85,7 @@ class RngState:
         return {"torch": {"cpu": cpu, **devices}, "numpy": self._host[0], "python": self._host[1]}
 
     @staticmethod
-    def impose(states: dict[str, Any], device: torch.device) -> None:
+    def load(states: dict[str, Any], device: torch.device) -> None:
         """Set the generators from another process's ``states()``."""
         torch.set_rng_state(states["torch"]["cpu"])
         if device.type != "cpu" and device.type in states["torch"]:

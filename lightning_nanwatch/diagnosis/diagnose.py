@@ -46,7 +46,7 @@ class OriginalStep:
     batch_indices: tuple[int, ...]
     losses: tuple[float, ...] | None = None  # if weights have moved since: a replay has to come to the same losses
     changed: frozenset[str] = frozenset()  # tensors that the step changed, and of which there is no earlier copy
-    spoiled: frozenset[str] = frozenset()  # as in an Outcome; empty if they could not be seen
+    non_finite: frozenset[str] = frozenset()  # as in an Outcome; empty if they could not be seen
     may_have_spread: bool = False  # a loss scale, or a hook that is not replayed, may have added bad gradients
     restored: frozenset[str] = frozenset()  # parameters that are as they were before the step, whatever it writes
 
@@ -143,9 +143,13 @@ def _why_untrusted(tracer: Tracer, outcome: Outcome, original: OriginalStep) -> 
     for then, now in zip(original.losses or (), outcome.losses[::-1], strict=False):
         if math.isfinite(then) != math.isfinite(now) or abs(then - now) > _LOSS_TOLERANCE * abs(then):
             return "an optimizer had moved the weights before the step failed, and the replay came to another loss"
-    alike = outcome.spoiled == original.spoiled or original.may_have_spread and outcome.spoiled < original.spoiled
-    if original.spoiled and not alike:
-        different = listed(sorted(outcome.spoiled ^ original.spoiled), most=2)
+    alike = (
+        outcome.non_finite == original.non_finite
+        or original.may_have_spread
+        and outcome.non_finite < original.non_finite
+    )
+    if original.non_finite and not alike:
+        different = listed(sorted(outcome.non_finite ^ original.non_finite), most=2)
         return f"the replay failed in another way than the step: they differ in {different}"
     if original.symptom.kind == "gradient" and not all(map(math.isfinite, outcome.losses)):
         return "the replay failed in another way than the step, whose loss was finite"

@@ -56,7 +56,7 @@ class Outcome:
     losses: tuple[float, ...] = ()
     written: frozenset[str] = frozenset()  # the parameters that the step itself wrote
     dtypes: frozenset[torch.dtype] = frozenset()  # of the tensors that it made
-    spoiled: frozenset[str] = frozenset()  # the symptom_label of each non-finite tensor of the symptom's kind
+    non_finite: frozenset[str] = frozenset()  # the symptom_label of each non-finite tensor of the symptom's kind
     raised_here: bool = False  # the error is this rank's own
     needs_peers: bool = False  # it ended at a collective, in a replay that the other ranks took no part in
     norm: float = 0.0  # when looking for a spike, the largest gradient norm on any rank; infinite for a NaN

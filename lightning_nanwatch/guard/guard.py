@@ -97,7 +97,7 @@ class Guard:
 
         replayer = partial(Replayer, loop, tracker, Unrepeatable(reporter.notice), repairs, settings.replay)
         self.diagnoser = Diagnoser(loop, replayer(loop.ranks), ledger.find, clock)
-        self.local_diagnoser = local = Diagnoser(loop, replayer(loop.ranks.alone()), ledger.find, clock, self.diagnoser)
+        self.local_diagnoser = local = Diagnoser(loop, replayer(loop.ranks.local()), ledger.find, clock, self.diagnoser)
         self._check = Check(loop, tracker, early_writes, self.diagnoser, AssertFlags([], training=True), reporter)
         self.weight_check = WeightCheck(loop, self.inventory, local.replayer)
         self._overflows = ScalerOverflows(self.diagnoser)

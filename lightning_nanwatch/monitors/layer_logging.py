@@ -130,7 +130,7 @@ class LayerLogging(Plugin):
         if self._is_logged:  # then there is nothing to go by, and all are read thoroughly
             self._is_thorough = True
             patches.callback(setattr, self, "_is_thorough", False)
-        readings = Readings({}, self._ranks.alone(), self._attempt)
+        readings = Readings({}, self._ranks.local(), self._attempt)
         hooks = probes.LayerProbes(self._tracker.modules, self._modules, readings.attempt, lambda kind, layer: False)
         patches.callback(self._attempt, readings.transfer)
         patches.callback(self._attempt, readings.send_layers, hooks.activations, "activations", unlogged)

@@ -71,7 +71,7 @@ def trace_callable(call: TracedCall, module: nn.Module, ranks: Ranks, blank: Inc
         patches.callback(journal.undo)
         patches.enter_context(shared("replay", quiet_and_eager()))
         try:
-            lockstep = Lockstep(ranks.alone(), None, checks_sizes=False)
+            lockstep = Lockstep(ranks.local(), None, checks_sizes=False)
             with Confinement(module.modules()).entered(), journal, tracer.watching(), lockstep:
                 run_as_step(lambda: returned.append(call.run()))
         except (Exception, PeerLeft, Refused):

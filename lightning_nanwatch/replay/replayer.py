@@ -197,7 +197,7 @@ class Replay:
             tuple(replay_pass.losses),
             frozenset().union(*(outcome.written for outcome in outcomes)),
             frozenset().union(*(outcome.dtypes for outcome in outcomes)),
-            frozenset().union(*(outcome.spoiled for outcome in outcomes)),
+            frozenset().union(*(outcome.non_finite for outcome in outcomes)),
             norm=max(norms),
             raised_here=error is not None,
             needs_peers=self.ranks.size == 1 and lockstep.stop_reason is not None,

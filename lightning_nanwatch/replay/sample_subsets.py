@@ -131,7 +131,7 @@ def bad_rows_at(replay: Replay, culprit: Incident, at: int) -> dict[int, list[in
     """A hint and no proof: the rows of this rank's batch ``at``, for each axis that may run over the samples."""
     observer = _BadRowObserver(culprit, replay.batches[at].samples.size)
     others = dict.fromkeys(set(range(len(replay.batches))) - {at})
-    local = dataclasses.replace(replay, ranks=replay.ranks.alone())  # so no collective runs
+    local = dataclasses.replace(replay, ranks=replay.ranks.local())  # so no collective runs
     local.run(observer=observer, change=Change(micro_batches=others))
     return observer.positions
 

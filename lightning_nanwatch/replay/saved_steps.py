@@ -105,7 +105,7 @@ def recorded_batches(
         rest = [decode(argument, device) for argument in others]
         copy = _StoredBatch(None, encoded=first, device=device, cast=convert)
         copy = dataclasses.replace(copy, kept=copy.fresh())
-        RngState.impose(decode(batch["randomness"], torch.device("cpu")), device)
+        RngState.load(decode(batch["randomness"], torch.device("cpu")), device)
         counters = dict(batch["counters"])
         indices = {"batch_idx": batch["batch_idx"], "dataloader_idx": batch["dataloader_idx"]}
         position = BatchPosition(stage, counters.pop("global_step"), **counters, **indices)

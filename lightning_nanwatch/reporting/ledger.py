@@ -48,13 +48,15 @@ class Ledger:
         """Enter a new culprit, or count a known one. Returns the entry."""
         if first := self.find(incident):
             assumed = [NOT_REPLAYED] if NOT_REPLAYED in incident.notes else []
+            # A divergence may have been reported while it was finite, before any operator had failed.
+            notes = first.notes or (incident.notes if incident.onset is not None else ())
             is_first_named = bool(incident.records) and not first.records
             incident = dataclasses.replace(
                 first,
                 count=first.count + 1,
                 outcome=incident.outcome,
                 action=incident.action,
-                notes=tuple(dict.fromkeys([*first.notes, *assumed])),
+                notes=tuple(dict.fromkeys([*notes, *assumed])),
                 about_records=incident.about_records if is_first_named else first.about_records,
                 records=(*first.records, *incident.records),
                 patch=first.patch or incident.patch,

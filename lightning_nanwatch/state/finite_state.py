@@ -48,7 +48,7 @@ class FiniteStateCheck:
         self._inventory, self._ranks = inventory, ranks
         self._culprits: set[str | None] = set()
         tensors = inventory.model_tensors()
-        suspects = tensors.items() if norms.may_be_non_finite(tensors.values(), ranks.alone()) else ()
+        suspects = tensors.items() if norms.may_be_non_finite(tensors.values(), ranks.local()) else ()
         self._at_start = {name: kind for name, tensor in suspects if (kind := non_finite_kind(tensor))}
         self._shapes_at_start = {tensors[name].shape for name in self._at_start}
 
@@ -94,7 +94,7 @@ class FiniteStateCheck:
         return [_Entry(name, tensor, name in finite, in_model=True) for name, tensor in tensors.items()]
 
     def _non_finite(self, entries: list[_Entry], ranks: Ranks, *, any_may_be_read: bool = False) -> list[str]:
-        suspects = entries if norms.may_be_non_finite([entry.tensor for entry in entries], self._ranks.alone()) else []
+        suspects = entries if norms.may_be_non_finite([entry.tensor for entry in entries], self._ranks.local()) else []
         found = list(filter(self._counts, suspects))
         return ranks.union([entry.name for entry in (found if any_may_be_read else self._without_unread(found))])
 

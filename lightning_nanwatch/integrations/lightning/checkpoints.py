@@ -81,7 +81,7 @@ class Checkpoints(CheckpointFiles):
 
         def write(callback: Any, original: Callable[..., None], checkpoint: Any, path: str, **options: Any) -> None:
             # An exception may be one rank's alone, and a collective would hold its file up until the timeout.
-            ranks = self._ranks.alone() if self._trainer.interrupted and not self._is_sharded else self._ranks
+            ranks = self._ranks.local() if self._trainer.interrupted and not self._is_sharded else self._ranks
             non_finite = reporter.attempt("checking a checkpoint", ranks.all_ranks, non_finite_in, checkpoint, ranks)
             if not non_finite:
                 original(

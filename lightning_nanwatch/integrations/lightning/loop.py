@@ -112,7 +112,7 @@ class TrainerLoop(Loop):
         internals.impose_position(patches, trainer, recorded.position)
         internals.set_hook_name(patches, self.module, hook)
         if setting is not None:
-            self.precision.impose(patches, setting, hook)
+            self.precision.override(patches, setting, hook)
 
     def sync_buffers(self) -> None:
         ddp.broadcast_buffers(strategies.ddp_wrapper(self.trainer))

@@ -66,7 +66,7 @@ class TrainerPrecision(Precision):
             return None
         return f"it cannot replace {type(plugin).__name__} in mid-run. Choose a wider precision at the start"
 
-    def impose(self, patches: Patches, setting: PrecisionSetting, hook: str) -> None:
+    def override(self, patches: Patches, setting: PrecisionSetting, hook: str) -> None:
         """Until ``patches`` close, ``hook`` runs in this setting. 16-bit parameters and batches are the caller's."""
         module, device = self._trainer.lightning_module, self._ranks.device
         context = functools.partial(setting.autocast, device)
@@ -89,7 +89,7 @@ class TrainerPrecision(Precision):
         """Until ``patches`` close, ``hook`` runs in the precision of evaluation. Returns the batch for that."""
         if self.evaluation is None:
             return batch
-        self.impose(patches, self.evaluation, hook)
+        self.override(patches, self.evaluation, hook)
         if not self.has_half_weights:
             return batch
         patches.enter_context(upcast.stand_in_parameters(self._trainer.lightning_module, widened))

@@ -61,7 +61,7 @@ class PlainLoop(Loop):
     def prepare(
         self, patches: Patches, recorded: RecordedBatch, replay: ReplayCallbacks, setting: PrecisionSetting | None
     ) -> None:
-        self.precision.impose(patches, setting)
+        self.precision.override(patches, setting)
         if self.wrapper is not None:  # the loss function calls it, and its reducer must not hear of a replay
             patches.set(self.wrapper, "forward", partial(self._past_the_wrapper, self.wrapper))
 

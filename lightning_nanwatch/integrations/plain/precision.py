@@ -78,7 +78,7 @@ class PlainPrecision(Precision):
         else:
             (loss if self.scaler is None else self.scaler.scale(loss)).backward()
 
-    def impose(self, patches: Patches, setting: PrecisionSetting | None) -> None:
+    def override(self, patches: Patches, setting: PrecisionSetting | None) -> None:
         """For a replay, until ``patches`` close: this setting or the present one, and no GradScaler."""
         patches.set(self, "_scaler", None)
         if self._fabric is not None:
