@@ -30,7 +30,7 @@ trainer:
         max_rollbacks: 3
         max_host_gb: null # for the whole node; null is a fifth of what is free
         lower_rate: true # after a divergence, go on under a ceiling on the learning rate
-        on_divergence: warn # for one that stays finite: warn, rollback or ignore
+        on_divergence: auto # for one that stays finite: warn, rollback or ignore
     - class_path: lightning_nanwatch.OperatorRepair
       init_args: {} # it takes none
     - class_path: lightning_nanwatch.GradNormLogger

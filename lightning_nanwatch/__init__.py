@@ -15,6 +15,7 @@ from lightning_nanwatch.callbacks.rollback import Rollback
 from lightning_nanwatch.callbacks.sample_filter import SampleFilter
 from lightning_nanwatch.callbacks.step_skipper import StepSkipper
 from lightning_nanwatch.incident import Incident, NonFiniteError
+from lightning_nanwatch.summary import RunSummary
 
 __all__ = [
     "AdamEpsTuner",
@@ -28,6 +29,7 @@ __all__ = [
     "OperatorRepair",
     "PrecisionFallback",
     "Rollback",
+    "RunSummary",
     "SampleFilter",
     "StepSkipper",
 ]

@@ -6,8 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from lightning_nanwatch.base.text import show
-from lightning_nanwatch.commands import inspect, replay
-from lightning_nanwatch.reporting import incident_files, records_csv
+from lightning_nanwatch.commands import inspect, replay, reports
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,9 +27,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nanwatch", description=__doc__.replace("``", ""))
     commands = parser.add_subparsers(dest="command", required=True)
-    listing = commands.add_parser("show", help="list and print a run's incidents")
+    check = commands.add_parser("check", help="print the runs' summaries; exits with 1 if one is suspect or failed")
+    check.add_argument("dir", help="a run's incident directory, or any folder above it")
+    check.set_defaults(run=lambda options: reports.check(options.dir))
+    listing = commands.add_parser("show", help="print a run's summary and its incidents")
     listing.add_argument("dir", help="an incident's folder, or any folder above it")
-    listing.set_defaults(run=lambda options: _show(options.dir))
+    listing.set_defaults(run=lambda options: reports.show_all(options.dir))
     rerun = commands.add_parser("replay", help="run an incident's step again; exits with 1 if the fault is still there")
     rerun.add_argument("dir", help="the folder of an incident saved with save='replay', or a folder above it")
     rerun.add_argument("--model", metavar="MODULE:NAME", help="a function or class that makes the LightningModule")
@@ -44,29 +46,6 @@ def _parser() -> argparse.ArgumentParser:
     scan.add_argument("file", help="a file of torch.save, such as a Lightning checkpoint, or a safetensors file")
     scan.set_defaults(run=lambda options: inspect.inspect(options.file))
     return parser
-
-
-def _show(path: str) -> int:
-    incidents = {}
-    status = 0
-    for folder in incident_files.incident_folders(path):
-        try:
-            incidents[folder] = incident_files.read_incident(folder)
-        except incident_files.UnreadableFile as error:
-            show(f"nanwatch: {error}", file=sys.stderr)
-            status = 2
-    if incidents or not status:
-        noun = "incident" if len(incidents) == 1 else "incidents"
-        show(f"{len(incidents) or 'No'} {noun} under {path}")
-    for found in incidents.values():
-        show(f"  step {found.step}: {found.count} x {found.culprit} ({found.stage}, {found.kind}): {found.outcome}")
-    for folder, incident in incidents.items():
-        title = f"{folder} (can be replayed)" if incident_files.has_replay(folder) else folder
-        show(f"\n{title}\n{incident}")
-    for folder in dict.fromkeys(folder.rpartition("/")[0] for folder in incidents):
-        if count := records_csv.count_rows(folder):
-            show(f"\n{count} {'record is' if count == 1 else 'records are'} listed in {folder}/{records_csv.FILE_NAME}")
-    return status
 
 
 if __name__ == "__main__":

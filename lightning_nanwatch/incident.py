@@ -73,6 +73,7 @@ class Incident:
     samples: tuple[int, ...] = ()  # the rows of the batch that are involved
     records: tuple[int | str, ...] = ()  # the sorted dataset indices, or id_key values, of this culprit's samples
     about_records: str | None = None  # where the first of them lies and what it holds, or why they cannot be named
+    sample_values: str | None = None  # a few values of the first bad sample, by which it can be found
     onset: int | None = None  # for a divergence or an outlier, the step at which it began
     patch: str | None = None  # the stable form of the line, if a replay has confirmed one
     path: tuple[str, ...] = ()  # the operators that carried the value from its origin to the symptom
@@ -138,6 +139,7 @@ class Incident:
             "where": where,
             "batch": _wrap(self._position()),
             "records": _wrap(listed(list(map(repr, self.records)), most=12), self.about_records),
+            "values": _wrap(self.sample_values),
             "what": _wrap(self.cause),
             "path": _wrap(" -> ".join(self.path)),
             "tried": _wrap("the same step " + ", and ".join(tried) if tried else None),

@@ -18,6 +18,7 @@ from lightning_nanwatch.integrations.plain.loop import PlainLoop
 from lightning_nanwatch.integrations.plain.loop_arguments import LoopArguments
 from lightning_nanwatch.integrations.plain.run import PlainRun
 from lightning_nanwatch.state import saved_lr
+from lightning_nanwatch.summary import RunSummary
 
 STATE_VERSION = 1
 
@@ -93,6 +94,11 @@ class LoopWatch:
     def incidents(self) -> list[Incident]:
         """One for each culprit, oldest first, and at most 100."""
         return self._run.options.ledger.incidents
+
+    @property
+    def summary(self) -> RunSummary:
+        """Whether the model can be trusted, and what to change. It is current during the run, too."""
+        return self._run.options.ledger.summary
 
     @property
     def should_stop(self) -> bool:

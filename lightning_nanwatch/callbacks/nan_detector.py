@@ -1,5 +1,6 @@
 """Find non-finite values and explain them."""
 
+import dataclasses
 import os
 import uuid
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,9 @@ from lightning_nanwatch.monitors.stalled_training import LostUpdates, StalledTra
 from lightning_nanwatch.monitors.startup_checks import StartupChecks
 from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.publishing import published
+from lightning_nanwatch.summary import RunSummary, RunTotals
+
+_NOT_JUDGED = "The run had incidents under an earlier release, which did not judge its model."
 
 
 class NanDetector(NanWatchCallback):
@@ -32,7 +36,7 @@ class NanDetector(NanWatchCallback):
     """
 
     _KEPT_IN_STATE = ("ledger",)
-    _VERSION = 2
+    _VERSION = 3
 
     def __init__(
         self,
@@ -56,9 +60,14 @@ class NanDetector(NanWatchCallback):
         """One for each culprit, oldest first, and at most 100."""
         return self.ledger.incidents
 
+    @property
+    def summary(self) -> RunSummary:
+        """Whether the model can be trusted, and what to change. It is current during the run, too."""
+        return self.ledger.summary
+
     def _begin_training(self, *, is_reused: bool) -> None:
         if is_reused:
-            self.ledger.replace([])  # a spawned process reports to this very ledger
+            self.ledger.clear()  # a spawned process reports to this very ledger
         self.ledger.run_id = None
 
     def _options(self) -> dict[str, Any]:
@@ -70,20 +79,32 @@ class NanDetector(NanWatchCallback):
     def _plugins(self, guard: Guard, stage: str, *, asked_for: bool) -> Iterator[Plugin]:
         if not guard.loop.traits.keeps_weights:  # it would cast and flatten them by design
             yield from (StartupChecks(guard.loop, guard.tracker), LostUpdates(guard.reporter))
-        yield (stalls := StalledTraining(guard.loop, guard.reporter))
-        yield ZeroGradients(guard.loop, guard.tracker, stalls)
+        yield (stalls := StalledTraining(guard.loop, guard.reporter, guard.summarizer.publish))
+        yield ZeroGradients(guard.loop, guard.tracker, guard.diagnoser, stalls)
 
     def _reset(self) -> None:
         self.ledger = Ledger()
 
     def _state(self) -> dict[str, Any]:
-        incidents = [to_primitives(published(incident)) for incident in self.incidents]
-        return {"incidents": incidents, "run": self.ledger.run_id if incidents else None}
+        ledger = self.ledger
+        state: dict[str, Any] = {"incidents": [to_primitives(published(incident)) for incident in self.incidents]}
+        if not self.incidents and ledger.summary.status == "healthy":
+            return state | {"run": None}
+        summary = dataclasses.asdict(ledger.summary.published())
+        return state | {"run": ledger.run_id, "totals": ledger.totals.to_primitives(), "summary": summary}
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        self.ledger.merge(map(from_primitives, state.get("incidents", ())))
-        if state.get("incidents"):  # version 1 names no run
-            self.ledger.run_id = self.ledger.run_id or state.get("run") or uuid.uuid4().hex
+        ledger = self.ledger
+        ledger.merge(map(from_primitives, state.get("incidents", ())))
+        if state.get("incidents") or "summary" in state:  # version 1 names no run
+            ledger.run_id = ledger.run_id or state.get("run") or uuid.uuid4().hex
+        if ledger.summary.status != "healthy":  # it knows more than a checkpoint that test(ckpt_path="best") loads
+            return
+        if "summary" in state:
+            ledger.totals = RunTotals.from_primitives(state["totals"])
+            ledger.summary = RunSummary.from_primitives(state["summary"])
+        elif self.incidents:
+            ledger.summary = RunSummary("suspect", (_NOT_JUDGED,))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"address": self.ledger.address}

@@ -19,6 +19,7 @@ from lightning_nanwatch.callbacks.step_skipper import StepSkipper
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.integrations.setup import Setup
 from lightning_nanwatch.monitors.layer_shortlist import PerLayer
+from lightning_nanwatch.summary import RunSummary
 
 
 def _default_parts(per_layer: PerLayer = "all") -> list[NanWatchCallback]:
@@ -59,6 +60,11 @@ class NanWatch(NanWatchCallback):
     def incidents(self) -> list[Incident]:
         """One for each culprit, oldest first, and at most 100."""
         return self._detector.incidents
+
+    @property
+    def summary(self) -> RunSummary:
+        """Whether the model can be trusted, and what to change. It is current during the run, too."""
+        return self._detector.summary
 
     def enter(self, run: Setup, stage: str, given: Sequence[object], *, is_new: bool) -> None:
         given = [*given, *run.hosted]

@@ -7,6 +7,7 @@ from lightning_nanwatch.callbacks.base import NanWatchCallback
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.plugins import Plugin
+from lightning_nanwatch.remedies.repair.doubts import RepairDoubts
 from lightning_nanwatch.remedies.repair.policy import RepairOperator
 from lightning_nanwatch.remedies.skip.policy import ImplicitSkip
 
@@ -36,7 +37,7 @@ class OperatorRepair(NanWatchCallback):
     def _plugins(self, guard: Guard, stage: str, *, asked_for: bool) -> Iterator[Plugin]:
         policy = RepairOperator(self._repairs, guard.loop, guard.diagnoser, guard.reporter)
         policy.resume(guard.ledger.incidents)
-        yield policy
+        yield from (policy, RepairDoubts(self._repairs, guard.ledger, guard.diagnoser))
         if asked_for:  # NanWatch(without=["StepSkipper"]) asks for no skips, and so gets a repair at the first failure
             yield ImplicitSkip()
 

@@ -38,8 +38,8 @@ class Rollback(NanWatchCallback):
         max_host_gb: The memory for snapshots, for the whole node. By default a fifth of what is free, within the
             cgroup's limit. If not even one fits, the last good checkpoint is used.
         lower_rate: After a divergence, go on under a cap on the learning rate of the groups that need one.
-        on_divergence: For a divergence that stays finite: ``"warn"`` and change nothing, ``"rollback"``, or
-            ``"ignore"``.
+        on_divergence: For a divergence that stays finite: ``"auto"`` rolls back once the model is shown to be lost,
+            ``"rollback"`` as soon as it is seen, ``"warn"`` changes nothing, and ``"ignore"`` does not look.
 
     Attributes:
         rollbacks: How many there have been, resumed runs included.
@@ -55,10 +55,10 @@ class Rollback(NanWatchCallback):
         max_rollbacks: int = 3,
         max_host_gb: float | None = None,
         lower_rate: bool = True,
-        on_divergence: Literal["warn", "rollback", "ignore"] = "warn",
+        on_divergence: Literal["auto", "warn", "rollback", "ignore"] = "auto",
     ) -> None:
         arguments.boolean("lower_rate", lower_rate)
-        arguments.one_of("on_divergence", on_divergence, ("warn", "rollback", "ignore"))
+        arguments.one_of("on_divergence", on_divergence, ("auto", "warn", "rollback", "ignore"))
         arguments.integer("every_n_steps", every_n_steps, least=1, optional=True)
         arguments.integer("max_rollbacks", max_rollbacks, least=0)
         arguments.number("max_host_gb", max_host_gb, least=0, optional=True)
@@ -110,9 +110,7 @@ class Rollback(NanWatchCallback):
         going_back = points, budget, schedule.take_soon
         yield from (schedule, applier, OutlierDetector(loop, self._outliers))
         yield RollBack(loop, guard.weight_check.non_finite, *going_back)
-        yield RecoverFromDivergence(
-            loop, reporter, *going_back, cap, applier, self.lower_rate, self.on_divergence == "rollback"
-        )
+        yield RecoverFromDivergence(loop, reporter, *going_back, cap, applier, self.lower_rate, self.on_divergence)
         for finding in applier.findings() if stage == "fit" else ():
             reporter.action(f"this run diverged earlier, so {finding.text}.")
 

@@ -1,6 +1,7 @@
 """Lose only the bad samples, and not their steps."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from lightning_nanwatch.base import arguments
@@ -63,7 +64,8 @@ class SampleFilter(NanWatchCallback):
 
     def _plugins(self, guard: Guard, stage: str, *, asked_for: bool) -> Iterator[Plugin]:
         parts = guard.loop, guard.reporter, self._filter, RecentShare(self.max_share)
-        yield from (FilterSamples(*parts, stage == "fit"), Prefilter(*parts, guard.incidents.filtered))
+        yield FilterSamples(*parts, stage == "fit")
+        yield Prefilter(*parts, guard.incidents.filtered, partial(guard.hooks.call, "left_out"))
         if asked_for:  # whoever has taken StepSkipper out of NanWatch wants no skips
             yield ImplicitSkip()
 

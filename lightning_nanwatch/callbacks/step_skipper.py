@@ -18,8 +18,7 @@ class StepSkipper(NanWatchCallback):
     Args:
         max_consecutive: Give up at this many failed steps in a row, or when more than half of the recent steps have
             failed. By default the run goes on for as long as other steps may still train: 10 failed steps in a row end
-            it if the weights may be at fault, 30 if the batches hold NaN, 200 if finite batches are at fault, and up to
-            1,000 where failures are common.
+            it if the weights may be at fault, 200 if the batches are, and up to 1,000 where failures are common.
         spike_sigma: Also skip a step whose loss or gradient norm is this many robust standard deviations above its
             recent median. After ``max_consecutive`` or 10 such steps the new level is accepted. With ``None``,
             spikes are only counted.

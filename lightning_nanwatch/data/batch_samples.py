@@ -20,10 +20,11 @@ from torch.utils.data import DataLoader, default_collate
 
 from lightning_nanwatch.base import errors, torch_internals
 from lightning_nanwatch.base.nesting import map_stored, tensors_in
-from lightning_nanwatch.data import fingerprints, slicing
+from lightning_nanwatch.data import fingerprints, sample_values, slicing
 from lightning_nanwatch.data.fetching import BatchIndices, plain_ids
 from lightning_nanwatch.data.fingerprints import LoadedBatch, Sample, extreme_rows, fingerprint
 from lightning_nanwatch.data.sample_id import LoaderName, SampleId
+from lightning_nanwatch.data.sample_values import Attributes
 from lightning_nanwatch.data.slicing import part_at, with_part
 from lightning_nanwatch.numerics.value_range import non_finite_kind
 
@@ -105,6 +106,9 @@ class LoaderBatch:
         if sources and indices and length != len(indices.keys):
             indices, why = None, f"the batch has other rows than the loader gave; {_FIX}"
         size = len(id_field) if id_field is not None else len(indices.keys) if indices else length
+        if size is None and not sources:  # nothing is known of it, so its rows are taken for its samples
+            size = length = slicing.common_length(batch)
+            stacked = size is not None
         return cls(name, key_path, size, indices, why, stacked and size == length, id_key, id_field, loader, sources)
 
     @property
@@ -320,6 +324,29 @@ class BatchSamples:
     def fingerprints(self, batch: Any, positions: Collection[int]) -> dict[int, int]:
         """Hashes of what these samples hold now."""
         return self._by_part(batch, positions, LoaderBatch.fingerprints)
+
+    def previews(self, batch: Any, positions: Collection[int]) -> dict[int, str]:
+        """A few of each sample's values."""
+
+        def of_part(part: LoaderBatch, share: Any, own: list[int]) -> dict[int, str]:
+            return {row: sample_values.preview(part.alone(share, row), _path_of(batch, part)) for row in own}
+
+        return self._by_part(batch, positions, of_part)
+
+    def attributes(self, batch: Any, positions: Collection[int], *, exact: bool) -> dict[int, dict[str, Any]]:
+        """Each sample's labels and lengths. Unless they are to be ``exact``, they may be another row's."""
+
+        def of_part(part: LoaderBatch, share: Any, own: list[int]) -> dict[int, dict[str, Any]]:
+            def row_of(columns: Attributes, row: int) -> dict[str, Any]:
+                return {name: values[row] for name, values in columns.items()}
+
+            path = _path_of(batch, part)
+            if exact and part.indices and not part.stacked:  # a collate_fn may have sorted them
+                return {row: row_of(sample_values.attributes(part.alone(share, row), 1, path), 0) for row in own}
+            columns = sample_values.attributes(share, part.size or 0, path)
+            return {row: row_of(columns, row) for row in own}
+
+        return self._by_part(batch, positions, of_part)
 
     def reproducible(self, batch: Any, named: Mapping[int, SampleId]) -> list[int]:
         """Of these positions, those whose samples are not finite, or else the very same, when fetched once more."""

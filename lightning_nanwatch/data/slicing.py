@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from lightning_nanwatch.base.nesting import unbroadcast, unexpanded
+from lightning_nanwatch.data.fingerprints import stacked_tensors
 
 _ATOMS = (str, bytes, int, float, complex, type(None), np.generic)
 _MOST_ID_DEPTH = 3
@@ -58,6 +59,16 @@ def leading_length(batch: Any) -> int | None:
         return len(batch)
     lengths = (leading_length(child) for child in (_children(batch) or {}).values())
     return next((length for length in lengths if length is not None), None)
+
+
+def common_length(batch: Any) -> int | None:
+    """The length of the first axis, if all of a batch's tensors agree on it.
+
+    >>> common_length([torch.ones(3, 2), torch.ones(3)]), common_length([torch.ones(3, 2), torch.ones(2)])
+    (3, None)
+    """
+    lengths = {tensor.size(0) for tensor in stacked_tensors(batch) if tensor.ndim and not tensor.is_nested}
+    return lengths.pop() if len(lengths) == 1 else None
 
 
 def field_named(batch: Any, key: str | int, depth: int = 0) -> Any:

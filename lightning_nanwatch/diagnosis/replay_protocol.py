@@ -60,6 +60,7 @@ class Outcome:
     raised_here: bool = False  # the error is this rank's own
     needs_peers: bool = False  # it ended at a collective, in a replay that the other ranks took no part in
     norm: float = 0.0  # when looking for a spike, the largest gradient norm on any rank; infinite for a NaN
+    buffer_norm: float = 0.0  # likewise, of the buffers that a step may change
     norms: Mapping[str, float] = field(default_factory=dict)  # of this rank's gradients, if they were asked for
     is_refused: bool = False  # the step may not be run again, for the reason in error
 

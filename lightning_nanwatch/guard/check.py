@@ -92,7 +92,17 @@ class Check:
             loss_scale = None if scale is None else read["scale"]
             scaled_by = 1.0 if flags else loss_scale or 1.0
             position, finite = step.batches[-1].position, math.isfinite(norm + (loss or 0.0))
-            update = Update(optimizer, index, position, loss, norm / scaled_by, finite, loss_scale, scaled_by)
+            update = Update(
+                optimizer,
+                index,
+                position,
+                loss,
+                norm / scaled_by,
+                finite,
+                loss_scale,
+                scaled_by,
+                buffer_norm=math.sqrt(read["buffers"]),
+            )
         return CheckResult(loss, norm, update, fault, not math.isfinite(read["last update"]))
 
     def _sums(

@@ -29,7 +29,7 @@ from lightning_nanwatch.guard.results import Fault, UndoResult, with_notes
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
 from lightning_nanwatch.numerics.value_range import bad_rows
 from lightning_nanwatch.replay import hooks_and_updates
-from lightning_nanwatch.replay.budget import MOST_IN_WINDOW, WINDOW, ReplayBudget
+from lightning_nanwatch.replay.budget import MOST_IN_WINDOW, WINDOW, TracedFailures
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replay, Replayer
 from lightning_nanwatch.reporting.ledger import CAPACITY
@@ -50,7 +50,7 @@ class Diagnoser:
         self.replayer, self.ranks = replayer, replayer.ranks
         self.is_local = shared is not None
         self._loop, self._known, self._clock = loop, known, clock
-        self._budget = ReplayBudget()
+        self._budget = TracedFailures()
         self._harmless: set[str] = set()
         self._explained_errors: set[Hashable] = set()
         """Where a step that cannot be replayed has raised because of a non-finite value."""

@@ -144,8 +144,8 @@ class StepDriver:
         if self.outcome.after_hooks is not None:
             self._guard.reporter.attempt("undoing a step", self.outcome.after_hooks)
 
-    def catch_up(self, *, thorough: bool) -> Continue:
-        outcome = self._guard.catch_up(thorough=thorough)
+    def catch_up(self, *, thorough: bool, is_the_end: bool = False) -> Continue:
+        outcome = self._guard.catch_up(thorough=thorough, is_the_end=is_the_end)
         return outcome if isinstance(outcome, Continue) else self._stop(outcome)
 
     def _run_once(self, position: BatchPosition, given: MicroBatch, args: StepArgs) -> MicroBatchResult:

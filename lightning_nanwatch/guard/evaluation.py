@@ -53,6 +53,7 @@ class EvaluationGuard:
     incidents: IncidentReporter
     reporter: Reporter
     detects: Callable[[], bool]
+    refresh_summary: Callable[[], None]
 
     def __post_init__(self) -> None:
         self._ranks = self.diagnoser.ranks
@@ -118,12 +119,13 @@ class EvaluationGuard:
     @signals.releasing
     def loop_ended(self, stage: str, values: Callable[[], NamedTensors], trace: TraceEpochValue) -> None:
         """On all ranks. ``values`` gives the epoch's."""
-        last, had_failures = self._last, bool(self._left_non_finite)
+        last, non_finite = self._last, self._left_non_finite
         self._last, self._left_non_finite = None, set()
-        if self.detects() and last is not None and not had_failures and last.stage != "sanity_check":
-            self.reporter.attempt("checking an epoch's values", self._check_epoch, last, values, trace)
+        if self.detects() and last is not None and last.stage != "sanity_check":
+            self.reporter.attempt("checking an epoch's values", self._check_epoch, last, non_finite, values, trace)
         self.incidents.evaluation_ended()
         self.hooks.call("evaluation_ended", stage)
+        self.refresh_summary()
 
     def _check(self, recorded: RecordedBatch, values: StepValues) -> tuple[Fault | None, dict[str, Tensor]]:
         wanted: dict[str, Tensor] = self.hooks.pass_through("values_to_read", {}, recorded) if values.tensors else {}
@@ -139,9 +141,14 @@ class EvaluationGuard:
         names = () if known else (symptom_label(symptom, self._ranks.rank, 0) for symptom, _ in found)
         return Fault(found[0][0], recorded.position.step, non_finite=frozenset(names)), {}
 
-    def _check_epoch(self, last: BatchPosition, values: Callable[[], NamedTensors], trace: TraceEpochValue) -> None:
+    def _check_epoch(
+        self, last: BatchPosition, non_finite: set[str], values: Callable[[], NamedTensors], trace: TraceEpochValue
+    ) -> None:
         """A value that is computed at the end of the epoch belongs to no step, so only ``trace`` can follow it."""
-        for symptom, _ in symptoms("loss", values()):
+        tensors = () if non_finite else values()
+        found = [symptom for symptom, _ in symptoms("loss", tensors)]
+        self.hooks.call("evaluated", last.stage, non_finite.union(symptom.name for symptom in found), tensors)
+        for symptom in found:
             reason = f"every step was finite; {symptom.name} went wrong when it was computed at the end of the epoch"
             blank = replace(last.blank_incident(self._ranks, symptom), batch_idx=None)
             self.incidents.evaluation(Failure(trace(symptom.name, blank) or unknown(blank, reason)), None)

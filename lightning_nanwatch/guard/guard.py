@@ -43,10 +43,11 @@ from lightning_nanwatch.guard.results import (
     Update,
     Verdict,
 )
-from lightning_nanwatch.guard.summary import RunTotals
+from lightning_nanwatch.guard.summary import Summarizer
 from lightning_nanwatch.guard.weight_check import WeightCheck
 from lightning_nanwatch.numerics import device_asserts
 from lightning_nanwatch.numerics.device_asserts import AssertFlags
+from lightning_nanwatch.replay.budget import ReplayBudget
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replayer, Unrepeatable
 from lightning_nanwatch.replay.upcast import widened
@@ -96,8 +97,9 @@ class Guard:
         early_writes = self.recorder.early_writes
 
         replayer = partial(Replayer, loop, tracker, Unrepeatable(reporter.notice), repairs, settings.replay)
-        self.diagnoser = Diagnoser(loop, replayer(loop.ranks), ledger.find, clock)
-        self.local_diagnoser = local = Diagnoser(loop, replayer(loop.ranks.local()), ledger.find, clock, self.diagnoser)
+        self.diagnoser = Diagnoser(loop, replayer(loop.ranks, ReplayBudget(lambda: clock.step)), ledger.find, clock)
+        local_replayer = replayer(loop.ranks.local(), ReplayBudget(lambda: clock.step + clock.evaluation_batches))
+        self.local_diagnoser = local = Diagnoser(loop, local_replayer, ledger.find, clock, self.diagnoser)
         self._check = Check(loop, tracker, early_writes, self.diagnoser, AssertFlags([], training=True), reporter)
         self.weight_check = WeightCheck(loop, self.inventory, local.replayer)
         self._overflows = ScalerOverflows(self.diagnoser)
@@ -107,10 +109,12 @@ class Guard:
 
         self._decider = Decider(hooks, loop.precision, reporter)
         self.incidents = IncidentReporter(loop, reporter, ledger, settings, self.directory, self.finite_check)
-        self._totals = RunTotals(self.history, clock)
+        self.summarizer = Summarizer(loop, hooks, self.history, clock, ledger, self.incidents, reporter)
         self._exceptions = ExceptionHandler(loop, hooks, local, self.history, self.incidents, reporter)
         stages = self.recorder, AssertFlags([], training=False), local, self._decider, self._exceptions, self.incidents
-        self.evaluation = EvaluationGuard(hooks, clock, *stages, reporter, lambda: self.detects)
+        self.evaluation = EvaluationGuard(
+            hooks, clock, *stages, reporter, lambda: self.detects, self.summarizer.refresh
+        )
 
         self.step: OpenStep | None = None
         self._update: Update | None = None
@@ -189,7 +193,7 @@ class Guard:
         gradients: Mapping[str, Tensor] | None = None,
     ) -> tuple[Verdict, CheckResult | None]:
         """After the last backward pass and any unscaling, before clipping. The loop has to obey ``drop``."""
-        step, hooks = self.step, self.hooks
+        step, hooks, history = self.step, self.hooks, self.history
         assert step is not None
         step.is_checked, self._update = True, None
         step.checks += 1
@@ -216,6 +220,8 @@ class Guard:
         update, fault = result.update, result.fault
         if fault is not None:
             update, fault = self._unless_excused(step, update, fault)
+        elif update is not None and (update.norm > history.jump_norm or update.buffer_norm > history.jump_buffer_norm):
+            hooks.wake()
         if update is not None and hooks.due["before_update"]:
             hooks.call("before_update", update)
         verdict = self._judge(step, update, fault) if fault is not None or hooks.due["objects_to"] else PASSED
@@ -238,7 +244,7 @@ class Guard:
         if self.detects:
             try:
                 self.history.note_lrs(update)
-                self.weight_check.after_update()
+                self.weight_check.after_update(update.norm)
             except Exception as error:
                 self.reporter.failed(_WEIGHTS, error)
         self.hooks.call("after_update", update)
@@ -341,6 +347,9 @@ class Guard:
             self.step = self.recorder.open(step.retries + 1, self._dropped_last)
         elif not isinstance(outcome, Stop) or outcome.error is None:
             self.hooks.call("after_step", step.batches[-1], passed=passed)
+            is_due = step.is_sampled or self.clock.step >= self.summarizer.due_at
+            if is_due and passed and isinstance(outcome, Continue) and not outcome.was_rolled_back:
+                self.summarizer.measure(step)
         return outcome
 
     # Undo and diagnose
@@ -407,7 +416,7 @@ class Guard:
         if failure.ask_only is None:
             self.log_counters()
         stop = self.incidents.training(failure, plan)
-        self._totals.add(failure, plan, gave_up=stop is not None)
+        self.summarizer.add(failure, plan, is_news=self.incidents.was_news)
         return plan, stop
 
     def _respond_to(self, failures: Sequence[Failure], go_on: Continue) -> Continue | Retry | Stop:
@@ -428,27 +437,25 @@ class Guard:
 
     def rolled_back_to(self, step: int) -> None:
         """A remedy has restored the state from before this step."""
-        self._totals.add_rollback(self.history.roll_back_to(step))
+        self.summarizer.add_rollback(step, self.history.roll_back_to(step))
         self.weight_check.non_finite.was_restored()
         self.hooks.call("rolled_back")
 
-    def catch_up(self, *, thorough: bool) -> Continue | Stop:
+    def catch_up(self, *, thorough: bool, is_the_end: bool = False) -> Continue | Stop:
         """Between two steps, before anything else reads the weights. A ``thorough`` look is at all of them."""
         failures = self.attempt(_WEIGHTS, self.weight_check.catch_up, thorough) if self.detects else None
         outcome = self._respond_to(self._analyzed(failures), CONTINUE)
+        if is_the_end and isinstance(outcome, Continue):
+            outcome = self._respond_to(self.hooks.call("detect_at_the_end"), outcome)
         self.hooks.call("caught_up")
+        if thorough:
+            self.summarizer.refresh()
         signals.release()
         assert not isinstance(outcome, Retry)
         return outcome
 
     def log_counters(self) -> None:
         self.reporter.log_counters({tag: value for own in self.hooks.call("counters") for tag, value in own.items()})
-
-    def finish(self, error: BaseException | None) -> None:
-        """Give the summary of a fit. It holds no collective."""
-        findings = [finding for own in self.hooks.call("findings") for finding in own]
-        notes = [finding.text for finding in findings if finding.kind == "note"]
-        self.reporter.finish(notes, partial(self._totals.lines, findings, error))
 
     # A step that raises
 

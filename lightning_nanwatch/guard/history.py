@@ -28,11 +28,23 @@ MOST_SPIKES, MOST_SPIKE_BYTES = 4, 64 * 2**20
 WEIGHT_NORM_INTERVAL = 25
 _BEFORE_A_JUMP = 3
 _SHARE_OF_PROGRESS = 0.25
+_SIGMAS = 4
 
 
-def margin_above(best: float, first: float) -> float:
-    """How far a loss has to be above the ``best`` level to count, noise aside. The run began at ``first``."""
-    return max(_SHARE_OF_PROGRESS * (first - best), 0.25 * abs(best), 1e-30)
+def margin_above(best: float, first: float, noise: float = 0.0) -> float:
+    """How far a loss has to be above the ``best`` level to count. A constant that is added to it changes nothing."""
+    return max(_SHARE_OF_PROGRESS * (first - best), _SIGMAS * noise)
+
+
+def noise_in(losses: Sequence[float]) -> float:
+    """About a normal's sigma, whatever the trend. 0 if there are too few to tell.
+
+    >>> noise_in(range(20, 0, -1)), noise_in([1, 2] * 10)
+    (0.0, 1.0)
+    """
+    triples = zip(losses, losses[1:], losses[2:], strict=False)
+    bends = [abs((before + after) / 2 - loss) for before, loss, after in triples]
+    return statistics.median_low(bends) if len(losses) >= SMOOTHING else 0.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,8 @@ class StepStats:
     loss: float
     norm: float
     unread_lrs: dict[GroupKey, float | Tensor]
+    objectives: int = 1
+    """How many of its updates had a loss of their own. A GAN's step has two."""
 
     @functools.cached_property
     def lrs(self) -> LearningRates:
@@ -76,14 +90,30 @@ class TrainingHistory:
         """The level of the loss at which the run began, and the lowest since."""
         self.needs_weight_norms = True
         """Before the next update."""
+        self.jump_norm = self.jump_buffer_norm = -math.inf
+        """Above these, the next step's gradients or buffers have jumped. The first has nothing to go by, and counts."""
+        self.at_doublings: list[tuple[int, float, float]] = []
+        """After 8, 16, 32... updates: their count, the level of the loss, and the gradient norm."""
+        self.taken_back: list[StepStats] = []
+        """By the last rollback."""
+        self.count = 0
+        """Of the steps that it has been given."""
+        self._knows_first = False
         self._loop, self._tracker = loop, tracker
         self._lrs: dict[GroupKey, float | Tensor] = {}
-        self._count = 0
+
+    def resume(self, first: float | None, best: float | None) -> None:
+        if first is not None and best is not None:
+            self.first, self.best, self._knows_first = first, best, True
 
     @property
     def level(self) -> float:
         losses = [stats.loss for stats in self.last(SMOOTHING)]
         return statistics.median_low(losses) if losses else math.nan
+
+    @property
+    def noise(self) -> float:
+        return noise_in([stats.loss for stats in self.last(4 * SMOOTHING)])
 
     def last(self, count: int) -> list[StepStats]:
         """Newest first."""
@@ -97,34 +127,43 @@ class TrainingHistory:
     def add(self, step: OpenStep) -> bool:
         """A step that has passed. Returns whether it has anything to go by."""
         lrs, self._lrs = self._lrs, {}
-        loss = norm = 0.0
+        loss = norm = buffer_norm = 0.0
+        objectives = 0
         for update in step.updates:
             loss += update.loss or 0.0
-            norm = max(update.norm, norm)
+            norm, buffer_norm = max(update.norm, norm), max(update.buffer_norm, buffer_norm)
+            objectives += update.loss is not None
+        if step.updates:
+            self.jump_norm, self.jump_buffer_norm = JUMP * norm, JUMP * buffer_norm
         if not step.updates or step.has_bad_loss or not math.isfinite(loss + norm):
             return False
-        stats = StepStats(step.batches[0].position.step, loss, norm, lrs)
+        stats = StepStats(step.batches[0].position.step, loss, norm, lrs, objectives)
         may_be_a_spike = self.spikes or not self.steps or norm > JUMP * self.steps[-1].norm
         is_a_spike = bool(may_be_a_spike) and self._keep_if_a_spike(stats, step.batches)
         self.steps.append(stats)
-        self._count += 1
-        self.needs_weight_norms = is_a_spike or self._count % WEIGHT_NORM_INTERVAL == 0
-        if self._count <= _BEFORE_A_JUMP:  # an outlier may be the very first, and the second may have diverged
-            self.first = min(earlier.loss for earlier in self.steps)
-        if self._count % SMOOTHING == 0:
-            self.best = min(self.best, self.level)
+        self.count = count = self.count + 1
+        is_doubling = count.bit_count() == 1
+        is_early = is_doubling and count < WEIGHT_NORM_INTERVAL  # weights change fastest at the start
+        self.needs_weight_norms = is_a_spike or is_early or count % WEIGHT_NORM_INTERVAL == 0
+        if count <= _BEFORE_A_JUMP and not self._knows_first:
+            self.first = min(earlier.loss for earlier in self.steps)  # the very first may be an outlier
+        if count % SMOOTHING == 0:
+            self.best = min(self.best, level := self.level)
+            if is_doubling:
+                self.at_doublings.append((count, level, statistics.median_low(s.norm for s in self.last(SMOOTHING))))
         return True
 
     def roll_back_to(self, step: int) -> int:
         """Returns how many updates that takes back."""
         lost = max((self.steps[0].step if self.steps else self._loop.step) - step, 0)
+        self.taken_back = []
         while self.steps and self.steps[-1].step >= step:
-            self.steps.pop()
-            lost += 1
+            self.taken_back.insert(0, self.steps.pop())
         while self.weight_norms and self.weight_norms[-1].step > step:
             self.weight_norms.pop()
-        self.spikes, self.needs_weight_norms = [], True
-        return lost
+        self.spikes, self.at_doublings, self.needs_weight_norms = [], [], True
+        self.jump_norm = self.jump_buffer_norm = -math.inf
+        return lost + len(self.taken_back)
 
     def keep_weight_norms(self) -> None:
         if self._loop.traits.can_report_divergence:

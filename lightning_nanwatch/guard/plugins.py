@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base.patches import Patches
+from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.guard.clock import Clock
 from lightning_nanwatch.guard.diagnose import Diagnoser
 from lightning_nanwatch.guard.record import OpenStep
 from lightning_nanwatch.guard.results import Decline, EvaluationContext, Failure, Fault, Plan, Priority, Update
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.recorded_batch import BatchPosition, MicroBatch, RecordedBatch
+from lightning_nanwatch.summary import Finding
 
 T = TypeVar("T")
 
@@ -74,12 +75,15 @@ class Plugin:
     def after_step(self, recorded: RecordedBatch, *, passed: bool) -> None:
         """The last micro-batch of a training step has run, but no scheduler and no batch-end hook."""
 
-    def earlier_weights(self, step: int) -> Mapping[Tensor, Tensor] | None:
-        """Those from no later than this step, if it keeps any."""
+    def earlier_weights(self, step: int) -> tuple[int, Mapping[Tensor, Tensor]] | None:
+        """Those from no later than this step, and their own step, if it keeps any."""
         return None
 
     def decided(self, failure: Failure, plan: Plan | None) -> None:
         """The plan that was chosen for a failure in which all policies had a say."""
+
+    def left_out(self, micro_batch: MicroBatch, positions: Collection[int]) -> None:
+        """These samples are taken out of a training batch before it runs. Each rank is told of its own."""
 
     def rolled_back(self) -> None:
         """The weights are those of an earlier step."""
@@ -103,6 +107,10 @@ class Detector(Plugin):
 
     def detect(self, step: OpenStep) -> Sequence[Failure] | None:
         """After a training step, on all ranks."""
+        return None
+
+    def detect_at_the_end(self) -> Failure | None:
+        """After the last training step, on all ranks."""
         return None
 
     def values_to_read(self, values: dict[str, Tensor], recorded: RecordedBatch) -> dict[str, Tensor]:
@@ -143,12 +151,6 @@ class Policy(Plugin):
         return False
 
 
-@dataclass(frozen=True)
-class Finding:
-    kind: Literal["changed", "stalled", "lost", "note"]
-    text: str
-
-
 class Findings(Plugin):
     """Tells the loggers and the summary what it has seen and done."""
 
@@ -156,7 +158,18 @@ class Findings(Plugin):
         """Running totals by tag. They are logged whenever the loop logs, and after every failure."""
         return {}
 
+    def measure(self, step: OpenStep) -> bool:
+        """Now and then once anything has happened, after a step that has passed. It may replay, on all ranks.
+
+        Returns whether it wants to measure again soon.
+        """
+        return False
+
+    def evaluated(self, stage: str, non_finite: Collection[str], values: Sequence[tuple[str, Tensor]]) -> None:
+        """The watched values of a whole validation, test or prediction, and those that were not finite on this rank."""
+
     def findings(self) -> list[Finding]:
+        """It is called often, and holds no collective."""
         return []
 
 
@@ -218,6 +231,12 @@ class HookRegistry:
             except Exception as error:
                 self._reporter.failed(type(plugin).__name__, error)
         return answers
+
+    def call_on_all_ranks(self, ranks: Ranks, hook: str, *args: Any) -> bool:
+        """For a hook that holds collectives. Returns whether any plugin has an answer."""
+        attempt = self._reporter.attempt
+        answers = [attempt(type(own).__name__, ranks.all_ranks, getattr(own, hook), *args) for own in self.due[hook]]
+        return any(answers)
 
     def first(self, hook: str, *args: Any) -> Any:
         """The plugins after the first that has an answer are not asked."""

@@ -40,6 +40,12 @@ class IncidentReporter:
     finite_check: FiniteStateCheck
 
     def __post_init__(self) -> None:
+        self.ended_by: Incident | None = None
+        self.has_stopped = False
+        """Whether it was we who ended the run, and not an exception of the step's own."""
+        self.last_good_file: str | None = None
+        self.was_news = False
+        """Whether the last report had a new culprit or outcome."""
         self._ranks = self.loop.ranks
         self._capturer = StepSaver(self.loop.module) if self.settings.save == "replay" else None
         self._unshared: list[tuple[Incident, Plan]] = []
@@ -65,7 +71,7 @@ class IncidentReporter:
                 said.append(f"the last checkpoint from before it is {earlier[0]}")
         elif plan and (saved := self.reporter.save_together(self._ranks, self._save_last_good)):
             said.append(saved)
-        raises = self.settings.on_incident == "raise"
+        raises, self.has_stopped = self.settings.on_incident == "raise", True
         entry = self.report(
             failure.incident, Plan("raised" if raises else "stopped", "; ".join(said)), aloud=not raises
         )
@@ -116,6 +122,7 @@ class IncidentReporter:
         entry = self.ledger.add(replace(incident, outcome=plan.outcome, action=plan.action))
         is_decisive = plan.removes_cause or bool(plan.may_go_on) or entry.ends_the_run
         news = is_new or is_decisive or (entry.key, entry.outcome) not in self._told
+        self.was_news, self.ended_by = news, entry if entry.ends_the_run else self.ended_by
         self._told = {told for told in self._told if told[0] in self.ledger} | {(entry.key, entry.outcome)}
         tell = partial(self.reporter.incident, news=news, aloud=aloud, alone=is_local and entry.ends_the_run)
         self.reporter.attempt("reporting", tell, entry, incident.step)
@@ -156,11 +163,11 @@ class IncidentReporter:
             where = f"; the last good checkpoint is {earlier[0]}" if earlier else ""
             return f"the state is not saved as last-good.ckpt, for the non-finite {listed(non_finite, most=3)}{where}"
         path = f"{self._ranks.first(None if self._ranks.rank else self.directory.claim())}/last-good.ckpt"
-        return (
-            f"the last good state is in {path}"
-            if self.loop.checkpoints.save(path, self.finite_check.non_finite_in_checkpoint)
-            else None
-        )
+        is_written = self.loop.checkpoints.save(path, self.finite_check.non_finite_in_checkpoint)
+        if not self._ranks.any(is_written):
+            return None
+        self.last_good_file = path
+        return f"the last good state is in {path}"
 
 
 def _picklable(plan: Plan) -> Plan:

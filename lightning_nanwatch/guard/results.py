@@ -14,6 +14,7 @@ from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.incident import Incident, NonFiniteError, listed
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.replayer import Replay
+from lightning_nanwatch.replay.sample_subsets import SamplePosition
 from lightning_nanwatch.state.recorded_batch import BatchPosition, MicroBatch, RecordedBatch
 
 MAX_RETRIES = 3
@@ -43,6 +44,8 @@ class Update:
     """False if an engine keeps the gradients and the update to itself."""
     parameter_norms: Mapping[str, float] = field(default_factory=dict)
     """In that case, the 2-norms by parameter, if a plugin wanted them."""
+    buffer_norm: float = 0.0
+    """The 2-norm of the buffers that a step may change, after its forward passes."""
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,7 @@ class BadSamples:
     """Whether the failing value is their own. If not they are good samples, on which the model fails."""
     change: Change | None = None
     """The step without them, if that is known to be rid of this fault."""
+    positions: tuple[SamplePosition, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -150,6 +154,10 @@ class Onset:
     lr: float = 0.0
     """The highest at the onset."""
     outlier_norm: float | None = None
+    high_loss: float = -math.inf
+    """The run has not come back while its loss is above this."""
+    is_lost: bool = True
+    """If not, it may yet come back by itself."""
 
 
 @dataclass(frozen=True)

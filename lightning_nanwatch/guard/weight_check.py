@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -32,6 +33,8 @@ from lightning_nanwatch.state.training_state import Inventory
 
 _READ_IN_PART = (nn.Embedding, nn.EmbeddingBag, nn.ParameterList, nn.ParameterDict)
 
+_SQUARE_OVERFLOWS = math.sqrt(torch.finfo(torch.float32).max)
+
 
 class NonFiniteWeights:
     """Which weights and optimizer state are non-finite, and since when."""
@@ -42,7 +45,7 @@ class NonFiniteWeights:
         """By parameter, as of the last scan."""
         self.ids: set[int] = set()
         """Of those parameters."""
-        self._in_state: set[str] = set()
+        self.in_state: set[str] = set()
         self._written_when: dict[str, str] = {}
         self._scanned_at: int | None = None
         self.at_start = self.scan(step)
@@ -54,7 +57,7 @@ class NonFiniteWeights:
         return any(count > self._counts_at_start.get(name, 0) for name, count in self.counts.items())
 
     def was_restored(self) -> None:
-        self.counts, self._written_when, self._in_state = self._counts_at_start, {}, set()
+        self.counts, self._written_when, self.in_state = self._counts_at_start, {}, set()
         self.scan(self._scanned_at or 0)
 
     def scan(self, step: int, confirmed: "_Update | None" = None) -> list[str]:
@@ -83,10 +86,10 @@ class NonFiniteWeights:
         state = {
             name: list(update_causes.moments(optimizer, param).values())
             for name, param in self._inventory.parameters().items()
-            if name not in self._in_state and name not in self.counts
+            if name not in self.in_state and name not in self.counts
         }
         found = list(self._count(state))
-        self._in_state.update(found)
+        self.in_state.update(found)
         return found
 
     def with_history(self, incident: Incident) -> Incident:
@@ -161,8 +164,8 @@ class WeightCheck:
         if self._applied == self._next_sampled:
             self.unreported += self._ranks.all_ranks(self._scan, self._loop.step)
 
-    def after_update(self) -> None:
-        """The update that was checked last had finite gradients, and has been applied."""
+    def after_update(self, norm: float) -> None:
+        """The update that was checked last had finite gradients of this norm, and has been applied."""
         update, self._next = self._next, None
         if update is None:
             return
@@ -175,6 +178,8 @@ class WeightCheck:
         else:
             self._last = update  # also if the sum fails on this rank, since the others go by theirs
             self.last_total = self._summers[id(update.optimizer)](update.weights)
+            if norm > _SQUARE_OVERFLOWS:  # Adam's second moment may be infinite, and its weights still finite
+                self.last_total = self.last_total + math.inf
 
     def catch_up(self, thorough: bool) -> list[Failure]:
         """Look now at what the next check would have, since something else is about to read the weights."""

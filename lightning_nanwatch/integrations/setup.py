@@ -13,8 +13,11 @@ from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.plugins import Plugin
 from lightning_nanwatch.guard.report import DetectorSettings
+from lightning_nanwatch.monitors.avoided_faults import AvoidedFaults
+from lightning_nanwatch.monitors.model_health import EvaluationHealth, ModelHealth
 from lightning_nanwatch.monitors.non_finite_buffers import NonFiniteBuffers
-from lightning_nanwatch.remedies.bad_samples.extreme_inputs import ExtremeInputDetector
+from lightning_nanwatch.remedies.bad_samples.dropped import DroppedSamples
+from lightning_nanwatch.remedies.bad_samples.extreme_inputs import ExtremeTrainingInputs, ExtremeValidationInputs
 from lightning_nanwatch.remedies.bad_samples.search import SampleSearch
 from lightning_nanwatch.remedies.divergence.analyzer import DivergenceAnalyzer
 from lightning_nanwatch.remedies.divergence.detector import DivergenceDetector
@@ -93,7 +96,10 @@ class Setup:
             reporter.attempt("resuming the schedule", saved_lr.apply, loop.optimizers, loop.schedulers, edits)
         known = (options.known_bad_samples or KnownBadSamples()).ids
         if fits and (is_resumed or known) and reporter.files is not None and ranks.rank == 0:
-            reporter.attempt(SAVING, resuming.carry_over, reporter.files, ledger.incidents if is_resumed else [], known)
+            earlier = ledger.incidents if is_resumed else []
+            reporter.records_file = reporter.attempt(SAVING, resuming.carry_over, reporter.files, earlier, known)
+        if fits:
+            guard.summarizer.begin_training()
         if guard.detects:
             guard.add(SilentOverflowDetector(loop, guard.diagnoser, reporter), NonFiniteBuffers(loop, reporter))
         reporter.attempt("intercepting device-side asserts", guard.intercept_asserts, self._patches)
@@ -105,14 +111,21 @@ def standard_plugins(guard: Guard, options: RunOptions, *, fits: bool) -> Iterat
     if not guard.detects:
         return
     known = defaultdict(KnownBadSamples, train=options.known_bad_samples or KnownBadSamples())
+    loop, history, filters = guard.loop, guard.history, options.known_bad_samples is not None
+    if fits:
+        yield ExtremeTrainingInputs(
+            guard.diagnoser, known["train"], history, lambda: guard.step, guard.reporter, drops=filters
+        )
     snapshots = partial(guard.hooks.first, "earlier_weights")
-    yield (
-        divergence := DivergenceAnalyzer(guard.loop, guard.history, guard.diagnoser.replayer, known["train"], snapshots)
-    )
-    yield DivergenceDetector(divergence, guard.diagnoser, options.lr_cap, options.reports_finite_divergence)
-    extreme_inputs = ExtremeInputDetector(guard.local_diagnoser, known["validate"])
+    yield (divergence := DivergenceAnalyzer(loop, history, guard.diagnoser.replayer, known["train"], snapshots))
+    yield DivergenceDetector(divergence, guard.diagnoser, options.reports_finite_divergence)
+    extreme_inputs = ExtremeValidationInputs(guard.local_diagnoser, known["validate"])
     yield SampleSearch(known, extreme_inputs.usual_peaks)
-    if fits and options.known_bad_samples is not None:
+    if fits and filters:
         yield extreme_inputs
+    yield EvaluationHealth(guard.ledger, history)
+    if fits:
+        yield ModelHealth(guard.ledger, history, guard.weight_check.non_finite, guard.diagnoser)
+        yield from (AvoidedFaults(guard.ledger), DroppedSamples(loop.ranks, guard.clock))
     if guard.rescues:
         yield HarmlessFaults(guard.loop, guard.tracker, guard.inventory)

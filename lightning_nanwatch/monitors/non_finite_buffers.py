@@ -8,18 +8,19 @@ from torch import Tensor
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.clock import next_sampled
-from lightning_nanwatch.guard.plugins import Plugin
+from lightning_nanwatch.guard.plugins import Findings
 from lightning_nanwatch.incident import listed
 from lightning_nanwatch.numerics.value_range import non_finite_kind, number, real_values
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
+from lightning_nanwatch.summary import Finding
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 _NOUNS = {"validate": "validation", "sanity_check": "sanity check", "predict": "prediction"}
 
 
-class NonFiniteBuffers(Plugin):
+class NonFiniteBuffers(Findings):
     """Scans them on sampled steps, around each evaluation, after a failed step and at the end, with one read each."""
 
     def __init__(self, loop: Loop, reporter: Reporter) -> None:
@@ -55,6 +56,11 @@ class NonFiniteBuffers(Plugin):
     def training_ended(self) -> None:
         self._scan(f"the end of training at step {self._loop.step}")
         self._warn(self._unsent)
+
+    def findings(self) -> list[Finding]:
+        if names := listed(sorted(self._reported - self._peaks.keys()), most=3):
+            return [Finding("doubt", f"the model's buffers hold non-finite values, in {names}", "buffers")]
+        return []
 
     def _scan_all_ranks(self, now: str) -> None:
         self._reporter.attempt("checking the buffers", self._scan, now)

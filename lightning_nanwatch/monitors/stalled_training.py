@@ -5,6 +5,7 @@ updates that 16-bit weights round away.
 """
 
 import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -12,11 +13,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base.optimizers import gradients_in, parameters_in
-from lightning_nanwatch.guard.plugins import Finding, Findings, Plugin
+from lightning_nanwatch.guard.diagnose import Diagnoser
+from lightning_nanwatch.guard.plugins import Detector, Finding, Findings
+from lightning_nanwatch.guard.record import OpenStep
 from lightning_nanwatch.guard.results import Update
 from lightning_nanwatch.numerics.norms import norm, partial_norms
 from lightning_nanwatch.numerics.value_range import HALF_DTYPES, dtype_name, number, real_values
+from lightning_nanwatch.replay.change import Change, random_weights
 from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.mutable_state import MutableStateTracker
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
@@ -36,9 +41,9 @@ _UNCHANGED, _LARGEST_UNCHANGED = 0.5, 0.99
 class StalledTraining(Findings):
     """It keeps the reasons that apply at present, and itself looks for those that show after an update."""
 
-    def __init__(self, loop: Loop, reporter: Reporter) -> None:
-        self._loop, self._reporter = loop, reporter
-        self._reasons: dict[str, str] = {}
+    def __init__(self, loop: Loop, reporter: Reporter, on_change: Callable[[], None]) -> None:
+        self._loop, self._reporter, self._on_change = loop, reporter, on_change
+        self._reasons: dict[str, Finding] = {}
 
     def after_update(self, update: Update) -> None:
         for position, group in enumerate(update.optimizer.param_groups):
@@ -60,23 +65,31 @@ class StalledTraining(Findings):
             )
             self.add("clipping", reason, "Scale the loss or the inputs down, or clip by value")
 
-    def add(self, topic: str, reason: str, advice: str) -> None:
+    def add(self, topic: str, reason: str, advice: str, *, is_dead: bool = False) -> None:
         if topic not in self._reasons:
-            self._reasons[topic] = reason
-            message = f"learning has stopped by step {self._loop.step}: {reason}. {advice}."
-            self._reporter.warn_once(f"stall {topic}", message)
+            text = f"learning has stopped by step {self._loop.step}: {reason}"
+            since = 0 if is_dead else self._loop.step  # a model dies some time before that is seen
+            self._reasons[topic] = Finding("failed" if is_dead else "doubt", text, f"stall {topic}", since, advice)
+            self._reporter.warn_once(f"stall {topic}", f"{text}. {advice}.")
+            self._on_change()
+
+    def rolled_back(self) -> None:
+        self._reasons.clear()
 
     def discard(self, topic: str) -> None:
         self._reasons.pop(topic, None)
 
     def findings(self) -> list[Finding]:
-        return [Finding("stalled", reason) for reason in self._reasons.values()]
+        return list(self._reasons.values())
 
 
-class ZeroGradients(Plugin):
-    def __init__(self, loop: Loop, tracker: MutableStateTracker, stalls: StalledTraining) -> None:
-        self._loop, self._tracker, self._stalls = loop, tracker, stalls
+class ZeroGradients(Detector):
+    def __init__(self, loop: Loop, tracker: MutableStateTracker, diagnoser: Diagnoser, stalls: StalledTraining) -> None:
+        self._loop, self._tracker, self._diagnoser, self._stalls = loop, tracker, diagnoser, stalls
         self._step, self._next_check, self._zero_checks = 0, INTERVAL // 4 - 1, 0
+        self._unconfirmed: dict[str, Tensor] = {}
+        """Parameters whose gradients stay zero, in the present step."""
+        self._switched_off: set[str] = set()
 
     def idle_for(self, step: int) -> float:
         return self._next_check - step
@@ -89,12 +102,26 @@ class ZeroGradients(Plugin):
             self._next_check = self._step + INTERVAL
             self._loop.ranks.all_ranks(self._check, update)
 
+    def detect(self, step: OpenStep) -> None:
+        zero, self._unconfirmed = self._unconfirmed, {}
+        if not zero or (replay := self._diagnoser.replay_of(step.batches)) is None:
+            return
+        if self._loop.traits.shards_the_model or self._loop.ranks.all_ranks(_have_influence, replay, zero.values()):
+            self._report(f"{list(zero)[-1]} and everything before it")
+        else:
+            self._switched_off.update(zero)
+            self._zero_checks = 0
+
+    def _report(self, where: str) -> None:
+        advice = "Look there for dead or saturated activations, which a high learning rate can leave behind"
+        self._stalls.add("zero", f"the gradients of {where} are all zero", advice, is_dead=True)
+
     def _check(self, update: Update) -> None:
         ranks, owned = self._loop.ranks, set(map(id, parameters_in(update.optimizer)))
         named = {
             name: param
             for name, param in self._tracker.parameters.items()
-            if id(param) in owned and param.requires_grad
+            if id(param) in owned and param.requires_grad and name not in self._switched_off
         }
         if self._loop.traits.keeps_weights or not named:
             return
@@ -111,10 +138,19 @@ class ZeroGradients(Plugin):
         self._zero_checks += 1
         if self._zero_checks < ZERO_CHECKS:
             self._next_check = self._step + RECHECK_INTERVAL
-        elif dead:
-            where = "every parameter" if dead == len(reached) else f"{reached[dead - 1]} and everything before it"
-            advice = "Look there for dead or saturated activations, which a high learning rate can leave behind"
-            self._stalls.add("zero", f"the gradients of {where} are all zero", advice)
+        elif dead == len(reached):
+            self._report("every parameter")
+        elif self._zero_checks == ZERO_CHECKS:
+            self._unconfirmed = {name: named[name] for name in reached[:dead]}
+
+
+def _have_influence(replay: Replay, params: Iterable[Tensor]) -> bool:
+    """Whether other values for them change the loss. They do behind dead units, and not where a term's weight is 0."""
+    sizes = {param: float(param.detach().float().square().mean().sqrt()) or 1.0 for param in params}
+    other = Change(weights=random_weights(sizes, torch.Generator().manual_seed(0)))
+    return replay.ranks.any(
+        replay.run(looking_for="loss").losses != replay.run(looking_for="loss", change=other).losses
+    )
 
 
 class _WindowStart(NamedTuple):
@@ -124,9 +160,10 @@ class _WindowStart(NamedTuple):
     lr: float
 
 
-class LostUpdates(Plugin):
+class LostUpdates(Findings):
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
+        self._found: list[Finding] = []
         self._step, self._due = 0, float(FIRST_STEP)
         self._start: _WindowStart | None = None
 
@@ -154,18 +191,25 @@ class LostUpdates(Plugin):
         elif lr >= start.lr / 2:  # the end of a decay loses little
             self._compare(start.values, _sampled(start.parameters), start.parameters[0].dtype)
 
+    def findings(self) -> list[Finding]:
+        return self._found
+
     def _compare(self, before: Tensor, now: Tensor, dtype: torch.dtype) -> None:
         has_gradient = (before[1] != 0) & (now[1] != 0)
         size = before[0, has_gradient].abs()
         unchanged = (before[0] == now[0])[has_gradient].float()
         most_are_stuck = len(size) and unchanged.mean() > _UNCHANGED
         if most_are_stuck and unchanged[size >= size.quantile(0.75)].mean() > _LARGEST_UNCHANGED:
-            self._reporter.warn_once(
-                "lost updates",
+            text = (
                 f"{unchanged.mean():.0%} of the {dtype_name(dtype)} weights that have a gradient did not change in "
-                f"{WINDOW} steps: their updates are rounded away. Keep the weights in float32, as mixed precision "
-                "does, or use an optimizer with stochastic rounding or Kahan summation.",
+                f"{WINDOW} steps: their updates are rounded away"
             )
+            advice = (
+                "Keep the weights in float32, as mixed precision does, or use an optimizer with stochastic rounding "
+                "or Kahan summation"
+            )
+            self._found = [Finding("doubt", text, "rounded updates", advice=advice)]
+            self._reporter.warn_once("rounded updates", f"{text}. {advice}.")
 
 
 def _compensates_rounding(update: Update, parameter: Tensor) -> bool:

@@ -11,13 +11,14 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.base.optimizers import inner_groups, with_inner_optimizers
 from lightning_nanwatch.guard.clock import next_sampled
-from lightning_nanwatch.guard.plugins import Finding, Findings
+from lightning_nanwatch.guard.plugins import Findings
 from lightning_nanwatch.guard.results import Failure, GroupKey, Plan, Update
 from lightning_nanwatch.numerics import eps as eps_rules
 from lightning_nanwatch.numerics.value_range import dtype_name, number
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.recorded_batch import BatchPosition
+from lightning_nanwatch.summary import Finding
 
 HARMFUL_UPDATE = 10
 """An eps is raised if it lets an update exceed the learning rate this many times."""

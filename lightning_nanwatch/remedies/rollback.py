@@ -76,9 +76,9 @@ class SnapshotSchedule(Plugin):
         self.after_backward()
         self._last_passed = passed
 
-    def earlier_weights(self, step: int) -> Mapping[Tensor, Tensor] | None:
+    def earlier_weights(self, step: int) -> tuple[int, Mapping[Tensor, Tensor]] | None:
         stored = self.store.before(step)
-        return stored.snapshot.weights() if stored else None
+        return (stored.snapshot.step, stored.snapshot.weights()) if stored else None
 
     def training_ended(self) -> None:
         self.store.free()  # an exception's traceback would keep the snapshots alive

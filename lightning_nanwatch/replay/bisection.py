@@ -19,7 +19,7 @@ from lightning_nanwatch.data.batch_samples import NonFiniteField
 from lightning_nanwatch.data.sample_id import SampleId
 from lightning_nanwatch.diagnosis.replay_protocol import Outcome, Symptom, SymptomKind
 from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.replay import sample_subsets
+from lightning_nanwatch.replay import at_a_line
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.lockstep import UNEQUAL_SIZES
 from lightning_nanwatch.replay.replayer import Replay
@@ -35,7 +35,7 @@ _UNMATCHED = "the batch was changed after the loader gave it, and its rows could
 
 
 class StepSamples:
-    """What all ranks know of the samples in a failed step. Making one, ``extreme`` and ``name`` hold collectives."""
+    """What all ranks know of the samples in a failed step. Making one, and asking about contents, hold collectives."""
 
     def __init__(self, replay: Replay, incident: Incident, known: KnownBadSamples) -> None:
         self.replay, self.known, self.subsets = replay, known, Subsets(replay)
@@ -67,11 +67,14 @@ class StepSamples:
     def flaw_in(self, position: SamplePosition, field: str | None) -> NonFiniteField | None:
         return next((flaw for flaw in self.flaws.get(position, ()) if flaw.field == field), None)
 
-    def extreme(self, usual: Mapping[str, float]) -> list[SamplePosition]:
-        """Those whose own values are far larger than the others'."""
-        return list(
-            self._ask(self.positions, lambda _, recorded, __: recorded.samples.extreme(recorded.copy.batch, usual))
-        )
+    def extreme(self, usual: Mapping[str, float]) -> dict[SamplePosition, tuple[str, float]]:
+        """Those whose own values are far larger than the others', each with its field and its largest magnitude."""
+        return self._ask(self.positions, lambda _, recorded, __: recorded.samples.extreme(recorded.copy.batch, usual))
+
+    def preview(self, position: SamplePosition) -> str | None:
+        """A few of its values."""
+        found = self._ask([position], lambda _, recorded, rows: recorded.samples.previews(recorded.copy.batch, rows))
+        return found.get(position) or None
 
     def name(self, bad: Positions, incident: Incident) -> dict[SamplePosition, BadSample]:
         """Those that can be named. Any that are the same when fetched again become known: that was no chance."""
@@ -118,8 +121,12 @@ class Trials:
     weights: Mapping[Tensor, Tensor] = field(default_factory=dict)
     highest_norm: float = math.inf
     """A trial also fails by a gradient norm above this."""
-    left: int = MOST_TRIALS
+    _count: int = 0
     _passed: set[frozenset[SamplePosition]] = field(default_factory=set)
+
+    @property
+    def left(self) -> int:
+        return min(MOST_TRIALS - self._count, self.samples.replay.budget.left)
 
     def fails(self, kept: Positions) -> bool | None:
         """Whether it fails as the step did. ``None`` for any other exception: it cannot take such a batch."""
@@ -138,7 +145,7 @@ class Trials:
     def fails_as(self, culprit: Incident, kept: Positions) -> bool:
         """Whether they fail at this culprit's line. Where that cannot be told, they are taken to."""
         change = self.change(kept)[0] if culprit.file else None
-        return change is None or sample_subsets.fails_at_the_line(self.samples.replay, culprit, change)
+        return change is None or at_a_line.fails_at_the_line(self.samples.replay, culprit, change)
 
     def is_plain(self, kept: Positions) -> bool:
         """Whether a step of these samples needs no trial to show that it runs."""
@@ -151,7 +158,7 @@ class Trials:
         return self.samples.subsets.change(rows), sum(map(len, rows.values()))
 
     def _run(self, kept: Positions) -> Outcome:
-        self.left -= 1
+        self._count += 1
         replay, subsets, known = self.samples.replay, self.samples.subsets, self.samples.known
         if (change := self.change(kept)[0]) is None:
             return Outcome(error="such a batch cannot be made")
@@ -198,11 +205,12 @@ def bisect_samples(
             on_result(position, failed)
 
     note(subset, False)
-    pending = [[position for position in group if position not in subset] for group in (others, suspects)]
+    tried = set(subset)
+    pending = [[position for position in group if position not in tried] for group in (others, suspects)]
     while pending and trials.left > 0:
         group = pending.pop()
         bad += (known := list(filter(is_known, group)))
-        group = [position for position in group if position not in known]
+        group = sorted(set(group).difference(known))
         if len(group) > 1 and trials.is_finite([*group, *subset]):
             subset = subset + group
             note(group, False)
@@ -229,7 +237,7 @@ def _some_good(trials: Trials, positions: Positions) -> list[SamplePosition]:
     if len(pairs) == 1:
         pairs = [[position] for position in positions]
     stride = 2
-    while stride < 2 * len(pairs) and len(pairs) > 1:
+    while stride < 2 * len(pairs) and len(pairs) > 1 and trials.left > 0:
         for start in range(min(stride, len(pairs), 6 if stride >= len(pairs) else 2)):
             if trials.is_finite(kept := [position for pair in pairs[start::stride] for position in pair]):
                 return kept

@@ -1,7 +1,7 @@
 """How often a run may be replayed. Limits count steps, never time, so that every rank decides alike."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from lightning_nanwatch.incident import Incident
@@ -9,6 +9,7 @@ from lightning_nanwatch.incident import Incident
 FREE_REPEATS = 5
 WINDOW = 100
 MOST_IN_WINDOW = 16
+SAVED_REPLAYS = 300
 _MOST_SIGNATURES = 256
 
 
@@ -22,6 +23,30 @@ class _Signature:
 
 
 class ReplayBudget:
+    """For all replays together: one for each step that the run has taken, of which ``SAVED_REPLAYS`` can be saved up.
+
+    Searches and trials end when it is used up. The first diagnosis of a failure may overdraw it.
+
+    >>> steps = 0
+    >>> budget = ReplayBudget(lambda: steps)
+    >>> budget.spend(SAVED_REPLAYS + 5)
+    >>> steps = 20
+    >>> budget.left
+    15
+    """
+
+    def __init__(self, now: Callable[[], int] = int) -> None:
+        self._now, self._at, self._left = now, now(), SAVED_REPLAYS
+
+    @property
+    def left(self) -> int:
+        return min(self._left + self._now() - self._at, SAVED_REPLAYS)
+
+    def spend(self, replays: int = 1) -> None:
+        self._left, self._at = self.left - replays, self._now()
+
+
+class TracedFailures:
     """A signature is what a failure shows without a replay: its symptom, and which tensors are bad."""
 
     def __init__(self) -> None:

@@ -1,11 +1,11 @@
 """What is different about a step that is run again. The same object is tried in a replay, and then used for real."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
 from lightning_nanwatch.replay.upcast import PrecisionSetting
@@ -24,6 +24,8 @@ class Change:
     """Whether they differ in size between the ranks."""
     repairs: tuple[Repair, ...] = ()
     """Stable forms in place of some calls, beside those that are in force."""
+    in_eval_mode: Collection[nn.Module] = ()
+    """Modules that run as after ``eval()``."""
 
     def __str__(self) -> str:
         parts = [

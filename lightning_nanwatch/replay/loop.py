@@ -137,6 +137,9 @@ NonFiniteIn = Callable[[Mapping[str, Any]], list[str]]
 
 
 class CheckpointFiles:
+    newest: str | None = None
+    """The last finite one that this run has written."""
+
     def save(self, path: str, non_finite_in: NonFiniteIn) -> bool:
         """Write a checkpoint, unless something in it is non-finite. Whether it was written."""
         return False

@@ -57,7 +57,7 @@ class ReplayPass:
         on_update: OnUpdate | None = None,
     ) -> None:
         self.losses: list[float] = []
-        self.norm = 0.0
+        self.norm = self.buffer_norm = 0.0
         self.symptom: Symptom | None = None
         self.bad_names: frozenset[str] = frozenset()
         self.lockstep = Lockstep(ranks, observer, checks_sizes=change.is_uneven)
@@ -101,6 +101,9 @@ class ReplayPass:
             syncs = self._position == played[0] and self._ranks.size > 1
             with Patches() as local:
                 self._loop.prepare(local, recorded, self, self._setting)
+                for layer in self._change.in_eval_mode:
+                    local.callback(setattr, layer, "training", layer.training)
+                    layer.training = False
                 if syncs:
                     self._ranks.barrier()
                     self._loop.sync_buffers()
@@ -132,10 +135,8 @@ class ReplayPass:
         if self._on_update is not None:
             self._on_update(optimizer, self._gradients(optimizer))
         if self._looking_for == "spike":
-            gradients = [grad for _, grad in self._gradients(optimizer)]
-            squares = sum_of_squares(gradients, self._ranks.device)
-            norm = math.sqrt(squares.item()) if squares.isfinite() else exact_norm(gradients, lambda own: own)
-            self.norm = max(self.norm, math.inf if math.isnan(norm) else norm)
+            self.norm = max(self.norm, self._norm_of([grad for _, grad in self._gradients(optimizer)]))
+            self.buffer_norm = self._norm_of(list(self._tracker.guarded_buffers().values()))
         if self.norms is not None:
             named = ((name, real_values(grad)) for name, grad in self._gradients(optimizer))
             self.norms |= {name: grad.float().norm().item() for name, grad in named if grad is not None}
@@ -163,6 +164,12 @@ class ReplayPass:
                 self._observer.begin_phase(name)
                 patches.callback(self._observer.begin_phase, "forward")
             yield
+
+    def _norm_of(self, tensors: list[Tensor]) -> float:
+        """Infinite for a NaN."""
+        squares = sum_of_squares(tensors, self._ranks.device)
+        norm = math.sqrt(squares.item()) if squares.isfinite() else exact_norm(tensors, lambda own: own)
+        return math.inf if math.isnan(norm) else norm
 
     def _restore_first(self, recorded: RecordedBatch) -> None:
         """Buffers that the change brings its own values for keep them."""

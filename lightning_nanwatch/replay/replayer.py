@@ -21,6 +21,7 @@ from lightning_nanwatch.diagnosis.source_location import run_as_step
 from lightning_nanwatch.diagnosis.stable_ops.mode import RepairMode, Trial
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, superseded
 from lightning_nanwatch.replay import confinement, upcast
+from lightning_nanwatch.replay.budget import ReplayBudget
 from lightning_nanwatch.replay.change import NO_CHANGE, Change
 from lightning_nanwatch.replay.confinement import Confinement, Refused
 from lightning_nanwatch.replay.lockstep import PeerLeft
@@ -61,6 +62,7 @@ class Replayer:
     """They are in force in every replay."""
     is_allowed: bool
     ranks: Ranks
+    budget: ReplayBudget = field(default_factory=ReplayBudget)
 
     def obstacle_here(self, batches: Sequence[RecordedBatch]) -> str | None:
         """Why this rank cannot run these batches again."""
@@ -82,7 +84,14 @@ class Replayer:
     def of(self, batches: Sequence[RecordedBatch], weights: Mapping[Tensor, Tensor] | None = None) -> "Replay":
         """``weights`` are those that the step saw, if they have moved since."""
         return Replay(
-            self.loop, self.tracker, self.ranks, batches, weights or {}, tuple(self.repairs), self.unrepeatable
+            self.loop,
+            self.tracker,
+            self.ranks,
+            batches,
+            weights or {},
+            tuple(self.repairs),
+            self.unrepeatable,
+            budget=self.budget,
         )
 
 
@@ -104,6 +113,7 @@ class Replay:
     """The parameters that the step has been seen to write, in any run so far."""
     unrecorded: set[str] = field(default_factory=set)
     """Likewise the arrays and the objects outside the model that it changes, and of which ``batches`` have no copy."""
+    budget: ReplayBudget = field(default_factory=ReplayBudget)
 
     @property
     def rank(self) -> int:
@@ -150,6 +160,7 @@ class Replay:
         if dtype or repairs:
             change = Change(PrecisionSetting(dtype) if dtype else None, repairs=repairs)
         sandbox, first = self.sandbox(), self.batches[0]
+        self.budget.spend()
         if self.unrepeatable and (why := self.ranks.first(self.unrepeatable.why(first.position.stage))):
             return Outcome(error=why, is_refused=True)
         confined = Confinement(self.tracker.modules.values(), stops=self.loop.traits.can_leave_a_pass)
@@ -184,7 +195,9 @@ class Replay:
         own = Outcome(replay_pass.symptom, error, (), sandbox.written, dtypes, replay_pass.bad_names)
         self.tracker.learn_arrays(arrays)
         unrecorded = self.tracker.learn_outside(filterfalse(first.undo_point.covers, confined.changed)).union(arrays)
-        gathered = self.ranks.gather((own, lockstep.stop_reason, replay_pass.norm, confined.reason, unrecorded))
+        gathered = self.ranks.gather(
+            (own, lockstep.stop_reason, (replay_pass.norm, replay_pass.buffer_norm), confined.reason, unrecorded)
+        )
         outcomes, stop_reasons, norms, side_effects, unrecorded_anywhere = zip(*gathered, strict=True)
         self.written.update(*(outcome.written for outcome in outcomes))
         self.unrecorded.update(*unrecorded_anywhere)
@@ -198,7 +211,8 @@ class Replay:
             frozenset().union(*(outcome.written for outcome in outcomes)),
             frozenset().union(*(outcome.dtypes for outcome in outcomes)),
             frozenset().union(*(outcome.non_finite for outcome in outcomes)),
-            norm=max(norms),
+            norm=max(norm for norm, _ in norms),
+            buffer_norm=max(norm for _, norm in norms),
             raised_here=error is not None,
             needs_peers=self.ranks.size == 1 and lockstep.stop_reason is not None,
             norms=replay_pass.norms or {},

@@ -1,30 +1,20 @@
-"""Replay a step with only some of its samples, on all ranks together, and find the rows that are bad at a line."""
+"""Replay a step with only some of its samples, on all ranks together."""
 
-import contextlib
-import dataclasses
 import itertools
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import copy_nested
 from lightning_nanwatch.data.batch_samples import BatchSamples
 from lightning_nanwatch.diagnosis.source_location import run_as_step
-from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.numerics.value_range import non_finite, non_finite_kind, real_values
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.confinement import Confinement, Refused
-from lightning_nanwatch.replay.replay_pass import Found
 from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.state.recorded_batch import MicroBatch, RecordedBatch
 
 Kept = dict[tuple[int, int], list[int]]
 """The positions that stay, by rank and batch. A batch with none has no entry."""
-AXES = (0, 1)
 
 
 class SamplePosition(NamedTuple):
@@ -125,83 +115,3 @@ class Subsets:
             for (rank, at), source in donors.items()
             if rank == replay.rank
         }
-
-
-def bad_rows_at(replay: Replay, culprit: Incident, at: int) -> dict[int, list[int]]:
-    """A hint and no proof: the rows of this rank's batch ``at``, for each axis that may run over the samples."""
-    observer = _BadRowObserver(culprit, replay.batches[at].samples.size)
-    others = dict.fromkeys(set(range(len(replay.batches))) - {at})
-    local = dataclasses.replace(replay, ranks=replay.ranks.local())  # so no collective runs
-    local.run(observer=observer, change=Change(micro_batches=others))
-    return observer.positions
-
-
-def fails_at_the_line(replay: Replay, culprit: Incident, change: Change) -> bool:
-    """Whether the step, so changed, has a non-finite value at the culprit's line on any rank."""
-    observer = _BadRowObserver(culprit, None)
-    replay.run(observer=observer, change=change)
-    return any(replay.gather(observer.has_failed))
-
-
-class _BadRowObserver(torch_internals.DispatchMode):
-    """An ``Observer``. It reads no tensor but those that are made at the culprit's line, or in its backward pass."""
-
-    def __init__(self, culprit: Incident, size: int | None) -> None:
-        """Given the ``size`` of the batch, it ends the replay once it has found their positions."""
-        super().__init__()
-        self.has_failed = False
-        self.positions: dict[int, list[int]] = {}
-        self._culprit, self._size = culprit, size
-
-    def watching(self) -> contextlib.AbstractContextManager[Any]:
-        return self
-
-    def paused(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def begin_batch(self, batch: Any, state: dict[str, Tensor]) -> None:
-        pass
-
-    def begin_phase(self, phase: str) -> None:
-        pass
-
-    def found(self, tensor: Tensor) -> None:
-        pass
-
-    def sending(self, tensors: list[Tensor]) -> None:
-        pass
-
-    def received(self, tensors: list[Tensor], parcels: list[Any], kernel: str) -> None:
-        pass
-
-    def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = func(*args, **kwargs)
-        results = result if isinstance(result, tuple | list) else [result]
-        is_there = "c10d" not in func.namespace and torch_internals.writes_values(func) and self._is_at_the_culprit()
-        for tensor in results if is_there and not torch_internals.in_fake_mode() else ():
-            if isinstance(tensor, Tensor) and non_finite_kind(tensor):
-                self.has_failed = True
-                self.positions = _bad_rows(tensor, self._size) if self._size else {}
-                if self.positions:
-                    raise Found
-        return result
-
-    def _is_at_the_culprit(self) -> bool:
-        if self._culprit.phase == "backward":
-            return torch_internals.running_node() is not None
-        line, file = self._culprit.line, self._culprit.file
-        return any(at == line and frame.f_code.co_filename == file for frame, at in traceback.walk_stack(None))
-
-
-def _bad_rows(tensor: Tensor, size: int) -> dict[int, list[int]]:
-    """An axis counts if it has some samples bad and others not. The first may have tokens or heads folded into it."""
-    values = real_values(tensor)
-    if values is None:
-        return {}
-    found = {}
-    for axis in AXES:
-        if axis < values.dim() and (values.shape[axis] == size or axis == 0 and len(values) % size == 0):
-            bad = non_finite(values).movedim(axis, 0).reshape(size, -1).any(1)
-            if not bad.all():
-                found[axis] = bad.nonzero().flatten().tolist()
-    return found

@@ -96,7 +96,7 @@ def incidents_in(directory: str) -> Iterator[Incident]:
 
 
 def read_incident(folder: str) -> Incident:
-    stored = _read(f"{folder}/incident.json", json.load, INCIDENT_FORMAT)
+    stored = read_versioned(f"{folder}/incident.json", json.load, INCIDENT_FORMAT)
     try:
         incident = from_primitives(stored["incident"])
         str(incident)
@@ -111,10 +111,10 @@ def has_replay(folder: str) -> bool:
 
 
 def read_replay(folder: str) -> dict[str, Any]:
-    return _read(f"{folder}/replay.pt", lambda file: torch.load(file, "cpu", weights_only=True), REPLAY_FORMAT)
+    return read_versioned(f"{folder}/replay.pt", lambda file: torch.load(file, "cpu", weights_only=True), REPLAY_FORMAT)
 
 
-def _read(path: str, load: Callable[[IO[bytes]], Any], expected: str) -> dict[str, Any]:
+def read_versioned(path: str, load: Callable[[IO[bytes]], Any], expected: str, newest: int = VERSION) -> dict[str, Any]:
     filesystem, inner = fsspec.core.url_to_fs(path)
     try:
         with filesystem.open(inner, "rb") as file:
@@ -126,9 +126,9 @@ def _read(path: str, load: Callable[[IO[bytes]], Any], expected: str) -> dict[st
         raise UnreadableFile(message) from error
     if not isinstance(stored, dict) or stored.get("format") != expected or not isinstance(stored.get("version"), int):
         raise UnreadableFile(f"{path}: not a file of lightning_nanwatch (its format is not {expected!r})")
-    if stored["version"] > VERSION:
+    if stored["version"] > newest:
         raise UnreadableFile(
-            f"{path}: format version {stored['version']} is newer than this release reads ({VERSION}); "
+            f"{path}: format version {stored['version']} is newer than this release reads ({newest}); "
             "upgrade lightning_nanwatch"
         )
     return stored

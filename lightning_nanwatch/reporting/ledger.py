@@ -1,4 +1,4 @@
-"""A run's incidents, one entry for each culprit."""
+"""A run's incidents, one entry for each culprit, with its totals and its summary."""
 
 import dataclasses
 import itertools
@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_nanwatch.data.sample_id import sort_key
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
+from lightning_nanwatch.summary import RunSummary, RunTotals
 
 CAPACITY = 100
 MOST_SAMPLES = 2_000
@@ -22,11 +23,17 @@ class Ledger:
         self.address = _register(self)
         self.run_id: str | None = None
         """That of the run whose directory has the files. It outlives a call of ``fit``, and a resume."""
+        self.totals, self.summary = RunTotals(), RunSummary()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickles of release 0.1.0 hold a ledger."""
         self.replace(state["_entries"].values())
         self.address, self.run_id = _register(self), None
+        self.totals, self.summary = RunTotals(), RunSummary()
+
+    def clear(self) -> None:
+        self.replace([])
+        self.totals, self.summary = RunTotals(), RunSummary()
 
     def stand_in_for(self, address: tuple[int, int] | None) -> None:
         """A copy in a spawned process takes the original's address. Any other copy keeps its own."""
@@ -35,7 +42,7 @@ class Ledger:
 
     def for_parent(self) -> object:
         """An object that, when it is unpickled where this ledger was made, brings the original up to date."""
-        return _ParentUpdate(self.address, self.incidents, self.run_id)
+        return _ParentUpdate(self.address, self.incidents, self.run_id, self.totals, self.summary)
 
     @property
     def incidents(self) -> list[Incident]:
@@ -59,6 +66,7 @@ class Ledger:
                 notes=tuple(dict.fromkeys([*notes, *assumed])),
                 about_records=incident.about_records if is_first_named else first.about_records,
                 records=(*first.records, *incident.records),
+                sample_values=first.sample_values or incident.sample_values,
                 patch=first.patch or incident.patch,
                 file=incident.file,  # an entry from a checkpoint has no folder and no source
                 source=first.source or incident.source,
@@ -111,15 +119,17 @@ def _register(ledger: Ledger) -> tuple[int, int]:
 class _ParentUpdate:
     """``ddp_spawn`` returns no callback state, and gives the parent no hook in which to fetch any."""
 
-    def __init__(self, address: tuple[int, int], incidents: list[Incident], run_id: str | None) -> None:
+    def __init__(self, *arguments: Any) -> None:
         # As a dataclass, Lightning would take it apart to look for tensors.
-        self._arguments = address, incidents, run_id
+        self._arguments = arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _update_original, self._arguments
 
 
-def _update_original(address: tuple[int, int], incidents: list[Incident], run_id: str | None) -> None:
+def _update_original(
+    address: tuple[int, int], incidents: list[Incident], run_id: str | None, totals: RunTotals, summary: RunSummary
+) -> None:
     if (ledger := _LEDGERS.get(address)) is not None:
         ledger.replace(incidents)
-        ledger.run_id = run_id
+        ledger.run_id, ledger.totals, ledger.summary = run_id, totals, summary

@@ -31,6 +31,7 @@ def published(incident: Incident) -> Incident:
         host=None,
         source=None,
         patch=None,
+        sample_values=None,
         file=incident.file and os.path.basename(incident.file),
         caller=incident.caller and os.path.basename(incident.caller),
         records=tuple(sample_id for sample_id in incident.records if not is_absolute_path(sample_id)),

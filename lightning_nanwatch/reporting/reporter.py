@@ -18,6 +18,8 @@ from lightning_nanwatch.reporting.incident_files import IncidentFiles, folder_na
 from lightning_nanwatch.reporting.ledger import CAPACITY
 from lightning_nanwatch.reporting.loggers import LoggerOutput, PendingRows, Sink, Tracker
 from lightning_nanwatch.reporting.publishing import published
+from lightning_nanwatch.reporting.summary_files import SummaryFiles
+from lightning_nanwatch.summary import RunSummary
 
 T = TypeVar("T")
 SAVING = "saving an incident"
@@ -31,18 +33,27 @@ class Reporter:
     def __init__(self, sink: Sink) -> None:
         self.sink = sink
         self.files: IncidentFiles | None = None
+        self.summary_files: SummaryFiles | None = None
+        self.records_file: str | None = None
+        """The list of bad samples, once there is one. Only rank 0 knows it."""
+        self.has_news = False
+        """Whether there has been an incident or a warning that the summary has to speak of."""
         self._replays: dict[tuple[object, ...], dict[str, Any]] = {}
         self.rows = PendingRows()
         self._tensorboard_only: tuple[str, ...] = ()
         self._drawn: dict[str, tuple[Any, int]] = {}
         self._counted: tuple[int, dict[str, float]] | None = None
-        self._has_dashboard = self._has_listed_samples = self._has_warned = False
+        self._has_dashboard = False
         self._painter: ThreadPoolExecutor | None = None
         self._said: set[str] = set()
         self._incidents: dict[tuple[object, ...], Incident] = {}
 
     def save_to(self, files: IncidentFiles) -> None:
-        self.files = files
+        self.files, self.summary_files = files, SummaryFiles(files.directory)
+
+    def save_summary(self, summary: RunSummary) -> None:
+        if self.summary_files is not None and self.sink.is_main:
+            self.attempt(SAVING, self.summary_files.write, summary)
 
     def attach_replay(self, incident: Incident, payload: dict[str, Any]) -> None:
         """It is saved with the incident, which is about to be reported."""
@@ -83,12 +94,14 @@ class Reporter:
 
     def keep(self, entry: Incident) -> None:
         """For the summary, and for the last word in its files."""
+        self.has_news = True
         if len(self._incidents) < CAPACITY or entry.key in self._incidents:
             self._incidents[entry.key] = entry
 
     def list_samples(self, samples: Sequence[BadSample]) -> None:
-        if samples and (files := self.files) is not None and self.sink.is_main:
-            self._has_listed_samples |= bool(self.attempt(SAVING, lambda: files.records.append(samples)))
+        files = self.files if samples and self.sink.is_main else None
+        if files is not None and self.attempt(SAVING, lambda: files.records.append(samples) > 0):
+            self.records_file = files.records.path
 
     def action(self, message: str) -> None:
         """Announce something that was done without an incident."""
@@ -97,8 +110,7 @@ class Reporter:
         self.text("nanwatch/action", message)
         self._to_trackers("nanwatch/action", f"step-{self.step():07d}-action", message, is_urgent=False)
 
-    def finish(self, notes: Sequence[str] = (), summary_lines: Callable[[], list[str]] | None = None) -> None:
-        """The summary, if anything has happened. Only a fit has ``summary_lines``."""
+    def finish(self, summary: RunSummary | None = None) -> None:
         if self._painter is not None:
             self._painter.shutdown()
             self._painter = None
@@ -109,21 +121,13 @@ class Reporter:
             self._save(incident)
             if incident.count.bit_count() != 1 or incident.records:  # it has changed since it was last sent
                 self._incident_to_trackers(incident, is_urgent=False)
-        totals = list(notes)
-        if self._has_listed_samples and self.files is not None:
+        if self.records_file is not None and self.files is not None:
             self.attempt(SAVING, self.files.records.flush)
-            totals.append(f"the samples are listed in {self.files.records.path}")
-        if summary_lines is not None and (totals or incidents or self._has_warned):
-            totals += self.attempt("the summary", summary_lines) or []
-        if totals or any(incident.outcome != "raised" for incident in incidents):
-            lines = [
-                f"{item.count} x {item.culprit} ({item.stage}, {item.kind}), from step {item.step}: {item.outcome}"
-                for item in incidents
-            ]
-            self.say(summary := "\n  ".join(map(printable, ["NanWatch summary:", *lines, *totals])))
-            self.text("nanwatch/summary", summary)
-            self._to_trackers("nanwatch/summary", "summary", summary, is_urgent=True)
-        self._has_listed_samples = self._has_warned = False
+        if summary is not None:
+            self.say(str(summary))
+            self.text("nanwatch/summary", str(summary))
+            self._to_trackers("nanwatch/summary", "summary", str(summary.published()), is_urgent=True)
+        self.has_news = False
         for tracker in self.sink.trackers_in_use():
             if not tracker.outbox.close():
                 name = type(tracker).__name__
@@ -183,7 +187,7 @@ class Reporter:
 
     def warn_once(self, topic: str, message: str) -> None:
         """Of something that the summary has to speak of."""
-        self._has_warned = True
+        self.has_news = True
         if topic not in self._said:
             self._said.add(topic)
             self.notice(message)

@@ -22,14 +22,18 @@ def whole_incidents(entries: Sequence[Incident], directories: Iterable[str]) -> 
     ]
 
 
-def carry_over(files: IncidentFiles, incidents: Sequence[Incident], known: Iterable[SampleId]) -> None:
-    """``known`` are the training samples that the checkpoint names. Without the earlier list, rows have fewer cells."""
+def carry_over(files: IncidentFiles, incidents: Sequence[Incident], known: Iterable[SampleId]) -> str | None:
+    """Returns the list's path, if it has rows. ``known`` are the training samples that the checkpoint names.
+
+    Without the earlier list, rows have fewer cells.
+    """
     for directory in files.directory.earlier():
         files.records.copy_from(directory)
     for incident in incidents:
         files.write(incident)
-    files.records.append(_bad_samples(incidents, known), unless_named=True)
+    files.records.append(samples := _bad_samples(incidents, known), unless_named=True)
     files.records.flush()
+    return files.records.path if samples else None
 
 
 def _first_occurrence(incident: Incident) -> tuple[object, ...]:

@@ -62,7 +62,7 @@ class Checkpoints(CheckpointFiles):
 
     def _remember(self, path: str) -> None:
         self._good.pop(path, None)  # a file may be overwritten
-        self._good[path] = self._now()
+        self._good[path], self.newest = self._now(), path
         if len(self._good) > _REMEMBERED:
             del self._good[next(iter(self._good))]
 
@@ -89,6 +89,7 @@ class Checkpoints(CheckpointFiles):
                 )
                 if non_finite is not None:
                     self._remember(str(path))
+                    guard.summarizer.publish()
                 return
             is_the_only_one = not self._trainer.interrupted and not self._has_a_file()
             folder, save = str(callback.dirpath) if is_the_only_one else None, functools.partial(original, checkpoint)

@@ -63,14 +63,14 @@ class Session(Setup):
         return self._loaders is not None
 
     def leave(self, error: BaseException | None = None) -> None:
-        guard, has_trained = self._guard, self._training is not None
+        guard = self._guard
         self._guard = self._training = self._evaluation = None
         self.loop.precision.close()
         self._patches.close()
         if guard is not None and self._trainer.interrupted:
             guard.hooks.call("training_ended")
-        if guard is not None and has_trained:
-            guard.finish(error)
+        if guard is not None:
+            guard.summarizer.finish(error)
         else:
             self.reporter.finish()
 
@@ -160,7 +160,8 @@ class Session(Setup):
                 self.loop.checkpoints.protect(self._patches, guard, partial(self._catch_up, thorough=True))
 
     def _end_training(self) -> None:
-        self._catch_up(thorough=True)
+        if self._training is not None:
+            self._training.driver.catch_up(thorough=True, is_the_end=True)
         self._start()[0].hooks.call("training_ended")
 
     def _start_evaluation(self) -> None:

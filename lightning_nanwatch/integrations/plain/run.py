@@ -86,9 +86,9 @@ class PlainRun(Setup):
         return loss
 
     def catch_up(self) -> None:
-        """On all ranks, between two steps."""
+        """On all ranks, after the last step."""
         if self._started is not None and not self._is_closed and not self._in_this_step:
-            self._after_deciding(self._started[1].driver.catch_up(thorough=True))
+            self._after_deciding(self._started[1].driver.catch_up(thorough=True, is_the_end=True))
 
     def close(self, error: BaseException | None = None) -> None:
         """It holds no collective."""
@@ -103,7 +103,7 @@ class PlainRun(Setup):
             # No cap is applied from here on, and the loop may yet save its state or go on by itself.
             self._final_edits = edits = self.saved_lr_edits()
             self.reporter.attempt("lowering the learning rate", saved_lr.apply, loop.optimizers, loop.schedulers, edits)
-            guard.finish(error)
+            guard.summarizer.finish(error)
 
     def _start(self) -> tuple[Guard, PlainAdapter]:
         loop = self.loop

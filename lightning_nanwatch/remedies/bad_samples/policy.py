@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 
 from lightning_nanwatch.data.bad_samples import KnownBadSamples
 from lightning_nanwatch.guard.clock import RecentEvents
-from lightning_nanwatch.guard.plugins import Finding, Findings, Policy
+from lightning_nanwatch.guard.plugins import Findings, Policy
 from lightning_nanwatch.guard.results import BadSamples, Decline, Failure, Plan, Priority
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.ledger import CAPACITY
 from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.summary import Finding
 
 RECENT = 2_000
 """How many samples are recent, on each rank."""
@@ -57,6 +58,13 @@ class RecentShare:
             self._batches[-1][1] += count
             self.bad += count
 
+    def forget(self, batches: int) -> None:
+        """The last so many."""
+        for _ in range(min(batches, len(self._batches))):
+            seen, bad = self._batches.pop()
+            self.seen -= seen
+            self.bad -= bad
+
     def is_too_high(self, bad: int, seen: int) -> bool:
         """Among a few samples, the share has to be too high for chance as well.
 
@@ -80,6 +88,8 @@ class FilterSamples(Policy, Findings):
     def __post_init__(self) -> None:
         self._count_at_start = self.state.count
         self._failures, self._recurring = RecentEvents(), set[Hashable]()
+        self._bursts, self._burst_ends = RecentEvents(), -2
+        """The steps at which a row of wholly bad steps began, and the last of the present one."""
         self._by_dataloader: Counter[int] = Counter()
         """The samples that this validation loop has left out. A batch whose samples are unknown counts as one."""
         self._val_samples = self._val_batches = 0
@@ -104,7 +114,14 @@ class FilterSamples(Policy, Findings):
             if self._recurs(failure.incident) and len(self._recurring) < CAPACITY:
                 self._recurring.add(failure.incident.key)
             self._failures.add(self.loop.step, failure.incident.key)
-            self.recent.lost(bad.left_out if self.loop.ranks.rank == 0 else 0)
+            if self._is_a_burst(failure, bad):
+                self.recent.forget(len(failure.batches))
+            else:
+                self.recent.lost(bad.left_out if self.loop.ranks.rank == 0 else 0)
+            if bad.left_out == bad.size:
+                if (number := failure.batches[0].number) > self._burst_ends + 1:
+                    self._bursts.add(number)
+                self._burst_ends = number
             self.state.count += bad.left_out if was_filtered else 0
             is_an_outlier = failure.onset is not None and plan is not None and plan.removes_cause and bad.size > 2
             self.state.is_active |= was_filtered or is_an_outlier
@@ -134,6 +151,10 @@ class FilterSamples(Policy, Findings):
             Finding("lost", f"{lost / max(self.recent.total * self.loop.ranks.size, lost):.1%} of the samples"),
         ]
 
+    def _is_a_burst(self, failure: Failure, bad: BadSamples) -> bool:
+        """A corrupt shard spoils whole steps in a row, and says nothing of the rest of the data, unless that recurs."""
+        return bad.left_out == bad.size and len(self._bursts.steps(failure.batches[0].number)) < FAILURES
+
     def _recurs(self, incident: Incident) -> bool:
         """With this failure, which has not been counted yet."""
         return (
@@ -143,6 +164,8 @@ class FilterSamples(Policy, Findings):
     def _for_training(self, failure: Failure, bad: BadSamples, skip_plan: Plan | None) -> Iterator[Plan | Decline]:
         is_harmless = failure.fault is not None and failure.fault.is_harmless
         is_cleaned = failure.fault is not None and failure.fault.is_cleaned and skip_plan and skip_plan.tolerates
+        if self._is_a_burst(failure, bad):
+            return
         if is_cleaned or is_harmless and not bad.is_own:  # samples would be lost for nothing
             return
         is_last_chance = skip_plan and (skip_plan.gives_up or skip_plan.removes_cause or skip_plan.tolerates)
@@ -153,7 +176,7 @@ class FilterSamples(Policy, Findings):
         count = min(count + bad.left_out, seen)
         if self.recent.is_too_high(count, seen) and not is_harmless:
             share = f"{count} of the last {seen} samples fail, which is more than max_share={self.recent.limit:g}"
-            if bad.is_own:
+            if bad.is_own and failure.incident.kind != "outlier":  # finite values never end a run
                 advice = "too many samples are bad to filter them; check the data pipeline"
                 yield Plan("skipped", f"{failure.skipped}; but {share}, so {advice}", gives_up=True)
             elif skip_plan is not None:

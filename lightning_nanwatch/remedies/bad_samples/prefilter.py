@@ -1,7 +1,7 @@
 """Leave known bad samples, and those with a NaN where it is known to do harm, out of a batch before its step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -39,6 +39,7 @@ class Prefilter(Plugin):
     state: FilterState
     recent: RecentShare
     announce: Callable[[Sequence[BadSample]], None]
+    on_left_out: Callable[[MicroBatch, Collection[int]], object]
 
     def __post_init__(self) -> None:
         self._spare: BatchCopy | None = None
@@ -67,6 +68,7 @@ class Prefilter(Plugin):
         self._has_a_real_batch |= filtered is None or not filtered.is_placeholder
         if filtered is None:
             return micro_batch
+        self.on_left_out(micro_batch, gone)
         self.recent.lost(len(gone))
         self._news.count += len(gone)
         new = samples.named(batch, flawed.keys() - still_bad.keys())

@@ -14,7 +14,7 @@ from lightning_nanwatch.guard.plugins import Analyzer
 from lightning_nanwatch.guard.results import BadSamples, Failure
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics.norms import is_plain, sum_of_squares
-from lightning_nanwatch.replay import sample_subsets
+from lightning_nanwatch.replay import at_a_line
 from lightning_nanwatch.replay.bisection import Positions, StepSamples, Trials, bisect_samples, stage_of, swapped_in
 from lightning_nanwatch.replay.change import random_weights
 from lightning_nanwatch.replay.sample_subsets import SamplePosition
@@ -27,7 +27,7 @@ LONGEST_PAUSE = 64
 TRUSTED_AFTER = 3
 """After a hint has been exactly right so many times running, it is taken as it is, and the retry is the trial."""
 _BY_LOSS = -1
-_ALL_HINTS = (*sample_subsets.AXES, _BY_LOSS)
+_ALL_HINTS = (*at_a_line.AXES, _BY_LOSS)
 
 
 class _Hints:
@@ -45,9 +45,9 @@ class _Hints:
         here = [position for position in samples.positions if position.rank == replay.rank]
         if _BY_LOSS in own and len(replay.batches) * replay.ranks.size > 1:
             own[_BY_LOSS] = {position for position in here if position.batch in bad_losses}
-        if own.keys() & sample_subsets.AXES and not replay.loop.traits.shards_the_model:
+        if own.keys() & at_a_line.AXES and not replay.loop.traits.shards_the_model:
             for at in sorted({position.batch for position in here if position.row}):
-                found = sample_subsets.bad_rows_at(replay, incident, at) if at in bad_losses or not bad_losses else {}
+                found = at_a_line.bad_rows_at(replay, incident, at) if at in bad_losses or not bad_losses else {}
                 for axis in own.keys() & found:
                     own[axis].update(SamplePosition(replay.rank, at, row) for row in found[axis])
         by_rank = replay.gather(own)
@@ -67,6 +67,9 @@ class _Culprit:
     hints: _Hints = field(default_factory=_Hints)
     fails_with_any_weights: bool | None = None
     """For a zero that has passed through the weights. ``None`` until that has been tried."""
+    has_preview: bool = False
+    had_whole_step: bool = False
+    """Whether every sample was bad the last time."""
     failures: int = 0
     searches: Backoff = field(default_factory=lambda: Backoff(1, LONGEST_PAUSE + 1))
 
@@ -94,10 +97,14 @@ class SampleSearch(Analyzer):
         # Any other value that is computed from the weights is a sample's own only if that is far larger than the rest.
         usual = self.usual_peaks(failure.batches[0].position.dataloader_idx) if failure.is_evaluation else {}
         search = _Search(failure, samples, set(samples.positions if is_of_the_batch else samples.extreme(usual)))
-        if samples.positions and failure.replay is None:
+        is_a_burst = culprit.had_whole_step and all(samples.flaw_in(at, incident.tensor) for at in samples.positions)
+        if samples.positions and (failure.replay is None or is_a_burst):
             found = search.by_inspection()
         elif search.may_be_bad or samples.positions and (is_untried or not failure.is_evaluation):
             found = search.of_the_known() or search.by_trials(culprit, is_untried)
+        culprit.had_whole_step = found is not None and found.left_out == found.size
+        if found is not None and found.is_own and not culprit.has_preview:
+            incident, culprit.has_preview = replace(incident, sample_values=samples.preview(found.positions[0])), True
         named = found.named if found else ()
         note = _describe(named[0]) if named else None
         if found is not None and not found.is_own and not failure.is_data_fault:
@@ -145,8 +152,15 @@ class _Search:
         others = samples.all_but(hinted)
         is_trusted = culprit.hints.streak >= TRUSTED_AFTER and not failure.is_a_retry
         sizes_are_free = samples.replay.ranks.size == 1 or samples.known.sizes_may_differ
-        if hinted and is_trusted and sizes_are_free and trials.is_plain(others):
-            return self._without(hinted, others)
+        if hinted and (is_trusted or trials.left <= 0) and sizes_are_free and trials.is_plain(others):
+            return self._without(hinted, others) if is_trusted else self._result(hinted, others, is_own=False)
+        if (
+            hinted
+            and others
+            and not failure.is_evaluation
+            and (found := self._by_hint(culprit, hinted, others, tries_other_weights))
+        ):
+            return found
         good, bad, subset = bisect_samples(trials, hinted, others, self._is_known, self._learn)
         culprit.hints.learn(bad)
         if bad:
@@ -167,6 +181,25 @@ class _Search:
         if found is None and not failure.is_evaluation:
             culprit.searches.postpone(culprit.failures)
         return found
+
+    def _by_hint(
+        self, culprit: _Culprit, hinted: Positions, others: Positions, tries_other_weights: bool
+    ) -> BadSamples | None:
+        """Where no trial of single samples is needed or possible."""
+        trials, incident = self._trials, self._incident
+        if (others_fail := trials.fails(others)) is None:
+            return None
+        if not others_fail:
+            if self.may_be_bad or tries_other_weights:
+                return None
+            culprit.hints.learn(hinted)
+            return self._result(hinted, others, is_own=False)
+        # The others have a fault of their own, which the retry will meet. It is enough that this one is gone.
+        if incident.phase == "input":
+            in_the_field = self._fitting(hinted)
+            return self._without(in_the_field, others) if in_the_field else None
+        is_gone = incident.phase == "forward" and incident.file and not trials.fails_as(incident, others)
+        return self._without(hinted, others) if is_gone else None
 
     def by_inspection(self) -> BadSamples | None:
         """With nothing to compare them with: the samples that hold the bad input, or the step's only one."""
@@ -199,7 +232,7 @@ class _Search:
         size = len(self._samples.positions)
         change, count = self._trials.change(kept) if kept else (None, size - len(failing))
         named = self._samples.name(failing, self._incident) if is_own else {}
-        return BadSamples(tuple(named.values()), size - count, size, is_own, change)
+        return BadSamples(tuple(named.values()), size - count, size, is_own, change, tuple(failing))
 
     def _fails_with_any_weights(self, suspect: SamplePosition, subset: Positions) -> bool:
         """New weights, since smaller ones would keep their signs, and with those the zeros that a ReLU makes."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from lightning_nanwatch.base.optimizers import parameters_in
 from lightning_nanwatch.data.bad_samples import KnownBadSamples
 from lightning_nanwatch.guard.diagnose import Diagnoser
 from lightning_nanwatch.guard.history import JUMP, SMOOTHING, StepStats, TrainingHistory
@@ -15,22 +16,17 @@ from lightning_nanwatch.guard.plugins import Analyzer
 from lightning_nanwatch.guard.results import Failure, GroupKey, LearningRates, Onset, as_outlier, with_notes
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics.value_range import number
-from lightning_nanwatch.remedies.divergence.loss_rise import Rise, rise_in
+from lightning_nanwatch.remedies.divergence.loss_rise import Rise, levels_of, rise_in
 from lightning_nanwatch.remedies.divergence.lr_cap import describe_lrs
 from lightning_nanwatch.remedies.divergence.outliers import find_outliers, gradient_norm
 from lightning_nanwatch.remedies.divergence.safe_lr import groups_at_fault, safe_lrs
-from lightning_nanwatch.remedies.divergence.weight_growth import GROWN, Growth
+from lightning_nanwatch.remedies.divergence.weight_growth import GROWN, LEAPT, WRECKED, Growth
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replayer
 
-_WRECKED = 4
-"""Growth that is evidence by itself, for a blow-up too sudden to show in the loss."""
-_NUDGED, _LEAP = 1.25, 2
 _SHRUNK = 1000
 """A spike that is this much smaller with earlier weights was the weights' doing."""
-_UNMISTAKABLE = 100
-"""In margins: a rise that needs no replay, where there can be none."""
 _SHOWN_LOSSES = 6
 _Weights = Mapping[Tensor, Tensor]
 
@@ -41,8 +37,8 @@ class DivergenceAnalyzer(Analyzer):
     history: TrainingHistory
     replayer: Replayer
     known: KnownBadSamples
-    snapshot_before: Callable[[int], _Weights | None]
-    """The weights from no later than a step, if someone keeps any."""
+    snapshot_before: Callable[[int], tuple[int, _Weights] | None]
+    """The weights from no later than a step, and their own step, if someone keeps any."""
     _cleared: int | None = None
     _usual_norm: float = math.inf
     _unhealed: tuple[int, float] | None = None
@@ -51,7 +47,7 @@ class DivergenceAnalyzer(Analyzer):
     def analyze(self, failure: Failure, diagnoser: Diagnoser) -> Failure:
         """The same failure, unless it is a divergence or an outlier's doing."""
         incident, steps = failure.incident, list(self.history.steps)
-        if diagnoser.is_local or failure.fault is not None and failure.fault.is_harmless:
+        if diagnoser.is_local or failure.bad_samples is not None:
             return failure
         if incident.kind == "outlier":  # it was dropped as an earlier outlier's like
             replay, found = failure.replay, None
@@ -63,45 +59,53 @@ class DivergenceAnalyzer(Analyzer):
         if steps[-1].step == self._cleared:  # no update since the last look
             return failure
         rise = rise_in([stats.loss for stats in steps], self.history.first)
-        explained = self._explain(failure, steps, rise, _growth_before_a_failure(steps, rise))
+        explained = self.of_wrecked_weights(failure, rise)
+        if explained is None and not (failure.fault is not None and failure.fault.is_harmless):
+            explained = self.of_a_rise(failure, rise, _growth_before_a_failure(rise), is_lost=True)
         self._cleared = None if explained else steps[-1].step
         return explained or failure
 
-    def of_a_rise(self, failure: Failure, rise: Rise, needs_growth: float) -> Failure | None:
-        """For a step that was finite."""
-        found = self._explain(failure, list(self.history.steps), rise, needs_growth)
-        if found is not None and found.onset is not None:
-            self._unhealed = found.onset.best_step, rise.best + rise.margin
-        return found
-
-    def of_a_dead_end(self, failure: Failure, since: int) -> Failure | None:
-        """After a cut: the weights have leapt since that position in the history, and nothing has been learnt."""
+    def of_a_rise(self, failure: Failure, rise: Rise | None, needs_growth: float, *, is_lost: bool) -> Failure | None:
+        """If the weights have grown so much since the loss began to rise."""
         steps = list(self.history.steps)
-        growth = Growth.measure(self.loop, self.history, steps[since].step)
-        if growth is None or growth.factor < _LEAP:
+        found = self._explain(failure, steps, rise, _onset_among(steps, rise), needs_growth)
+        if found is None or found.onset is None or rise is None:
+            return found
+        if failure.fault is None:
+            self._unhealed = found.onset.best_step, rise.best + rise.margin
+        return replace(found, onset=replace(found.onset, is_lost=is_lost))
+
+    def of_wrecked_weights(self, failure: Failure, rise: Rise | None) -> Failure | None:
+        """If they are many times the size of earlier ones that did as well. Their growth may have begun long before."""
+        steps = list(self.history.steps)
+        if rise is None and failure.fault is not None and not failure.fault.is_harmless:
             return None
-        onset = self._onset(failure, steps, since, since, growth)
-        return replace(
-            failure, incident=self._incident(failure.incident, steps[since:], None, growth, onset), onset=onset
+        now = math.inf if rise is None else max(self.history.level, steps[-1].loss if failure.fault else -math.inf)
+        levels = levels_of([stats.loss for stats in steps])
+        as_good = next(
+            at for at, level in enumerate(levels) if level <= now + self.history.noise or at == len(steps) - 1
         )
+        return self._explain(failure, steps, rise, min(as_good, _onset_among(steps, rise)), WRECKED)
 
     def rolled_back(self) -> None:
         self._cleared = self._unhealed = None
 
     def _explain(
-        self, failure: Failure, steps: list[StepStats], rise: Rise | None, needs_growth: float
+        self, failure: Failure, steps: list[StepStats], rise: Rise | None, grown_since: int, needs_growth: float
     ) -> Failure | None:
+        """``grown_since`` is a position among the ``steps``."""
         at = _onset_among(steps, rise)
         best_at = min(at, rise.best_at) if rise else at
-        growth = Growth.measure(self.loop, self.history, steps[at].step)
+        growth = Growth.measure(self.loop, self.history, steps[grown_since].step)
         if growth is None or (growth.factor if rise else growth.overall) < needs_growth:
             return None
-        if math.isinf(growth.factor) and not _is_unmistakable(steps, rise):  # anything may have written a NaN
+        if math.isinf(growth.factor) and not (rise and rise.has_exploded):  # anything may have written a NaN
             return None
         if not growth.could_be_the_updates([stats for stats in steps if stats.step >= growth.since]):
             return None
-        weights = self._earlier_weights(steps[best_at].step, growth)
-        if not self._are_weights_at_fault(failure, weights, steps, rise, growth):
+        good_step = steps[min(best_at, grown_since)].step
+        taken_at, weights = self._earlier_weights(good_step, growth)
+        if not self._are_weights_at_fault(failure, taken_at, weights, rise, growth):
             return None
         last = failure.incident
         line = f" at {last.file}:{last.line}" if last.file else ""
@@ -110,15 +114,19 @@ class DivergenceAnalyzer(Analyzer):
             began = found.incident.onset or 0
             onset = Onset(began, began, {}, outlier_norm=next(stats.norm for stats in steps if stats.step == began))
             return replace(found, incident=with_notes(found.incident, *notes), onset=onset)
-        onset = self._onset(failure, steps, at, best_at, growth)
+        onset = self._onset(failure, steps, at, best_at, growth, weights)
+        high_loss = rise.best + rise.margin if rise else -math.inf
+        onset = replace(onset, best_step=min(onset.best_step, good_step), high_loss=high_loss)
         return replace(
             failure, incident=with_notes(self._incident(last, steps[at:], rise, growth, onset), *notes), onset=onset
         )
 
-    def _onset(self, failure: Failure, steps: list[StepStats], at: int, best_at: int, growth: Growth) -> Onset:
+    def _onset(
+        self, failure: Failure, steps: list[StepStats], at: int, best_at: int, growth: Growth, weights: _Weights
+    ) -> Onset:
         def trial(lrs: LearningRates, caps: LearningRates, suspects: Sequence[GroupKey]) -> set[GroupKey] | None:
-            weights, ranks = self._earlier_weights(best.step, growth), self.loop.ranks
-            if weights is None or ranks.any(not failure.batches) or self.replayer.obstacle(failure.batches):
+            ranks = self.loop.ranks
+            if not weights or ranks.any(not failure.batches) or self.replayer.obstacle(failure.batches):
                 return None
             replay = self.replayer.of(failure.batches)
             with contextlib.suppress(Exception):  # not every optimizer can be copied, or run on the host
@@ -134,22 +142,32 @@ class DivergenceAnalyzer(Analyzer):
             best_step = min(self._unhealed[0], best.step)
         return Onset(steps[at].step, best_step, caps, max((lrs.get(key, 0.0) for key in caps or lrs), default=0.0))
 
-    def _earlier_weights(self, step: int, growth: Growth) -> _Weights | None:
-        return None if self.loop.traits.shards_the_model else self.snapshot_before(step) or growth.stand_ins(self.loop)
+    def _earlier_weights(self, step: int, growth: Growth) -> tuple[int | None, _Weights]:
+        """With their step, unless they are stand-ins. A network that no optimizer trains is part of the task."""
+        if self.loop.traits.shards_the_model:
+            return None, {}
+        if (found := self.snapshot_before(step)) is None:
+            return None, growth.stand_ins(self.loop)
+        trained = {param for optimizer in self.loop.optimizers for param in parameters_in(optimizer)}
+        untrained = set(self.loop.module.parameters()) - trained
+        return found[0], {tensor: values for tensor, values in found[1].items() if tensor not in untrained}
 
     def _are_weights_at_fault(
-        self, failure: Failure, weights: _Weights | None, steps: list[StepStats], rise: Rise | None, growth: Growth
+        self, failure: Failure, taken_at: int | None, weights: _Weights, rise: Rise | None, growth: Growth
     ) -> bool:
-        """If earlier weights do as badly on this batch, it is the data, the task or a formula that has changed."""
-        now = statistics.median_low(stats.loss for stats in steps[-3:]) if failure.fault is None else steps[-1].loss
+        """If earlier weights no longer do as they did, it is the data, the task or a formula that has changed."""
         if not weights or failure.replay is None:
-            is_plain = _is_unmistakable(steps, rise)
-            return growth.factor > (GROWN if is_plain else _UNMISTAKABLE) and (is_plain or failure.fault is not None)
-        outcome = failure.replay.run(change=Change(weights=weights))
-        then = statistics.fmean(failure.replay.gather(sum(outcome.losses)))
-        if not outcome.finite or rise is None:
+            return growth.factor > (GROWN if rise and rise.has_exploded else WRECKED)
+        outcome = failure.replay.run(
+            looking_for="loss" if failure.fault is None else None, change=Change(weights=weights)
+        )
+        if not outcome.finite or rise is None or failure.fault is not None and growth.factor > LEAPT:
             return outcome.finite
-        return then - rise.best < (now - rise.best) / 2 or growth.factor > _WRECKED and failure.fault is not None
+        steps = self.history.steps
+        since = [stats.loss for stats in steps if taken_at is not None and stats.step >= taken_at]
+        expected = self.history.first if taken_at is None else max(rise.best, *since[:1])
+        now = self.history.level if failure.fault is None else steps[-1].loss
+        return statistics.fmean(failure.replay.gather(sum(outcome.losses))) - expected < (now - rise.best) / 2
 
     def _outlier(self, failure: Failure, weights: _Weights, steps: Sequence[StepStats]) -> Failure | None:
         first_steps = [stats.step for stats in steps[:3]]
@@ -198,15 +216,11 @@ class DivergenceAnalyzer(Analyzer):
         )
 
 
-def _growth_before_a_failure(steps: Sequence[StepStats], rise: Rise | None) -> float:
+def _growth_before_a_failure(rise: Rise | None) -> float:
     """How much is needed. One high loss may be a hard batch."""
     if rise is None:
-        return _WRECKED
-    return 0 if len(steps) - rise.begins_at >= SMOOTHING or _is_unmistakable(steps, rise) else _NUDGED
-
-
-def _is_unmistakable(steps: Sequence[StepStats], rise: Rise | None) -> bool:
-    return rise is not None and steps[-1].loss - rise.best > _UNMISTAKABLE * rise.margin
+        return LEAPT
+    return 0 if rise.has_exploded or rise.is_measured and rise.length >= SMOOTHING else GROWN
 
 
 def _onset_among(steps: Sequence[StepStats], rise: Rise | None) -> int:

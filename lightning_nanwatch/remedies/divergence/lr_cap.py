@@ -15,12 +15,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.optimizers import inner_groups, with_inner_optimizers
 from lightning_nanwatch.base.patches import Patches
-from lightning_nanwatch.guard.plugins import Finding, Findings
+from lightning_nanwatch.guard.plugins import Findings
 from lightning_nanwatch.guard.results import GroupKey, LearningRates, Update
 from lightning_nanwatch.incident import listed
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state import saved_lr
+from lightning_nanwatch.summary import Finding
 
 PROBATION = 500
 """For so many steps after a change, a relapse is acted on even if it stays finite."""

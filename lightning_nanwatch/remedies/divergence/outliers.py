@@ -69,13 +69,14 @@ def find_outliers(
         rank=replay.gather(replay.ranks.rank)[bad[0].rank],
         batch_idx=replay.batches[bad[0].batch].position.batch_idx,
         records=tuple(sample.id.value for sample in named.values()),
+        sample_values=samples.preview(bad[0]),
         about_records=None if len(named) == len(bad) else samples.why_unnamed,
     )
     for at in named:
         if found := extremes[at]:
             named[at] = replace(named[at], field=found.field, columns=found.columns)
     change, kept = trials.change(good)
-    return incident, BadSamples(tuple(named.values()), size - kept, size, True, change)
+    return incident, BadSamples(tuple(named.values()), size - kept, size, True, change, tuple(bad))
 
 
 def _extreme(replay: Replay, at: SamplePosition) -> _Extreme | None:

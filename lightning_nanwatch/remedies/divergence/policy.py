@@ -30,15 +30,18 @@ class RecoverFromDivergence(Policy):
     cap: LrCap
     applier: ApplyLrCap
     lowers_lr: bool
-    acts_on_finite: bool
+    on_divergence: str
     _went_back_to: float = math.inf
 
     def propose(self, failure: Failure, skip_plan: Plan | None, refusals: Sequence[str]) -> Iterator[Plan]:
         if (onset := failure.onset) is None:
             return
         is_finite = failure.fault is None and not failure.is_damaged
-        if is_finite and not (self.acts_on_finite or self.cap.is_on_probation):
-            yield Plan("reported", "nothing was changed; Rollback(on_divergence='rollback') would go back and recover")
+        if is_finite and self.on_divergence != "rollback" and not self.cap.is_on_probation:
+            if self.on_divergence != "auto":
+                yield Plan("reported", "nothing was changed; Rollback(on_divergence='auto') would go back and recover")
+            if not onset.is_lost:
+                yield Plan("reported", "nothing was changed yet; the run is rolled back unless it recovers by itself")
         # A snapshot that was taken on probation may hold the damage already.
         limit = int(min(onset.best_step, self._went_back_to)) if self.cap.is_on_probation else onset.best_step
         while point := self.points.before(limit) or self.points.before(onset.step):

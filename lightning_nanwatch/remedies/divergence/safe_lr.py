@@ -28,7 +28,7 @@ LARGEST_MOVE = 0.1
 """Of the weights' norm, for all that one gradient of the usual size does."""
 STEPS = 12
 """Of one trial. Each is a replay of the failed step."""
-MOST_TRIALS = 16
+
 STRESSES = (1, 2, 4, 8)
 """A run may take longer to diverge than a trial lasts. The learning rates are raised so much until a trial does."""
 _COPIES = 5  # of the trainable weights: the start, the trial's, their gradients, and two moments
@@ -86,11 +86,9 @@ def groups_at_fault(
     capped = _trial_losses(replay, weights, caps, math.inf)
     if len(capped) < STEPS:
         return None
-    margin, trials = margin_above(min(capped), max(first, capped[0])), 1
+    margin = margin_above(min(capped), max(first, capped[0]))
 
     def holds(free: Iterable[GroupKey], stress: float) -> bool:
-        nonlocal trials
-        trials += 1
         losses = _trial_losses(replay, weights, caps | {key: stress * lrs[key] for key in free}, max(capped) + margin)
         return len(losses) == STEPS and _final(losses) <= _final(capped) + margin
 
@@ -99,7 +97,7 @@ def groups_at_fault(
         return None
     free: list[GroupKey] = []
     blocks = _halves(suspects)
-    while blocks and trials < MOST_TRIALS:
+    while blocks and replay.budget.left >= STEPS:
         block = blocks.pop(0)
         if len(free) + len(block) < len(suspects) and holds([*free, *block], stress):
             free += block

@@ -12,7 +12,8 @@ from lightning_nanwatch.guard.history import StepStats, TrainingHistory, WeightN
 from lightning_nanwatch.replay.change import random_weights
 from lightning_nanwatch.replay.loop import Loop
 
-GROWN = 1.5
+GROWN, LEAPT, WRECKED = 1.5, 3, 10
+"""Factors of the weights' norm. The more they have grown, the less other evidence a divergence needs."""
 _SLACK = 12
 """An adaptive optimizer moves a weight by about its learning rate. RMSprop's first update is ten times that."""
 _MOMENTUM = 20
@@ -44,7 +45,9 @@ class Growth:
     @property
     def factor(self) -> float:
         """Of the whole, or of the median parameter if that is more: an embedding may be most of the whole."""
-        return max(self.overall, statistics.median([factor for _, factor in _factors(self.before, self.now)] or [0.0]))
+        return max(
+            self.overall, statistics.median_low([factor for _, factor in _factors(self.before, self.now)] or [0.0])
+        )
 
     @property
     def overall(self) -> float:

@@ -11,7 +11,7 @@ from lightning_nanwatch.base import errors
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.guard.clock import Backoff, RecentEvents
 from lightning_nanwatch.guard.diagnose import Diagnoser
-from lightning_nanwatch.guard.plugins import Finding, Findings, Policy
+from lightning_nanwatch.guard.plugins import Findings, Policy
 from lightning_nanwatch.guard.results import Decline, Failure, Plan, Priority
 from lightning_nanwatch.numerics import eps as eps_rules
 from lightning_nanwatch.numerics.value_range import dtype_name
@@ -21,6 +21,7 @@ from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.replay.upcast import PrecisionSetting
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
+from lightning_nanwatch.summary import Finding
 
 _FLOAT16, _BFLOAT16, _FLOAT32 = map(PrecisionSetting, (torch.float16, torch.bfloat16, torch.float32))
 _MOST_LAYER_ROUNDS = 5

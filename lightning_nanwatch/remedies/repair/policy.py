@@ -16,7 +16,7 @@ from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, patch_of, sup
 from lightning_nanwatch.diagnosis.stable_ops.table import FORMS, describe_repairs
 from lightning_nanwatch.guard.clock import RecentEvents
 from lightning_nanwatch.guard.diagnose import Diagnoser
-from lightning_nanwatch.guard.plugins import Finding, Findings, Policy
+from lightning_nanwatch.guard.plugins import Findings, Policy
 from lightning_nanwatch.guard.results import Decline, Failure, Plan, Priority
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.remedies.repair.scope import RepairScope
@@ -24,6 +24,7 @@ from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
+from lightning_nanwatch.summary import Finding
 
 FAILURES = 3
 """Steps that have to fail at one line, within ``WINDOW`` steps."""

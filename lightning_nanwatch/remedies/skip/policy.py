@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lightning_nanwatch.guard.clock import Backoff
-from lightning_nanwatch.guard.plugins import Policy
+from lightning_nanwatch.guard.plugins import Detector, Policy
 from lightning_nanwatch.guard.results import Failure, Plan, Priority
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.reporting.ledger import CAPACITY
@@ -14,8 +14,10 @@ from lightning_nanwatch.state.recorded_batch import BatchPosition, RecordedBatch
 
 CONSECUTIVE = 10
 """After so many failed steps in a row the other remedies do what they can. By default the run may still go on."""
-CONSECUTIVE_FOR_BAD_DATA, CONSECUTIVE_FOR_THE_BATCHES, MOST_CONSECUTIVE = 30, 200, 1000
-"""Batches that are at fault say nothing of the weights. Finite ones may be rightly empty, for a long time."""
+CONSECUTIVE_FOR_THE_BATCHES, MOST_CONSECUTIVE = 200, 1000
+"""Batches that are at fault say nothing of the weights: a shard is corrupt, or a selection is rightly empty."""
+CONSECUTIVE_AT_THE_END = 30
+"""A run whose last so many batches held NaN was cut short by its data, and ends with the error."""
 _CHANCE = 1e-9
 """Where failures are common, a streak has to be as unlikely as this to end the run."""
 _MOST_CONSECUTIVE_ON_BAD_STATE = 3
@@ -72,7 +74,7 @@ class _Streak:
         return math.ceil(math.log(_CHANCE) / math.log(share)) if share else 0
 
 
-class SkipStep(Policy):
+class SkipStep(Policy, Detector):
     priority = Priority.SKIP
 
     def __init__(self, state: SkipState, max_consecutive: int | None = None, *, holds_schedulers: bool = False) -> None:
@@ -80,6 +82,10 @@ class SkipStep(Policy):
         self._counted_until = 0
         """The number of the first step that the streaks know nothing of."""
         self._harmless_failures: Counter[Hashable] = Counter()
+        self._with_bad_data = 0
+        self._last_bad_data: Incident | None = None
+        """Of the last step that failed, if its batch held NaN."""
+        self._first_epoch: int | None = None
         self._reset()
 
     def propose(self, failure: Failure, skip_plan: Plan | None, refusals: Sequence[str]) -> Iterator[Plan]:
@@ -108,6 +114,9 @@ class SkipStep(Policy):
             first = failure.batches[0]
             self._count_passed(first.number)
             self._streak_of(failure).failed(first.position)
+            self._last_bad_data = failure.incident if failure.incident.phase == "input" else None
+            self._with_bad_data += self._last_bad_data is not None
+            self._first_epoch = first.position.epoch if self._first_epoch is None else self._first_epoch
             if _is_harmless(failure) and len(self._harmless_failures) < CAPACITY:
                 self._harmless_failures[failure.incident.key] += 1
             if plan is not None and plan.may_go_on:
@@ -121,6 +130,13 @@ class SkipStep(Policy):
     def after_step(self, recorded: RecordedBatch, *, passed: bool) -> None:
         self._count_passed(recorded.number + passed)
         self._counted_until = recorded.number + 1
+
+    def detect_at_the_end(self) -> Failure | None:
+        if self._last_bad_data is None or (count := self._harmful.consecutive) < CONSECUTIVE_AT_THE_END:
+            return None
+        self._reset()
+        plan = Plan("skipped", f"the last {count} steps in a row have failed, up to the end of the data", gives_up=True)
+        return Failure(self._last_bad_data, default_plan=plan, ask_only=())
 
     def accepts_bad_loss(self) -> bool:
         return self._state.applies_bad_losses
@@ -160,11 +176,19 @@ class SkipStep(Policy):
             return Plan("skipped", failure.skipped)
         elif self._max_consecutive is not None:
             reason += f" (max_consecutive={self._max_consecutive})" if count >= self._max_consecutive else ""
+        elif self._is_mostly_bad_data(failure):
+            reason += f", and {self._with_bad_data + 1} of all {failure.batches[0].number + 1} have had bad data"
         elif count < (limit := _limit(failure, streak)):
             if failure.batches[0].number < self._other_remedies.due_at:
                 return Plan("skipped", failure.skipped)
             going_on = f"training goes on for as long as fewer than {limit} fail in a row"
         return Plan("skipped", f"{failure.skipped}; but {reason}", gives_up=True, may_go_on=going_on)
+
+    def _is_mostly_bad_data(self, failure: Failure) -> bool:
+        """Known only from the second epoch on: until then, a burst may be all that is bad."""
+        first = failure.batches[0]
+        has_seen_all = self._first_epoch is not None and first.position.epoch > self._first_epoch
+        return failure.incident.phase == "input" and has_seen_all and 2 * self._with_bad_data > first.number
 
     def _streak_of(self, failure: Failure) -> _Streak:
         return self._harmless if _is_harmless(failure) else self._harmful
@@ -194,8 +218,7 @@ def _limit(failure: Failure, streak: _Streak) -> int:
     has_lasted_an_epoch = began is not None and (began.epoch < position.epoch or began.batch_idx == 0)
     if position.is_last_batch and streak.consecutive and has_lasted_an_epoch:
         return CONSECUTIVE
-    least = CONSECUTIVE_FOR_THE_BATCHES if failure.is_data_fault else CONSECUTIVE
-    least = CONSECUTIVE_FOR_BAD_DATA if failure.incident.phase == "input" else least
+    least = CONSECUTIVE_FOR_THE_BATCHES if failure.is_data_fault or failure.incident.phase == "input" else CONSECUTIVE
     return min(max(least, streak.longest_by_chance()), MOST_CONSECUTIVE)
 
 

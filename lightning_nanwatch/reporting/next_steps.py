@@ -1,0 +1,64 @@
+"""What to change for the next run, from its incidents, the most important first."""
+
+from collections.abc import Iterator, Sequence
+
+from lightning_nanwatch.base.text import quoted
+from lightning_nanwatch.incident import Incident, listed
+
+_MOST_OF_A_KIND = 3
+
+
+def next_steps(incidents: Sequence[Incident], records_file: str | None) -> list[str]:
+    """The precision, the learning rate, the samples, the lines to edit, and then the advice of all other incidents."""
+    left = sorted((incident for incident in incidents if incident.kind != "spike"), key=lambda entry: -entry.count)
+
+    def take(wanted: list[Incident]) -> list[Incident]:
+        left[:] = [incident for incident in left if incident not in wanted]
+        return wanted
+
+    steps = [
+        *_precision(take([incident for incident in left if _needs_precision(incident)])),
+        *_advice(take([incident for incident in left if incident.kind == "divergence"])),
+        *_samples(take([incident for incident in left if incident.records or incident.sample_values]), records_file),
+        *_edits(take([incident for incident in left if incident.patch])),
+        *_advice(left),
+    ]
+    return list(dict.fromkeys(steps))
+
+
+def _needs_precision(incident: Incident) -> bool:
+    is_wider_better = bool(incident.finite_in) and incident.outcome != "repaired" and not incident.records
+    return is_wider_better or incident.outcome == "fallback"
+
+
+def _precision(incidents: Sequence[Incident]) -> Iterator[str]:
+    if tried := [incident for incident in incidents if incident.finite_in]:
+        precision = "bf16-mixed" if all("bfloat16" in incident.finite_in for incident in tried) else "32-true"
+        culprits = listed(list(dict.fromkeys(incident.culprit for incident in tried)), most=2)
+        yield f"set precision='{precision}': in a replay, that removed the fault in {culprits}"
+    yield from _advice([incident for incident in incidents if not incident.finite_in])
+
+
+def _samples(incidents: Sequence[Incident], records_file: str | None) -> Iterator[str]:
+    if not incidents:
+        return
+    culprits = listed(list(dict.fromkeys(incident.culprit for incident in incidents)), most=_MOST_OF_A_KIND)
+    step = f"mend or remove the bad samples, which fail in {culprits}"
+    if any(incident.records for incident in incidents):
+        step += f". They are listed in {records_file}" if records_file else ". The incidents list them"
+        step += ", by id_key or by index in the loader's dataset, which a library may have split or shuffled"
+    if values := next((incident.sample_values for incident in incidents if incident.sample_values), None):
+        step += f". To find one by its values: {quoted(values)}"
+    yield step
+
+
+def _edits(incidents: Sequence[Incident]) -> Iterator[str]:
+    for incident in incidents[:_MOST_OF_A_KIND]:
+        yield f"edit {incident.file}:{incident.line}, to {quoted(' '.join((incident.patch or '').split()))}"
+
+
+def _advice(incidents: Sequence[Incident]) -> Iterator[str]:
+    for incident in [incident for incident in incidents if incident.advice][:_MOST_OF_A_KIND]:
+        place = f"{incident.file}:{incident.line}" if incident.file else incident.culprit
+        advice = incident.advice or ""
+        yield advice if incident.kind == "divergence" else f"for {place}, {advice}"
