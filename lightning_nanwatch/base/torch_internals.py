@@ -5,8 +5,10 @@ import functools
 import inspect
 import math
 import operator
+import sys
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -33,6 +35,10 @@ file_writer_of = operator.methodcaller("_get_file_writer")  # of a SummaryWriter
 # Operators and modes
 
 
+_SETS_PROFILE_CHEAPLY = sys.version_info < (3, 12)
+"""Later, each change of the profile function has all code instrumented again."""
+
+
 class DispatchMode(TorchDispatchMode):
     """Override ``operate``. It is given plain tensors, and a higher-order operator as one kernel."""
 
@@ -43,7 +49,14 @@ class DispatchMode(TorchDispatchMode):
             func = _AsKernel(func)
         elif any(map(_unwraps_itself, types)):
             return NotImplemented  # the operators on what is inside come back here
-        return self.operate(func, args, kwargs or {})
+        profile = sys.getprofile()
+        if not _SETS_PROFILE_CHEAPLY or not isinstance(profile, MethodType) or func.namespace != "aten":
+            return self.operate(func, args, kwargs or {})
+        sys.setprofile(None)  # a replay's, which triples the cost of Python. None of the step's own runs in here.
+        try:
+            return self.operate(func, args, kwargs or {})
+        finally:
+            sys.setprofile(profile)
 
     def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError

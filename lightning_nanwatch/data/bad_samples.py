@@ -1,11 +1,12 @@
 """What a run has learnt about its bad samples."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_nanwatch.data.batch_samples import BatchSamples, NonFiniteField
+from lightning_nanwatch.data.fingerprints import Pattern
 from lightning_nanwatch.data.sample_id import SampleId, SampleSet
 
 MIN_FAILURES = 5
@@ -13,6 +14,7 @@ MIN_FAILURES = 5
 MANY_COLUMNS = 8
 """When a NaN has done harm in so many columns and has passed in none, the column is taken not to matter."""
 _NO_COLUMN = (-1,)
+_MOST_PATTERNS = 100
 
 
 class HarmfulColumns:
@@ -56,6 +58,29 @@ class HarmfulColumns:
         return self._passed[found.field].issuperset(found.columns or _NO_COLUMN)
 
 
+class HarmfulPatterns:
+    """The patterns of finite values with which samples are known to make the step fail, by their own fault."""
+
+    def __init__(self) -> None:
+        self.culprits: dict[Pattern, Hashable] = {}
+        """Of those that are proven, each with the key of its incident."""
+        self.unproven: Counter[Pattern] = Counter()
+        self._passed: set[Pattern] = set()
+
+    def failed_with(self, pattern: Pattern, culprit: Hashable) -> None:
+        if pattern not in self._passed and pattern not in self.culprits and len(self.unproven) < _MOST_PATTERNS:
+            self.unproven[pattern] += 1
+            if self.unproven[pattern] >= MIN_FAILURES:
+                self.culprits[pattern] = culprit
+                del self.unproven[pattern]
+
+    def passed_with(self, pattern: Pattern) -> None:
+        """An extreme sample does no harm while the model happens to be right about it."""
+        if pattern in self.unproven and pattern.constant is not None:
+            self._passed.add(pattern)
+            del self.unproven[pattern]
+
+
 @dataclass
 class KnownBadSamples:
     """The bad samples of one stage."""
@@ -65,6 +90,7 @@ class KnownBadSamples:
     fingerprints: SampleSet = field(default_factory=SampleSet)
     """Hashes of their contents. Not saved: after a resume the code may have been fixed, and has to fail again."""
     flaws: HarmfulColumns = field(default_factory=HarmfulColumns)
+    patterns: HarmfulPatterns = field(default_factory=HarmfulPatterns)
     dataset_sizes: list[int] = field(default_factory=list)
     """Of the datasets that the indices of ``ids`` belong to."""
     sizes_may_differ: bool | None = None
@@ -75,11 +101,12 @@ class KnownBadSamples:
         if fingerprint is not None:
             self.fingerprints.add(SampleId(None, fingerprint))
 
-    def still_bad(self, samples: BatchSamples, batch: Any) -> dict[int, bool]:
-        """For each position with a known id, whether it holds what has been seen to fail."""
-        known = [row for row, sample_id in enumerate(samples.ids() or ()) if sample_id in self.ids] if self.ids else []
-        now = samples.fingerprints(batch, known) if self.fingerprints else {}
-        return {row: row in now and SampleId(None, now[row]) in self.fingerprints for row in known}
+    def still_bad(self, samples: BatchSamples, batch: Any, proven: Collection[int] = ()) -> dict[int, bool]:
+        """For each position with a known id, whether it is ``proven`` bad, or holds what has been seen to fail."""
+        known = samples.positions_of(self.ids) if self.ids else []
+        unproven = [row for row in known if row not in proven]
+        now = samples.fingerprints(batch, unproven) if unproven and self.fingerprints else {}
+        return {row: row in proven or row in now and SampleId(None, now[row]) in self.fingerprints for row in known}
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,15 @@ from lightning_nanwatch.base import errors, torch_internals
 from lightning_nanwatch.base.nesting import map_stored, tensors_in
 from lightning_nanwatch.data import fingerprints, sample_values, slicing
 from lightning_nanwatch.data.fetching import BatchIndices, plain_ids
-from lightning_nanwatch.data.fingerprints import LoadedBatch, Sample, extreme_rows, fingerprint
-from lightning_nanwatch.data.sample_id import LoaderName, SampleId
+from lightning_nanwatch.data.fingerprints import (
+    LoadedBatch,
+    Pattern,
+    Sample,
+    extreme_rows,
+    fingerprint,
+    stacked_tensors,
+)
+from lightning_nanwatch.data.sample_id import LoaderName, SampleId, SampleSet
 from lightning_nanwatch.data.sample_values import Attributes
 from lightning_nanwatch.data.slicing import part_at, with_part
 from lightning_nanwatch.numerics.value_range import non_finite_kind
@@ -161,6 +168,8 @@ class LoaderBatch:
         return next(itertools.chain(self.slices(batch, [position]), self.collated([position])), None)
 
     def fingerprints(self, batch: Any, positions: Collection[int]) -> dict[int, int]:
+        if self.stacked and (tensors := stacked_tensors(batch)) and all(map(_is_cut_by_rows, tensors)):
+            return {row: fingerprint([tensor[row] for tensor in tensors]) for row in positions}
         singles = {row: self.alone(batch, row) for row in positions}
         return {row: fingerprint(single) for row, single in singles.items() if single is not None}
 
@@ -303,6 +312,14 @@ class BatchSamples:
         """As they were drawn. That says where to look, but the loop may have sorted the rows: see ``named``."""
         return None if isinstance(self._ids, str) else list(self._ids)
 
+    def positions_of(self, known: SampleSet) -> list[int]:
+        """Of the samples whose ids, as they were drawn, are ``known``."""
+        part = self.parts[0]
+        keys = part.indices.keys if part.indices and part.id_key is None and len(self.parts) == 1 else None
+        if isinstance(keys, list) and set(map(type, keys)) == {int}:  # the usual case, in every step
+            return known.among(part.name, keys)
+        return [row for row, sample_id in enumerate(self.ids() or ()) if sample_id in known]
+
     @property
     def why_unknown(self) -> str | None:
         """Why ``ids()`` is ``None``, and what to do about it."""
@@ -316,6 +333,15 @@ class BatchSamples:
                 for row, field in part.non_finite_fields(part_at(batch, part.key_path), _path_of(batch, part), fields):
                     found[start + row] = (*found.get(start + row, ()), field)
         return dict(sorted(found.items()))
+
+    def patterns(self, batch: Any, fields: Collection[str] | None = None) -> dict[int, list[Pattern]]:
+        """By position, for the samples that are rows of the batch's tensors."""
+        found: dict[int, list[Pattern]] = {}
+        for start, part in self._starts():
+            rows = fingerprints.patterns_in(part_at(batch, part.key_path), _path_of(batch, part), fields)
+            for row, pattern in rows if part.stacked else ():
+                found.setdefault(start + row, []).append(pattern)
+        return found
 
     def named(self, batch: Any, positions: Collection[int]) -> dict[int, SampleId]:
         """The ids of those of these samples that can be matched to their rows."""
@@ -471,6 +497,10 @@ def _collate_singly(indices: BatchIndices) -> list[Any]:
 
 def _has_non_finite(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested and non_finite_kind(tensor) is not None
+
+
+def _is_cut_by_rows(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and tensor.dim() > 0
 
 
 def _columns(bad: Tensor) -> tuple[int, ...]:

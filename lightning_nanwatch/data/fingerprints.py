@@ -1,9 +1,11 @@
 """Recognise samples by their values: an index is only a label, and a loop may sort, skip or convert its batches."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from operator import neg
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +21,14 @@ EXTREME = 1000
 
 Sample = list[Tensor]
 """One row of each tensor of a batch."""
+
+
+class Pattern(NamedTuple):
+    """Something about a sample's finite values that can be seen without running the step."""
+
+    field: str
+    constant: float | None = None
+    """The one value that the field holds. ``None`` says that it is extreme instead."""
 
 
 @dataclass(slots=True)
@@ -101,11 +111,25 @@ def row_peaks(batch: Any, path: str = "batch") -> dict[str, Tensor]:
     """For each floating-point tensor, the largest magnitude in each row. It waits for no device."""
     peaks = {}
     for name, tensor in tensors_in(batch, path):
-        if _has_rows(tensor) and tensor.is_floating_point() and tensor.dtype.itemsize > 1:
+        if _has_float_rows(tensor):
             stored = unexpanded(tensor.detach()).unsqueeze(-1)
             within = tuple(range(1, stored.dim()))
             peaks[name] = torch.maximum(stored.amax(within), -stored.amin(within)).expand(len(tensor))
     return peaks
+
+
+def patterns_in(batch: Any, path: str, fields: Collection[str] | None) -> Iterator[tuple[int, Pattern]]:
+    """The rows of floating-point tensors that are extreme, or hold one value throughout, as a blank image does.
+
+    >>> list(patterns_in([torch.tensor([[1.0, 2], [0, 0], [2, 3], [1, 1e9]])], "batch", None))
+    [(3, Pattern(field='batch[0]', constant=None)), (1, Pattern(field='batch[0]', constant=0.0))]
+    """
+    for name, tensor in tensors_in(batch, path):
+        if (fields is None or name in fields) and _has_float_rows(tensor) and unexpanded(tensor) is tensor:
+            lows, highs = torch.stack(tensor.detach().reshape(len(tensor), -1).aminmax(dim=1)).tolist()
+            yield from ((row, Pattern(name)) for row in extreme_rows(list(map(max, highs, map(neg, lows)))))
+            if tensor.numel() > len(tensor):
+                yield from ((row, Pattern(name, low)) for row, low in enumerate(lows) if low == highs[row])
 
 
 def extreme_rows(peaks: Sequence[float], usual: float = 0.0) -> list[int]:
@@ -116,7 +140,9 @@ def extreme_rows(peaks: Sequence[float], usual: float = 0.0) -> list[int]:
     >>> extreme_rows([99999]), extreme_rows([99999], usual=3)
     ([], [0])
     """
-    ordered = sorted(filter(np.isfinite, peaks))
+    ordered = sorted(filter(math.isfinite, peaks))
+    if not ordered or ordered[-1] <= EXTREME * max(usual or ordered[(len(ordered) - 1) // 2], 0):
+        return []
     start = 0 if usual else max((len(ordered) + 1) // 2, 2)
     for at in range(start, len(ordered)):
         if ordered[at] > EXTREME * max(ordered[at - 1] if at else 0, usual) > 0:
@@ -126,6 +152,10 @@ def extreme_rows(peaks: Sequence[float], usual: float = 0.0) -> list[int]:
 
 def _has_rows(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested and tensor.dim() > 0 and tensor.numel() > 0
+
+
+def _has_float_rows(tensor: Tensor) -> bool:
+    return _has_rows(tensor) and tensor.is_floating_point() and tensor.dtype.itemsize > 1
 
 
 def _containing(values: Tensor, candidates: Sequence[Sample]) -> set[int]:

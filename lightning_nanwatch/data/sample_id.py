@@ -3,10 +3,11 @@
 import bisect
 import functools
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 LoaderName = str | int | None
@@ -121,6 +122,14 @@ class SampleSet:
         numbers = self._numbers.get(sample_id.loader, ())
         at = bisect.bisect_left(numbers, sample_id.value)
         return at < len(numbers) and numbers[at] == sample_id.value
+
+    def among(self, loader: LoaderName, indices: Sequence[int]) -> list[int]:
+        """The positions of those that it holds, without a Python call for each."""
+        numbers = np.asarray(self._numbers.get(loader, ()), np.int64)
+        if not len(numbers):
+            return []
+        wanted = np.asarray(indices)
+        return np.flatnonzero(numbers.take(numbers.searchsorted(wanted), mode="clip") == wanted).tolist()
 
     def __len__(self) -> int:
         return sum(map(len, self._numbers.values())) + sum(map(len, self._strings.values()))

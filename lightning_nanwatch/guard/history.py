@@ -28,7 +28,7 @@ MOST_SPIKES, MOST_SPIKE_BYTES = 4, 64 * 2**20
 WEIGHT_NORM_INTERVAL = 25
 _BEFORE_A_JUMP = 3
 _SHARE_OF_PROGRESS = 0.25
-_SIGMAS = 4
+_SIGMAS = 2
 
 
 def margin_above(best: float, first: float, noise: float = 0.0) -> float:

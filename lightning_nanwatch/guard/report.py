@@ -1,6 +1,6 @@
 """Report: fold an incident into the ledger, tell the user, and end the run if nothing else is left."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -77,15 +77,15 @@ class IncidentReporter:
         )
         return Stop(NonFiniteError(entry) if raises else None)
 
-    def filtered(self, samples: Sequence[BadSample]) -> None:
-        """Samples that were left out for a NaN in a field that is a known culprit. No step has failed on them."""
-        known = [
-            incident for incident in self.ledger.incidents if (incident.stage, incident.kind) == ("train", "bad_data")
-        ]
-        for name, incident in {incident.tensor: incident for incident in known}.items():
-            if own := [replace(sample, culprit=incident.culprit) for sample in samples if sample.field == name]:
+    def filtered(self, samples: Sequence[tuple[Hashable, BadSample]]) -> None:
+        """Samples that were left out before their step, each with its incident's key or with a NaN in its field."""
+        incidents = [incident for incident in self.ledger.incidents if incident.stage == "train"]
+        by_field = {incident.tensor: incident.key for incident in incidents if incident.kind == "bad_data"}
+        for incident in incidents:
+            own = [sample for key, sample in samples if (key or by_field.get(sample.field)) == incident.key]
+            if own:
                 self.reporter.keep(self.ledger.add_samples(incident, [sample.id.value for sample in own]))
-                self.reporter.list_samples(own)
+                self.reporter.list_samples([replace(sample, culprit=incident.culprit) for sample in own])
 
     def evaluation(self, failure: Failure, plan: Plan | None) -> None:
         """Ranks may have different numbers of batches here, so they compare notes when the loop ends."""

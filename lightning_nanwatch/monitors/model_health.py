@@ -56,10 +56,10 @@ class ModelHealth(Findings):
         """The step's loss with the running statistics of its batch norms, twice, since one batch may be a hard one."""
         history, modules = self.history, self.diagnoser.replayer.loop.module.modules()
         layers = [layer for layer in modules if layer.training and getattr(layer, "running_mean", None) is not None]
-        if not layers or not step.is_in_history or (replay := self.diagnoser.replay_of(step.batches)) is None:
+        if not layers or not step.is_in_history or self.ledger.totals.steps < ENOUGH_STEPS:
             return False
-        if self.ledger.totals.steps < ENOUGH_STEPS:
-            return True
+        if (replay := self.diagnoser.replay_of(step.batches)) is None:
+            return False
         outcome = replay.run(looking_for="loss", change=Change(in_eval_mode=layers))
         if outcome.error:
             return False

@@ -5,6 +5,7 @@ it is swapped into a subset that trains without NaN. If the step now fails, the 
 fault of the batch as a whole is pinned on a sample.
 """
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from lightning_nanwatch.data.bad_samples import BadSample, KnownBadSamples
 from lightning_nanwatch.data.batch_samples import NonFiniteField
+from lightning_nanwatch.data.fingerprints import Pattern
 from lightning_nanwatch.data.sample_id import SampleId
 from lightning_nanwatch.diagnosis.replay_protocol import Outcome, Symptom, SymptomKind
 from lightning_nanwatch.incident import Incident
@@ -71,6 +73,18 @@ class StepSamples:
         """Those whose own values are far larger than the others', each with its field and its largest magnitude."""
         return self._ask(self.positions, lambda _, recorded, __: recorded.samples.extreme(recorded.copy.batch, usual))
 
+    @functools.cached_property
+    def patterns(self) -> dict[SamplePosition, list[Pattern]]:
+        return self._ask(self.positions, lambda _, recorded, __: recorded.samples.patterns(recorded.copy.batch))
+
+    def learn_patterns(self, bad: Positions, incident: Incident) -> None:
+        """Of samples whose fault is their own. A constant that other samples hold too tells nothing."""
+        of_others = {found for at in self.patterns.keys() - set(bad) for found in self.patterns[at]}
+        for pattern in [found for at in bad for found in self.patterns.get(at, ())]:
+            self.known.patterns.failed_with(pattern, incident.key)
+            if pattern in of_others:
+                self.known.patterns.passed_with(pattern)
+
     def preview(self, position: SamplePosition) -> str | None:
         """A few of its values."""
         found = self._ask([position], lambda _, recorded, rows: recorded.samples.previews(recorded.copy.batch, rows))
@@ -81,9 +95,10 @@ class StepSamples:
 
         def look(at: int, recorded: RecordedBatch, rows: list[int]) -> dict[int, tuple[SampleId, bool, int | None]]:
             samples, batch = recorded.samples, recorded.copy.batch
-            ids, fingerprints = samples.named(batch, rows), samples.fingerprints(batch, rows)
+            ids = samples.named(batch, rows)
             new = {row: found for row, found in ids.items() if (self.replay.rank, at, row) not in self.failed_before}
-            lasting = samples.reproducible(batch, new)
+            lasting = samples.reproducible(batch, new) if new else []
+            fingerprints = samples.fingerprints(batch, lasting)
             return {row: (found, row in lasting, fingerprints.get(row)) for row, found in ids.items()}
 
         named = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lightning_nanwatch.incident import Incident
 
-FREE_REPEATS = 5
+FREE_REPEATS, FREE_REPEATS_OF_BAD_DATA = 5, 2
 WINDOW = 100
 MOST_IN_WINDOW = 16
 SAVED_REPLAYS = 300
@@ -20,6 +20,11 @@ class _Signature:
     incident: Incident
     replays: int
     last: int
+
+    @property
+    def is_settled(self) -> bool:
+        """A NaN in the batch is part of the signature, and so needs less repeating."""
+        return self.replays >= (FREE_REPEATS_OF_BAD_DATA if self.incident.phase == "input" else FREE_REPEATS)
 
 
 class ReplayBudget:
@@ -55,7 +60,7 @@ class TracedFailures:
 
     def allows(self, signature: Hashable, now: int) -> bool:
         seen = self._seen.get(signature)
-        if seen and seen.replays >= FREE_REPEATS and now - seen.last < WINDOW:
+        if seen and seen.is_settled and now - seen.last < WINDOW:
             return False
         return len(self._recent) < MOST_IN_WINDOW or now - self._recent[0] >= WINDOW
 
@@ -70,4 +75,4 @@ class TracedFailures:
     def usual_culprit(self, signature: Hashable) -> Incident | None:
         """The culprit that the last several replays of this signature have all found."""
         seen = self._seen.get(signature)
-        return seen.incident if seen and seen.replays >= FREE_REPEATS else None
+        return seen.incident if seen and seen.is_settled else None

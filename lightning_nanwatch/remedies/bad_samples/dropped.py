@@ -24,6 +24,9 @@ LEAST_SAMPLES = 8
 REMEMBERED = 600
 """Of the dropped samples, and of the others, on each rank. Once there are so many, few batches are read."""
 _READ_EVERY = 50
+_MOST_OF_A_BATCH = 16
+_GROWTH = 1.2
+"""Before a checkpoint or the end, they are judged again if the run has become so much longer."""
 _QUANTILES = 0.1, 0.25, 0.5, 0.75, 0.9
 _Sample = dict[str, Any]
 
@@ -40,8 +43,8 @@ class DroppedSamples(Findings):
         self._dropped: dict[Hashable, _Sample] = {}
         """By id or by content, so that a sample counts once however many epochs there are."""
         self._kept: deque[_Sample] = deque(maxlen=REMEMBERED)
-        self._count = self._size = 0
-        self._next_kept = self._next_dropped = 0
+        self._count = self._size = self._repeats = 0
+        self._next_kept = self._next_dropped = self._judged_at = 0
         self._faulty_fields: set[str | None] = set()
         self._found: list[Finding] = []
 
@@ -70,19 +73,24 @@ class DroppedSamples(Findings):
             self._next_kept = self._clock.step + (_READ_EVERY if len(self._kept) == REMEMBERED else 1)
 
     def measure(self, step: OpenStep) -> bool:
-        self.caught_up()
+        self._judge()
         return False
 
     def caught_up(self) -> None:
+        if self._clock.step >= _GROWTH * self._judged_at:
+            self._judge()
+
+    def _judge(self) -> None:
         if not self._ranks.any(self._count > 0):
             return
+        self._judged_at = self._clock.step
         seen = self._size * self._clock.micro_batches
         by_rank = self._ranks.gather((list(self._dropped.values()), list(self._kept), self._count, seen))
         dropped = [sample for own in by_rank for sample in own[0]]
         kept = [sample for own in by_rank for sample in own[1]]
         count = sum(own[2] for own in by_rank)
         share = min(count / (max(own[3] for own in by_rank) * len(by_rank)), 1.0)
-        text = self._unfair(dropped, kept, share)
+        text = self._unfair(dropped, kept, share) if len(dropped) >= LEAST_SAMPLES else None
         if text is None and share >= MUCH and count >= REMEMBERED / 10:
             text = f"{share:.0%} of the samples were left out of training"
         self._found = [Finding("doubt", text, "dropped samples")] if text else []
@@ -96,10 +104,13 @@ class DroppedSamples(Findings):
         self._count, self._size = self._count + len(rows), max(self._size, samples.size or 0)
         if self._clock.step < self._next_dropped:
             return
-        ids = samples.ids()
+        ids, rows = samples.ids(), list(rows)[:_MOST_OF_A_BATCH]
         keys = {row: ids[row] for row in rows} if ids else samples.fingerprints(batch, rows)
         if new := [row for row, key in keys.items() if key not in self._dropped]:
             self._dropped |= {keys[row]: own for row, own in samples.attributes(batch, new, exact=True).items()}
+        self._repeats = 0 if new else self._repeats + 1
+        if self._repeats >= _MOST_OF_A_BATCH:  # another epoch has begun
+            self._next_dropped = self._clock.step + _READ_EVERY
         if (excess := len(self._dropped) - REMEMBERED) > 0:
             self._dropped = dict(itertools.islice(self._dropped.items(), excess, None))
             self._next_dropped = self._clock.step + _READ_EVERY

@@ -107,9 +107,11 @@ class _ExtremeInputs(Detector):
             samples=own_rows,
             rank=replay.gather(replay.ranks.rank)[first.rank],
             batch_idx=replay.batches[first.batch].position.batch_idx,
-            sample_values=samples.preview(first),
+            sample_values=None if self._fruitless[fields[0]] < -1 else samples.preview(first),
         )
         named = tuple(replace(sample, field=extreme[at][0]) for at, sample in samples.name(bad, incident).items())
+        if change is not None:
+            samples.learn_patterns(bad, incident)
         size = len(samples.positions)
         found = BadSamples(named, size - sum(map(len, rows.values())), size, True, change, tuple(bad))
         return replace(incident, records=tuple(sample.id.value for sample in named)), found

@@ -1,7 +1,8 @@
-"""Leave known bad samples, and those with a NaN where it is known to do harm, out of a batch before its step."""
+"""Leave known bad samples, and those that hold what is known to do harm, out of a batch before its step."""
 
+import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -25,7 +26,8 @@ class _News:
     """What one rank has to tell the others."""
 
     count: int = 0
-    named: list[BadSample] = field(default_factory=list)
+    named: list[tuple[Hashable, BadSample]] = field(default_factory=list)
+    """Each with the key of its incident, or ``None`` for a NaN in its field."""
     lasting: list[SampleId] = field(default_factory=list)
     mended: list[SampleId] = field(default_factory=list)
 
@@ -38,7 +40,7 @@ class Prefilter(Plugin):
     reporter: Reporter
     state: FilterState
     recent: RecentShare
-    announce: Callable[[Sequence[BadSample]], None]
+    announce: Callable[[Sequence[tuple[Hashable, BadSample]]], None]
     on_left_out: Callable[[MicroBatch, Collection[int]], object]
 
     def __post_init__(self) -> None:
@@ -56,14 +58,12 @@ class Prefilter(Plugin):
         if not self.state.is_active and not known.ids:
             return micro_batch
         self._forget_another_dataset(samples)
-        fields = known.flaws.fields if self._is_on else []
-        found = samples.non_finite(batch, fields) if fields else {}
-        flawed = {row: flaw for row, flaws in found.items() for flaw in flaws if known.flaws.is_harmful(flaw)}
-        still_bad = known.still_bad(samples, batch)
-        self._forget(samples, [row for row, is_bad in still_bad.items() if not is_bad and row not in flawed])
+        harmful = self._harmful(samples, batch) if self._is_on else {}
+        still_bad = known.still_bad(samples, batch, harmful)
+        self._forget(samples, [row for row, is_bad in still_bad.items() if not is_bad])
         if not self._is_on:
             return micro_batch
-        gone = flawed.keys() | {row for row, is_bad in still_bad.items() if is_bad}
+        gone = harmful.keys() | {row for row, is_bad in still_bad.items() if is_bad}
         filtered = self._without(position, batch, samples, gone) if gone else None
         self._has_a_real_batch |= filtered is None or not filtered.is_placeholder
         if filtered is None:
@@ -71,11 +71,11 @@ class Prefilter(Plugin):
         self.on_left_out(micro_batch, gone)
         self.recent.lost(len(gone))
         self._news.count += len(gone)
-        new = samples.named(batch, flawed.keys() - still_bad.keys())
-        for row, sample_id in new.items():
-            flaw = flawed[row]
-            self._news.named.append(BadSample(sample_id, "train", flaw.field, position.step, flaw.field, flaw.columns))
-        self._news.lasting += [new[row] for row in samples.reproducible(batch, new)]
+        if new := samples.named(batch, harmful.keys() - still_bad.keys()):
+            for row, sample_id in new.items():
+                key, name, columns = harmful[row]
+                self._news.named.append((key, BadSample(sample_id, "train", name, position.step, name, columns)))
+            self._news.lasting += [new[row] for row in samples.reproducible(batch, new)]
         return filtered
 
     def idle_for(self, step: int) -> float:
@@ -87,6 +87,11 @@ class Prefilter(Plugin):
             return
         if passed and not recorded.is_placeholder and not recorded.obstacle and not recorded.copy.borrowed:
             self._spare = recorded.copy
+        patterns = self.state.known.patterns
+        if passed and patterns.unproven and recorded.samples is not None:
+            found = recorded.samples.patterns(recorded.copy.batch, {pattern.field for pattern in patterns.unproven})
+            for pattern in itertools.chain(*found.values()):
+                patterns.passed_with(pattern)
         if self.loop.ranks.size == 1 or (recorded.number + 1) % SHARING_INTERVAL == 0:
             self.caught_up()
         self._refresh()
@@ -107,6 +112,19 @@ class Prefilter(Plugin):
 
     def training_ended(self) -> None:
         self._spare = None
+
+    def _harmful(self, samples: BatchSamples, batch: Any) -> dict[int, tuple[Hashable, str, tuple[int, ...]]]:
+        """By position: the key of the incident unless it is a NaN, the field, and its columns."""
+        known, found = self.state.known, dict[int, tuple[Hashable, str, tuple[int, ...]]]()
+        if culprits := known.patterns.culprits:
+            for row, patterns in samples.patterns(batch, {pattern.field for pattern in culprits}).items():
+                for pattern in culprits.keys() & patterns:
+                    found[row] = culprits[pattern], pattern.field, ()
+        if fields := known.flaws.fields:
+            for row, flaws in samples.non_finite(batch, fields).items():
+                for flaw in filter(known.flaws.is_harmful, flaws):
+                    found[row] = None, flaw.field, flaw.columns
+        return found
 
     def _forget(self, samples: BatchSamples, rows: list[int]) -> None:
         """Datasets are reshuffled and mended. A sample that is bad after all is found again when its step fails."""

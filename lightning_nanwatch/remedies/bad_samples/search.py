@@ -14,6 +14,7 @@ from lightning_nanwatch.guard.plugins import Analyzer
 from lightning_nanwatch.guard.results import BadSamples, Failure
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics.norms import is_plain, sum_of_squares
+from lightning_nanwatch.remedies.bad_samples.policy import FAILURES
 from lightning_nanwatch.replay import at_a_line
 from lightning_nanwatch.replay.bisection import Positions, StepSamples, Trials, bisect_samples, stage_of, swapped_in
 from lightning_nanwatch.replay.change import random_weights
@@ -26,12 +27,12 @@ LONGEST_PAUSE = 64
 """Each search that finds nothing doubles the number of failures that go unsearched, up to this."""
 TRUSTED_AFTER = 3
 """After a hint has been exactly right so many times running, it is taken as it is, and the retry is the trial."""
-_BY_LOSS = -1
-_ALL_HINTS = (*at_a_line.AXES, _BY_LOSS)
+_BY_LOSS, _BY_PATTERN = -1, -2
+_ALL_HINTS = (*at_a_line.AXES, _BY_LOSS, _BY_PATTERN)
 
 
 class _Hints:
-    """Cheap guesses at one culprit's samples: an axis of the result at its line, or the batches with a bad loss."""
+    """Cheap guesses at one culprit's samples: an axis of the result at its line, a bad loss, or extreme values."""
 
     def __init__(self) -> None:
         self.streak = 0
@@ -45,6 +46,9 @@ class _Hints:
         here = [position for position in samples.positions if position.rank == replay.rank]
         if _BY_LOSS in own and len(replay.batches) * replay.ranks.size > 1:
             own[_BY_LOSS] = {position for position in here if position.batch in bad_losses}
+        if _BY_PATTERN in own:
+            extreme = [at for at, found in samples.patterns.items() if any(one.constant is None for one in found)]
+            own[_BY_PATTERN] = set(extreme)
         if own.keys() & at_a_line.AXES and not replay.loop.traits.shards_the_model:
             for at in sorted({position.batch for position in here if position.row}):
                 found = at_a_line.bad_rows_at(replay, incident, at) if at in bad_losses or not bad_losses else {}
@@ -56,7 +60,8 @@ class _Hints:
 
     def learn(self, bad: Positions) -> None:
         right = tuple(hint for hint, positions in self._last.items() if positions and positions == set(bad))
-        self._in_use, self._last = right or _ALL_HINTS, {}
+        cheap = tuple(hint for hint in right if hint == _BY_PATTERN)  # it needs no replay
+        self._in_use, self._last = cheap or right or _ALL_HINTS, {}
         self.streak = self.streak + 1 if right else 0
 
 
@@ -71,7 +76,7 @@ class _Culprit:
     had_whole_step: bool = False
     """Whether every sample was bad the last time."""
     failures: int = 0
-    searches: Backoff = field(default_factory=lambda: Backoff(1, LONGEST_PAUSE + 1))
+    searches: Backoff = field(default_factory=lambda: Backoff(FAILURES, LONGEST_PAUSE + 1))
 
 
 @dataclass(eq=False)
@@ -102,6 +107,8 @@ class SampleSearch(Analyzer):
             found = search.by_inspection()
         elif search.may_be_bad or samples.positions and (is_untried or not failure.is_evaluation):
             found = search.of_the_known() or search.by_trials(culprit, is_untried)
+        if found is not None and found.is_own and found.change is not None and incident.phase != "input":
+            samples.learn_patterns(found.positions, incident)
         culprit.had_whole_step = found is not None and found.left_out == found.size
         if found is not None and found.is_own and not culprit.has_preview:
             incident, culprit.has_preview = replace(incident, sample_values=samples.preview(found.positions[0])), True

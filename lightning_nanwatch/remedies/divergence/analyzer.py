@@ -40,6 +40,7 @@ class DivergenceAnalyzer(Analyzer):
     snapshot_before: Callable[[int], tuple[int, _Weights] | None]
     """The weights from no later than a step, and their own step, if someone keeps any."""
     _cleared: int | None = None
+    """The last update before a look that found nothing."""
     _usual_norm: float = math.inf
     _unhealed: tuple[int, float] | None = None
     """Of a finite divergence that was only reported: its last good step, and a loss that is high for it."""
@@ -56,7 +57,7 @@ class DivergenceAnalyzer(Analyzer):
             return replace(failure, incident=found[0], bad_samples=found[1]) if found else failure
         if not steps or incident.phase in ("input", "buffer", "setup") or incident.kind == "spike":
             return failure
-        if steps[-1].step == self._cleared:  # no update since the last look
+        if steps[-1].step == self._cleared or diagnoser.is_data_fault(incident):
             return failure
         rise = rise_in([stats.loss for stats in steps], self.history.first)
         explained = self.of_wrecked_weights(failure, rise)

@@ -16,7 +16,7 @@ from lightning_nanwatch.guard.diagnose import Diagnoser
 from lightning_nanwatch.guard.plugins import Findings
 from lightning_nanwatch.guard.record import OpenStep
 from lightning_nanwatch.guard.results import Failure, Plan
-from lightning_nanwatch.incident import listed
+from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.replay import at_a_line
 from lightning_nanwatch.replay.change import NO_CHANGE, Change
 from lightning_nanwatch.replay.replayer import Replay
@@ -36,20 +36,23 @@ class RepairDoubts(Findings):
         self._probes: defaultdict[Hashable, list[bool]] = defaultdict(list)
 
     def decided(self, failure: Failure, plan: Plan | None) -> None:
-        if plan is not None and plan.outcome == "repaired" and failure.replay is not None:
+        is_repaired = plan is not None and plan.outcome == "repaired"
+        if plan is not None and is_repaired and failure.replay is not None and _is_in_a_forward(failure.incident):
             failure.replay.ranks.all_ranks(self._look_at_outputs, failure.replay, plan.change)
 
     def measure(self, step: OpenStep) -> bool:
-        if not self._repairs or (replay := self._diagnoser.replay_of(step.batches)) is None:
+        repaired = [
+            entry for entry in self._ledger.incidents if entry.outcome == "repaired" and entry.phase == "forward"
+        ]
+        if not self._repairs or not repaired or (replay := self._diagnoser.replay_of(step.batches)) is None:
             return False
-        self._look_at_outputs(replay, None)
+        if any(map(_is_in_a_forward, repaired)):
+            self._look_at_outputs(replay, None)
         wants_more = False
-        for incident in self._ledger.incidents:
-            if incident.outcome == "repaired" and incident.kind in _CONVENTIONS and incident.phase == "forward":
-                probes = self._probes[incident.key]
-                if all(probes):
-                    probes.append(at_a_line.is_wholly_non_finite(dataclasses.replace(replay, repairs=()), incident))
-                    wants_more |= len(probes) < PROBES
+        for incident in repaired:
+            if incident.kind in _CONVENTIONS and all(probes := self._probes[incident.key]):
+                probes.append(at_a_line.is_wholly_non_finite(dataclasses.replace(replay, repairs=()), incident))
+                wants_more |= probes[-1] and len(probes) < PROBES
         return wants_more
 
     def findings(self) -> list[Finding]:
@@ -77,6 +80,10 @@ class RepairDoubts(Findings):
             found = _non_finite_output(dataclasses.replace(replay, repairs=()), NO_CHANGE)
             if found is not None and _non_finite_output(replay, change or NO_CHANGE) is None:
                 self._non_finite_module = found
+
+
+def _is_in_a_forward(incident: Incident) -> bool:
+    return incident.phase == "forward" and incident.module is not None
 
 
 def _non_finite_output(replay: Replay, change: Change) -> str | None:
