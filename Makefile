@@ -35,7 +35,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/counts.py tiny300
 	$(BIN)/python benchmarks/memory_and_diagnosis.py distilgpt2
 	$(BIN)/python benchmarks/long_run.py
-	$(BIN)/python benchmarks/outcomes.py
+	$(BIN)/python benchmarks/drawn_runs.py
 	$(BIN)/python benchmarks/bad_records.py time
 	$(BIN)/python benchmarks/bad_records.py memory
 	$(BIN)/python benchmarks/divergence.py sgd

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from operator import attrgetter, is_
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -33,7 +33,8 @@ from lightning_nanwatch.data.fingerprints import (
 from lightning_nanwatch.data.sample_id import LoaderName, SampleId, SampleSet
 from lightning_nanwatch.data.sample_values import Attributes
 from lightning_nanwatch.data.slicing import part_at, with_part
-from lightning_nanwatch.numerics.value_range import non_finite_kind
+from lightning_nanwatch.incident import listed
+from lightning_nanwatch.numerics.value_range import non_finite_kind, number
 
 MOST_COLUMNS = 20
 _FIX = "set id_key to a field of the batch that identifies a sample"
@@ -47,6 +48,18 @@ class NonFiniteField:
     field: str
     columns: tuple[int, ...]
     """The first ``MOST_COLUMNS`` of them, along the last axis. Empty if the field has no such axis."""
+
+
+class ExtremeField(NamedTuple):
+    """Where a sample holds values that are far larger than the other samples'."""
+
+    field: str
+    columns: tuple[int, ...]
+    peak: float
+
+    def __str__(self) -> str:
+        columns = f", column {listed(self.columns)}," if self.columns else ""
+        return f"{self.field}{columns} reaches {number(self.peak)}"
 
 
 @dataclass(frozen=True)
@@ -303,6 +316,9 @@ class BatchSamples:
         """Whether other samples of the batch are repeated in place of those that are left out."""
         return any(part.keeps_size for part in self.parts)
 
+    def without_repeats(self) -> "BatchSamples":
+        return dataclasses.replace(self, parts=tuple(dataclasses.replace(part, loader=None) for part in self.parts))
+
     def count_in(self, batches: float) -> float:
         """How many samples so many such batches hold."""
         full = sum(getattr(part.loader, "batch_size", None) or part.size or 1 for part in self.parts)
@@ -383,12 +399,16 @@ class BatchSamples:
 
         return list(self._by_part(batch, named, of_part))
 
-    def extreme(self, batch: Any, usual: Mapping[str, float]) -> dict[int, tuple[str, float]]:
-        """The samples that are far larger than the others, and than ``usual`` in that field, with field and peak."""
+    def extreme(self, batch: Any, usual: Mapping[str, float]) -> dict[int, ExtremeField]:
+        """The samples that are far larger than the others, and than ``usual`` in that field."""
 
-        def of_part(part: LoaderBatch, share: Any, _: list[int]) -> dict[int, tuple[str, float]]:
-            peaks = part.peaks(share, _path_of(batch, part)).items()
-            return {row: (name, own[row]) for name, own in peaks for row in extreme_rows(own, usual.get(name, 0))}
+        def of_part(part: LoaderBatch, share: Any, _: list[int]) -> dict[int, ExtremeField]:
+            path = _path_of(batch, part)
+            return {
+                row: ExtremeField(name, sample_values.extreme_columns(part.alone(share, row), name, path), peaks[row])
+                for name, peaks in part.peaks(share, path).items()
+                for row in extreme_rows(peaks, usual.get(name, 0))
+            }
 
         return self._by_part(batch, range(self.size or 0), of_part)
 

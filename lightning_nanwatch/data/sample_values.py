@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nanwatch.base.nesting import leaves_in
+from lightning_nanwatch.base.nesting import leaves_in, tensors_in, unexpanded
 from lightning_nanwatch.numerics.value_range import number
 
 Attributes = dict[str, list[Any]]
@@ -14,24 +14,29 @@ _SHOWN_FIELDS, _SHOWN_VALUES, _LONGEST_TEXT = 3, 6, 60
 
 
 def preview(single: Any, path: str) -> str:
-    """Of a batch of one sample. Zeros are passed over, since they tell no sample from another.
+    """Of a batch of one sample. Zeros tell no sample from another, and text may be private, so neither is shown.
 
-    >>> preview({"x": torch.tensor([[0, 0.5, 0, torch.nan]]), "y": torch.tensor([7]), "name": ["a.png"]}, "batch")
-    "batch['x'] has 0.5 at 1, nan at 3; batch['y'] is 7; batch['name'][0] is 'a.png'"
+    >>> preview([torch.tensor([[0, 0.5, 0, torch.nan]]), torch.tensor([7]), ["a.png"]], "batch")
+    'batch[0] has 0.5 at 1, nan at 3; batch[1] is 7'
     """
     parts = []
     for name, leaf in leaves_in(single, path):
-        if isinstance(leaf, str):
-            parts.append(f"{name} is {leaf[:_LONGEST_TEXT]!r}")
-        elif _is_dense(leaf) and leaf.numel() == 1:
+        if _is_dense(leaf) and leaf.numel() == 1:
             parts.append(f"{name} is {number(leaf.item())}")
         elif _is_dense(leaf):
-            values = leaf.detach()[(*(slice(1 if stride == 0 else None) for stride in leaf.stride()),)].flatten().cpu()
+            values = unexpanded(leaf.detach()).flatten().cpu()
             shown = [f"{number(values[at].item())} at {at}" for at in values.nonzero()[:_SHOWN_VALUES, 0].tolist()]
             parts.append(f"{name} has {', '.join(shown)}" if shown else f"{name} is all 0")
         if len(parts) == _SHOWN_FIELDS:
             break
     return "; ".join(parts)
+
+
+def extreme_columns(single: Any, field: str, path: str) -> tuple[int, ...]:
+    """Of a batch of one sample: along the field's last axis, those that come near its largest magnitude."""
+    values = unexpanded(dict(tensors_in(single, path))[field].detach()).abs().nan_to_num(0, 0)
+    is_extreme = (values > values.max() / 10).reshape(-1, values.shape[-1]).any(0)
+    return tuple(is_extreme.nonzero()[:_SHOWN_VALUES, 0].tolist()) if values.dim() > 1 else ()
 
 
 def attributes(batch: Any, size: int, path: str) -> Attributes:

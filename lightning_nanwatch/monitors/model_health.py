@@ -46,7 +46,9 @@ class ModelHealth(Findings):
 
     def decided(self, failure: Failure, plan: Plan | None) -> None:
         is_own = failure.bad_samples is not None and failure.bad_samples.is_own
-        self._has_model_faults |= not (failure.is_evaluation or failure.is_data_fault or is_own)
+        self._has_model_faults |= failure.onset is not None or not (
+            failure.is_evaluation or failure.is_data_fault or is_own
+        )
         self._is_damaged = (self._is_damaged or failure.is_damaged) and not (plan is not None and plan.removes_cause)
 
     def rolled_back(self) -> None:
@@ -135,13 +137,18 @@ class ModelHealth(Findings):
         if not self._has_model_faults or self.ledger.totals.first_loss is None or len(recent) < ENOUGH_STEPS:
             return
         losses = [stats.loss for stats in recent]
-        if self._has_learnt() or min(losses) < 0 < max(losses) or any(stats.objectives > 1 for stats in recent):
+        level, best, first = statistics.median_low(losses[: 2 * SMOOTHING]), history.best, history.first
+        if min(losses) < 0 < max(losses) or any(stats.objectives > 1 for stats in recent):
             yield Finding("cleared", topic="loss")
-        else:
-            text = (
-                f"the loss is at {number(history.level)}, which is no better than the {number(history.first)} at first"
+        elif not self._has_learnt():
+            yield Finding(
+                "doubt", f"the loss is at {number(level)}, no better than the {number(first)} at first", "loss"
             )
+        elif self.ledger.totals.rolled_back_updates and level > best + margin_above(best, first, history.noise):
+            text = f"the loss is at {number(level)}, and had been down to {number(best)} before a rollback"
             yield Finding("doubt", text, "loss")
+        else:
+            yield Finding("cleared", topic="loss")
 
     def _has_learnt(self) -> bool:
         history = self.history

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from lightning_nanwatch.data.bad_samples import BadSample, KnownBadSamples
-from lightning_nanwatch.data.batch_samples import NonFiniteField
+from lightning_nanwatch.data.batch_samples import ExtremeField, NonFiniteField
 from lightning_nanwatch.data.fingerprints import Pattern
 from lightning_nanwatch.data.sample_id import SampleId
 from lightning_nanwatch.diagnosis.replay_protocol import Outcome, Symptom, SymptomKind
@@ -69,8 +69,8 @@ class StepSamples:
     def flaw_in(self, position: SamplePosition, field: str | None) -> NonFiniteField | None:
         return next((flaw for flaw in self.flaws.get(position, ()) if flaw.field == field), None)
 
-    def extreme(self, usual: Mapping[str, float]) -> dict[SamplePosition, tuple[str, float]]:
-        """Those whose own values are far larger than the others', each with its field and its largest magnitude."""
+    def extreme(self, usual: Mapping[str, float]) -> dict[SamplePosition, ExtremeField]:
+        """Those whose own values are far larger than the others'."""
         return self._ask(self.positions, lambda _, recorded, __: recorded.samples.extreme(recorded.copy.batch, usual))
 
     @functools.cached_property
@@ -161,6 +161,19 @@ class Trials:
         """Whether they fail at this culprit's line. Where that cannot be told, they are taken to."""
         change = self.change(kept)[0] if culprit.file else None
         return change is None or at_a_line.fails_at_the_line(self.samples.replay, culprit, change)
+
+    def fails_by_repeats(self, kept: Positions) -> bool:
+        """Whether they are finite unless some are repeated to fill the batch, as a distance of 0 between two is not."""
+        replay = self.samples.replay
+        if not replay.ranks.any(any(recorded.samples and recorded.samples.keeps_size for recorded in replay.batches)):
+            return False
+        batches = [
+            replace(recorded, samples=recorded.samples and recorded.samples.without_repeats())
+            for recorded in replay.batches
+        ]
+        subsets = Subsets(replace(replay, batches=batches))
+        change = subsets.change(subsets.arranged(kept, evenly=True))
+        return change is not None and replay.run(change=change).finite
 
     def is_plain(self, kept: Positions) -> bool:
         """Whether a step of these samples needs no trial to show that it runs."""

@@ -170,4 +170,5 @@ def test_the_exports_are_the_documented_interface():
         "Incident",
         "LoopWatch",
         "NonFiniteError",
+        "RunSummary",
     }

@@ -21,7 +21,7 @@ TROUBLES = {
     "raising": ("bad_data", "filtered"),
     "formula": ("singular_derivative", "repaired"),
     "divergence": ("divergence", "rolled_back"),
-    "outlier": ("outlier", "rolled_back"),
+    "outlier": ("outlier", "filtered"),
     "overflow": ("overflow", "fallback"),
 }
 

@@ -97,7 +97,9 @@ def test_patience_counts_within_the_window(bad, precision):
 
 def test_a_fault_that_float32_shares_is_no_reason_to_switch():
     model = Toy(lambda model, x, y: F.mse_loss(model.body(x), y.log()))
-    finished = fit(model, batches(put(-1.0, into="y"), bad=[1, 2, 3, 4]), watch := NanWatch(), **fp16(1.0))
+    finished = fit(
+        model, batches(put(-1.0, into="y"), bad=[1, 2, 3, 4]), watch := NanWatch(without=["SampleFilter"]), **fp16(1.0)
+    )
     assert finished.precision == "16-mixed"
     assert "no precision problem" in watch.incidents[0].action
 
@@ -172,7 +174,7 @@ def out_of_memory(model, h):
 
 
 def test_without_memory_it_skips_while_that_is_rare_and_then_stops_with_a_checkpoint():
-    finished = fit(Outgrowing(check=out_of_memory), bright([2, 4, 6]), NanWatch(), **fp16(1.0))
+    finished = fit(Outgrowing(check=out_of_memory), bright([2, 4, 6]), NanWatch(without=["SampleFilter"]), **fp16(1.0))
     assert (finished.precision, updates(finished)) == ("16-mixed", 7)
     with pytest.raises(NonFiniteError) as raised:
         fit(model := Outgrowing(check=out_of_memory), bright(), NanWatch(), StepSkipper(max_consecutive=4), **fp16(1.0))

@@ -152,7 +152,7 @@ def test_id_key_names_the_records_of_an_iterable_dataset_and_they_stay_text():
     run(ByKey(), DataLoader(Stream(), 8), own := SampleFilter(id_key="name"), watch := NanWatch(), max_epochs=2)
     assert own.records == list(watch.incidents[0].records) == sorted(f"=row{at}" for at in BAD)
     assert {row["record"] for row in listed_records()} == {f"'=row{at}" for at in BAD}
-    assert watch.incidents[0].count == 10  # none in the second epoch
+    assert watch.incidents[0].count == 4  # they held five samples, after which a blank one is known by its values
 
 
 def test_without_id_key_an_iterable_dataset_is_filtered_and_the_report_says_why_nothing_is_named():
@@ -162,10 +162,11 @@ def test_without_id_key_an_iterable_dataset_is_filtered_and_the_report_says_why_
     assert "an iterable dataset has no indices; set id_key" in incident.about_records
 
 
-def test_premade_batches_are_skipped_as_before():
+def test_rows_of_premade_batches_are_filtered_and_described():
     fit(Toy(), batches(put(NAN), bad=(1, 2, 4, 6)), watch := NanWatch())
-    assert (watch.incidents[0].outcome, watch.incidents[0].records) == ("skipped", ())
+    assert (watch.incidents[0].outcome, watch.incidents[0].records) == ("filtered", ())
     assert "row 2" in str(watch.incidents[0])
+    assert "nan at 1" in watch.incidents[0].sample_values
 
 
 def test_in_a_contrastive_loss_only_the_bad_record_is_named():

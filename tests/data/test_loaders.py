@@ -446,7 +446,7 @@ class Copying(DataLoader):
 def test_unknown_samples_come_with_a_reason(loader, id_key, words):
     batch, contents = first(loader, id_key=id_key)
     assert contents.ids() is None and words in contents.why_unknown and "id_key" in contents.why_unknown
-    assert contents.non_finite(batch) == {}
+    assert list(contents.non_finite(batch)) == ([0, 1] if words == "batch_size=None" else [])
 
 
 def test_a_step_that_fetches_for_itself_has_unknown_samples():

@@ -32,11 +32,27 @@ def test_clipping_by_an_infinite_norm_is_told(caplog):
     assert "by step 30: clipping has made every gradient zero" in caplog.text
 
 
-def test_dead_layers_are_told_and_the_verdict_calls_the_run_ruined(caplog):
+def test_dead_layers_are_told_and_the_run_has_failed(caplog):
     killing = at_step(40, lambda made: made.model.net[2].bias.data.fill_(-100).any())
-    learn(plain(), NanDetector(), killing, max_epochs=8)
+    learn(plain(), detector := NanDetector(), killing, max_epochs=8)
     assert "the gradients of net.4.weight and everything before it are all zero" in caplog.text
-    assert "THE MODEL IS RUINED: the gradients of net.4.weight" in caplog.text
+    assert detector.summary.status == "failed"
+    assert "the gradients of net.4.weight" in detector.summary.reasons[0]
+    assert not detector.incidents  # SGD's updates cannot have written that
+
+
+def test_layers_whose_loss_is_switched_off_are_no_stall(caplog):
+    def objective(model, x, y):
+        return 0.0 * squared(model, x, y) + model.spread(x).square().mean()
+
+    def make():
+        model = plain(objective)()
+        model.spread = torch.nn.Linear(64, 1)
+        return model
+
+    learn(make, detector := NanDetector(), max_epochs=4)
+    assert not caplog.text
+    assert detector.summary.status == "healthy"
 
 
 def test_a_loss_that_has_reached_zero_is_no_stall(caplog):

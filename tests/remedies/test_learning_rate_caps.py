@@ -211,7 +211,8 @@ def test_the_trials_behind_a_mere_report_change_no_bit():
         return stepwise(made, optim.lr_scheduler.LambdaLR(made, [lambda _: 1, lambda step: 1 if step < 40 else 500]))
 
     make = functools.partial(Learner, optimizer)
-    bare, warned = learn(make, max_epochs=5), learn(make, watch := NanWatch(), max_epochs=5)
+    bare = learn(make, max_epochs=5)
+    warned = learn(make, watch := NanWatch(), Rollback(on_divergence="warn"), max_epochs=5)
     assert "for group 1;" in watch.incidents[0].advice
     assert "group 0" not in watch.incidents[0].advice
     assert_same(warned, bare)

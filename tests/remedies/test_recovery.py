@@ -72,7 +72,8 @@ def test_the_ceiling_is_logged_and_leaves_the_schedule_as_it_is(caplog):
     ceiling = scalars("run/version_0", "nanwatch/rate_ceiling")[239]
     assert rates[-1] == pytest.approx(4.0) and ceiling < 0.3
     assert f"changed: the learning rate is held to {ceiling:.2g}" in caplog.text
-    assert re.search(r"\d+ of 240 updates were lost", caplog.text) and "RUINED" not in caplog.text
+    assert re.search(r"\d+ of 240 updates were lost", caplog.text)
+    assert "NanWatch summary: rescued" in caplog.text
 
 
 def test_a_run_that_is_killed_after_a_cut_resumes_under_the_same_ceiling(caplog):
@@ -101,7 +102,7 @@ def test_without_lower_rate_it_stops_and_last_good_is_from_before_the_onset(capl
 def test_diverged_weights_are_never_saved_as_last_good(caplog):
     with pytest.raises(NonFiniteError, match=r"not\s+saved\s+as\s+last-good"):
         learn(functools.partial(Learner, sgd(9.0)), StepSkipper())
-    assert "THE MODEL IS RUINED" in caplog.text
+    assert "NanWatch summary: failed" in caplog.text
 
 
 def test_without_a_snapshot_it_goes_back_to_a_checkpoint_from_before_the_onset():
@@ -136,20 +137,21 @@ JUMP = scheduled(adam(3e-3), lr_scheduler.LambdaLR, lambda step: 1 if step < 100
 
 
 @pytest.mark.parametrize("objective", [squared, entropy])
-def test_a_finite_divergence_is_told_and_changes_no_bit_unless_that_is_asked_for(objective, caplog):
+def test_a_finite_divergence_is_rolled_back_and_changes_no_bit_if_only_a_warning_is_asked_for(objective):
     make = functools.partial(Learner, JUMP, objective)
-    bare, warned = learn(make), learn(make, watch := NanWatch())
+    bare, warned = learn(make), learn(make, watch := NanWatch(), Rollback(on_divergence="warn"))
     torch.testing.assert_close(warned.model.state_dict(), bare.model.state_dict(), rtol=0, atol=0)
     assert [(each.kind, each.outcome, each.onset) for each in watch.incidents] == [("divergence", "reported", 100)]
-    assert "THE MODEL IS RUINED" in caplog.text and bare.lightning_module.accuracy() < 0.3
-    assert learn(make, Rollback(on_divergence="rollback")).lightning_module.accuracy() > 0.9
+    assert watch.summary.status == "failed"
+    assert bare.lightning_module.accuracy() < 0.3
+    assert learn(make, Rollback()).lightning_module.accuracy() > 0.9
     learn(make, watch := NanWatch(), Rollback(on_divergence="ignore"))
     assert not watch.incidents
 
 
 @pytest.mark.parametrize("sentinels", [(700,), (5, 300, 640, 641, 900, 1200)])
 def test_after_an_outlier_the_rate_stays_and_its_like_never_write(sentinels):
-    callbacks = watch, rollback = NanWatch(), Rollback()
+    callbacks = watch, rollback = NanWatch(without=["SampleFilter"]), Rollback()
     finished = learn(functools.partial(Learner, sgd(0.05)), *callbacks, sentinels=sentinels)
     assert {each.kind for each in watch.incidents} == {"outlier"} and "column 11" in watch.incidents[0].cause
     assert {record for each in watch.incidents for record in each.records} == set(sentinels)

@@ -174,8 +174,8 @@ def test_a_fault_of_the_weights_that_comes_and_goes_does_not_end_the_run():
     assert skipper.skipped_steps == len(failing)
 
 
-@pytest.mark.parametrize(("count", "failing", "ends_at"), [(15, range(15), 14), (230, range(5, 230), 34)])
-def test_it_gives_up_after_an_epoch_without_an_update_or_30_batches_of_nan(count, failing, ends_at):
+@pytest.mark.parametrize(("count", "failing", "ends_at"), [(15, range(15), 14), (230, range(5, 230), 204)])
+def test_it_gives_up_after_an_epoch_without_an_update_or_200_batches_of_nan(count, failing, ends_at):
     with pytest.raises(NonFiniteError, match="steps in a row"):
         fit(model := Toy(), batches(put(NAN), bad=failing, count=count), StepSkipper(), max_epochs=3)
     assert model.trainer.fit_loop.epoch_loop.batch_idx == ends_at

@@ -17,7 +17,7 @@ from lightning_nanwatch.reporting.ledger import CAPACITY, Ledger
 
 
 def test_one_report_then_a_count_then_a_summary(capsys):
-    fit(Toy(), batches(put(NAN), bad=[1, 3, 5, 7, 9], count=12), NanWatch())
+    fit(Toy(), batches(put(NAN), bad=[1, 3, 5, 7, 9], count=12), NanWatch(without=["SampleFilter"]))
     said = capsys.readouterr().err
     assert said.count("bad data in the batch") == 1
     assert [said.count(f"({count} times so far)") for count in (2, 3, 4)] == [1, 0, 1]

@@ -28,7 +28,6 @@ from lightning_nanwatch.guard.results import (
 )
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics.host_transfer import to_host
-from lightning_nanwatch.numerics.value_range import number
 from lightning_nanwatch.replay.bisection import StepSamples
 from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.reporting.reporter import Reporter
@@ -94,22 +93,25 @@ class _ExtremeInputs(Detector):
             if whole.error or without.error or not replay.ranks.any(matters(whole, without)):
                 return None
         self._fruitless.subtract(2 * fields)
-        name, peak = extreme[first := bad[0]]
+        first = bad[0]
         own_rows = tuple(at.row for at in bad if at[:2] == first[:2])
         cause = (
-            f"{name} reaches {number(peak)} in row {listed(own_rows)}, which is over "
+            f"{extreme[first]} in row {listed(own_rows)}, which is over "
             f"{fingerprints.EXTREME:,} times as much as in the other samples"
         )
         incident = replace(
             outlier,
             cause=cause,
-            tensor=name,
+            tensor=extreme[first].field,
             samples=own_rows,
             rank=replay.gather(replay.ranks.rank)[first.rank],
             batch_idx=replay.batches[first.batch].position.batch_idx,
             sample_values=None if self._fruitless[fields[0]] < -1 else samples.preview(first),
         )
-        named = tuple(replace(sample, field=extreme[at][0]) for at, sample in samples.name(bad, incident).items())
+        named = tuple(
+            replace(sample, field=extreme[at].field, columns=extreme[at].columns)
+            for at, sample in samples.name(bad, incident).items()
+        )
         if change is not None:
             samples.learn_patterns(bad, incident)
         size = len(samples.positions)
@@ -202,6 +204,11 @@ class ExtremeTrainingInputs(_ExtremeInputs, Analyzer, Findings):
             field = 0, failure.incident.tensor or ""
             is_whole = failure.bad_samples is not None and failure.bad_samples.change is None
             self._fruitless[field] = max(self._fruitless[field], 0) + (0 if is_whole else 2)
+
+    def rolled_back(self) -> None:
+        taken_back = self._history.taken_back
+        if self._trained_on is not None and taken_back and taken_back[0].step <= self._trained_on.step:
+            self._trained_on = None
 
     def findings(self) -> list[Finding]:
         if (incident := self._trained_on) is None:

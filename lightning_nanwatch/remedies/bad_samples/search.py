@@ -201,6 +201,8 @@ class _Search:
                 return None
             culprit.hints.learn(hinted)
             return self._result(hinted, others, is_own=False)
+        if trials.fails_by_repeats(others):
+            return None
         # The others have a fault of their own, which the retry will meet. It is enough that this one is gone.
         if incident.phase == "input":
             in_the_field = self._fitting(hinted)

@@ -60,8 +60,9 @@ class DivergenceAnalyzer(Analyzer):
         if steps[-1].step == self._cleared or diagnoser.is_data_fault(incident):
             return failure
         rise = rise_in([stats.loss for stats in steps], self.history.first)
-        explained = self.of_wrecked_weights(failure, rise)
-        if explained is None and not (failure.fault is not None and failure.fault.is_harmless):
+        if failure.fault is not None and failure.fault.is_harmless:
+            explained = self.of_wrecked_weights(failure, rise)
+        else:
             explained = self.of_a_rise(failure, rise, _growth_before_a_failure(rise), is_lost=True)
         self._cleared = None if explained else steps[-1].step
         return explained or failure
@@ -79,14 +80,11 @@ class DivergenceAnalyzer(Analyzer):
     def of_wrecked_weights(self, failure: Failure, rise: Rise | None) -> Failure | None:
         """If they are many times the size of earlier ones that did as well. Their growth may have begun long before."""
         steps = list(self.history.steps)
-        if rise is None and failure.fault is not None and not failure.fault.is_harmless:
-            return None
-        now = math.inf if rise is None else max(self.history.level, steps[-1].loss if failure.fault else -math.inf)
-        levels = levels_of([stats.loss for stats in steps])
-        as_good = next(
-            at for at, level in enumerate(levels) if level <= now + self.history.noise or at == len(steps) - 1
-        )
-        return self._explain(failure, steps, rise, min(as_good, _onset_among(steps, rise)), WRECKED)
+        onset, levels = _onset_among(steps, rise), levels_of([stats.loss for stats in steps])
+        now = math.inf if rise is None else self.history.level + self.history.noise
+        as_good = next((at for at, level in enumerate(levels[:onset]) if level <= now), onset)
+        found = (self._explain(failure, steps, rise, since, WRECKED) for since in dict.fromkeys([onset, as_good]))
+        return next(filter(None, found), None)
 
     def rolled_back(self) -> None:
         self._cleared = self._unhealed = None
@@ -102,7 +100,9 @@ class DivergenceAnalyzer(Analyzer):
             return None
         if math.isinf(growth.factor) and not (rise and rise.has_exploded):  # anything may have written a NaN
             return None
-        if not growth.could_be_the_updates([stats for stats in steps if stats.step >= growth.since]):
+        if not growth.could_be_the_updates(
+            [stats for stats in steps if stats.step >= growth.since], self.loop.optimizers
+        ):
             return None
         good_step = steps[min(best_at, grown_since)].step
         taken_at, weights = self._earlier_weights(good_step, growth)

@@ -4,25 +4,20 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.data.bad_samples import KnownBadSamples
-from lightning_nanwatch.data.batch_samples import MOST_COLUMNS
 from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.guard.plugins import Detector
 from lightning_nanwatch.guard.results import BadSamples, Failure, Fault, Plan, Update, as_outlier
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics.time_series import Baseline
-from lightning_nanwatch.numerics.value_range import number, real_values
-from lightning_nanwatch.replay import sample_subsets
+from lightning_nanwatch.numerics.value_range import number
 from lightning_nanwatch.replay.bisection import Bisection, StepSamples, Trials, bisect_samples
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replay
-from lightning_nanwatch.replay.sample_subsets import SamplePosition
 
 SHARE = 0.9
 """Of the gradient's norm, which has to go with the outliers."""
@@ -30,14 +25,6 @@ FACTOR = 30
 """After an outlier, an update is stopped if its gradient norm is this many times the usual."""
 _MOST_IN_A_ROW = 3
 _MOST_OF_A_STEP = 0.25
-_EXTREME = 10
-
-
-class _Extreme(NamedTuple):
-    field: str
-    columns: tuple[int, ...]
-    peak: float
-    usual: float
 
 
 def gradient_norm(replay: Replay, weights: Mapping[Tensor, Tensor]) -> float | None:
@@ -54,15 +41,14 @@ def find_outliers(
     good, bad, _ = bisect_samples(trials, [], samples.positions) if size > 1 else Bisection([], [], [])
     if not 0 < len(bad) <= max(_MOST_OF_A_STEP * size, 1) or not trials.is_finite(good):
         return None
-    extremes = {at: replay.gather(_extreme(replay, at))[at.rank] for at in bad}
-    extreme = extremes[bad[0]]
+    extremes = samples.extreme({})
+    extreme = extremes.get(bad[0])
     blank = replace(as_outlier(blank, ""), tensor=extreme.field if extreme else None)
     named = samples.name(bad, blank)
     who = listed([named[at].id.describe() if at in named else "a sample" for at in bad], most=3)
     cause = f"over {SHARE:.0%} of that step's gradient, whose norm was {number(norm)}, came from {who}"
     if extreme is not None:
-        columns = f", column {listed(extreme.columns)}," if extreme.columns else ""
-        cause += f". {extreme.field}{columns} reaches {number(extreme.peak)} there, and {number(extreme.usual)} without"
+        cause += f". {extreme} there"
     incident = replace(
         blank,
         cause=cause,
@@ -73,33 +59,10 @@ def find_outliers(
         about_records=None if len(named) == len(bad) else samples.why_unnamed,
     )
     for at in named:
-        if found := extremes[at]:
+        if found := extremes.get(at):
             named[at] = replace(named[at], field=found.field, columns=found.columns)
     change, kept = trials.change(good)
     return incident, BadSamples(tuple(named.values()), size - kept, size, True, change, tuple(bad))
-
-
-def _extreme(replay: Replay, at: SamplePosition) -> _Extreme | None:
-    """The field whose largest magnitude falls furthest when the sample goes."""
-    if at.rank != replay.rank:
-        return None
-    recorded = replay.batches[at.batch]
-    others = [rest.batch for rest in sample_subsets.recorded_without(replay, recorded, [at.row])]
-    others += [other.copy.batch for other in replay.batches if other is not recorded]
-    usual, found = _magnitudes(others[0]) if others else {}, []
-    for name, values in _magnitudes(recorded.copy.batch).items():
-        if name in usual and (peak := values.max().item()) > _EXTREME * (level := usual[name].max().item()):
-            is_extreme = (values > max(_EXTREME * level, peak / _EXTREME)).reshape(-1, values.shape[-1]).any(0)
-            columns = is_extreme.nonzero().flatten()[:MOST_COLUMNS].tolist() if values.dim() > 1 else []
-            found.append(_Extreme(name, tuple(columns), peak, level))
-    return max(found, key=lambda extreme: extreme.peak / (extreme.usual or 1e-30), default=None)
-
-
-def _magnitudes(batch: object) -> dict[str, Tensor]:
-    floats = [
-        (name, real_values(tensor)) for name, tensor in tensors_in(batch, "batch") if tensor.dim() and tensor.numel()
-    ]
-    return {name: values.detach().abs().nan_to_num(0, 0) for name, values in floats if values is not None}
 
 
 @dataclass

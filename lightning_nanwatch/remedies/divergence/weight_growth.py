@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.optim import SGD, Optimizer
 
 from lightning_nanwatch.guard.history import StepStats, TrainingHistory, WeightNorms
 from lightning_nanwatch.replay.change import random_weights
@@ -57,9 +58,9 @@ class Growth:
     def norm(self) -> float:
         return math.hypot(*self.before.values())
 
-    def could_be_the_updates(self, steps: Sequence[StepStats]) -> bool:
+    def could_be_the_updates(self, steps: Sequence[StepStats], optimizers: Sequence[Optimizer]) -> bool:
         """Whether the learning rates and gradients are enough for it. If not, something else wrote the weights."""
-        reach = _SLACK * math.sqrt(self.size)
+        reach = 0 if all(type(optimizer) is SGD for optimizer in optimizers) else _SLACK * math.sqrt(self.size)
         moves = (abs(max(stats.lrs.values(), default=0.0)) * max(_MOMENTUM * stats.norm, reach) for stats in steps)
         now = math.hypot(*self.now.values())
         return math.isinf(now) or now - self.norm <= sum(moves)
