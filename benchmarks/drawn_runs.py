@@ -144,7 +144,8 @@ def main(first=0, end=60):
     cured, flagged = collections.defaultdict(list), collections.Counter()
     for draw in map(Draw.of, range(first, end)):
         good = accuracy(draw._replace(faults=frozenset()), pl.Callback()) - MARGIN
-        results = [accuracy(draw, callback) >= good for callback in (pl.Callback(), SkipAndClip(), watch := NanWatch())]
+        watch = NanWatch()
+        results = [accuracy(draw, callback) >= good for callback in (pl.Callback(), SkipAndClip(), watch)]
         flagged[results[-1]] += watch.summary.is_flagged
         for row in (*(FAULTS[fault] for fault in draw.faults), *["Two faults at once"] * (len(draw.faults) - 1), "All"):
             cured[row].append(results)

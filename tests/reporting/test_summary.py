@@ -148,8 +148,8 @@ def test_wrecked_running_statistics_are_a_reason_for_doubt():
 def test_the_last_validation_counts(factor, words):
     def make():
         model = learner()()
-        model.val_dataloader = lambda: [next(iter(training_data()))]
-        model.validation_step = lambda batch, _: model.log(
+        model.val_dataloader = lambda: training_data(batch_size=1280)
+        model.validation_step = lambda batch, *_: model.log(
             "val_loss", entropy(model, *batch) * [1, NAN, factor][model.current_epoch]
         )
         return model
@@ -176,7 +176,7 @@ def test_a_stopped_run_has_failed_and_names_the_checkpoint_to_resume_from():
     with pytest.raises(NonFiniteError):
         fit(Toy(), batches(put(NAN, at=...), bad=range(3, 40), count=40), watch := NanWatch())
     assert watch.summary.status == "failed"
-    assert watch.summary.checkpoint.endswith("last-good.ckpt") or watch.summary.checkpoint is None
+    assert watch.summary.checkpoint.endswith("last-good.ckpt")
     assert "The run was stopped at step" in watch.summary.reasons[0]
 
 
@@ -198,7 +198,7 @@ def test_a_divergence_outlives_a_resume_a_test_and_a_pickle_and_the_checkpoint_i
     )
     assert "diverged from step 45" in watch.summary.reasons[0]
     assert any(" of 120 updates" in line for line in watch.summary.details)
-    finished.lightning_module.test_step = lambda batch, _: entropy(finished.lightning_module, *batch)
+    finished.lightning_module.test_step = lambda batch, *_: entropy(finished.lightning_module, *batch)
     finished.test(finished.lightning_module, training_data(), verbose=False)
     assert watch.summary.status == "failed"
     assert pickle.loads(pickle.dumps(watch)).summary == watch.summary.published()
