@@ -1,14 +1,17 @@
 """What to change for the next run, from its incidents, the most important first."""
 
+import os
+import shlex
 from collections.abc import Iterator, Sequence
 
 from lightning_nanwatch.base.text import quoted
 from lightning_nanwatch.incident import Incident, listed
+from lightning_nanwatch.reporting.patch_file import PatchFile
 
 _MOST_OF_A_KIND = 3
 
 
-def next_steps(incidents: Sequence[Incident], records_file: str | None) -> list[str]:
+def next_steps(incidents: Sequence[Incident], records_file: str | None, patch: PatchFile) -> list[str]:
     """The precision, the learning rate, the samples, the lines to edit, and then the advice of all other incidents."""
     left = sorted((incident for incident in incidents if incident.kind != "spike"), key=lambda entry: -entry.count)
 
@@ -16,12 +19,14 @@ def next_steps(incidents: Sequence[Incident], records_file: str | None) -> list[
         left[:] = [incident for incident in left if incident not in wanted]
         return wanted
 
+    edited = [incident for incident in left if incident.patch or incident.edits]
     steps = [
         *_precision(take([incident for incident in left if _needs_precision(incident)])),
         *_advice(take([incident for incident in left if incident.kind == "divergence"])),
-        *_samples(take([incident for incident in left if incident.records or incident.sample_values]), records_file),
-        *_edits(take([incident for incident in left if incident.patch])),
-        *_advice(left),
+        *_samples(take([incident for incident in left if _has_bad_samples(incident)]), records_file),
+        *_git_apply([incident for incident in edited if incident.key in patch.fixes], patch),
+        *_edits(edited, patch),
+        *_advice([incident for incident in left if incident not in edited]),
     ]
     return list(dict.fromkeys(steps))
 
@@ -29,6 +34,11 @@ def next_steps(incidents: Sequence[Incident], records_file: str | None) -> list[
 def _needs_precision(incident: Incident) -> bool:
     is_wider_better = bool(incident.finite_in) and incident.outcome != "repaired" and not incident.records
     return is_wider_better or incident.outcome == "fallback"
+
+
+def _has_bad_samples(incident: Incident) -> bool:
+    """With its line repaired, the model trains on them."""
+    return bool(incident.records or incident.sample_values) and incident.outcome != "repaired"
 
 
 def _precision(incidents: Sequence[Incident]) -> Iterator[str]:
@@ -52,8 +62,18 @@ def _samples(incidents: Sequence[Incident], records_file: str | None) -> Iterato
     yield step
 
 
-def _edits(incidents: Sequence[Incident]) -> Iterator[str]:
-    for incident in incidents[:_MOST_OF_A_KIND]:
+def _git_apply(incidents: Sequence[Incident], patch: PatchFile) -> Iterator[str]:
+    if incidents:
+        places = list(dict.fromkeys(f"{os.path.basename(entry.file or '')}:{entry.line}" for entry in incidents))
+        where = f" in {quoted(patch.root)}" if patch.root else ""
+        command = f"git apply {shlex.quote(patch.path)}"
+        yield f"run {command}{where} to edit {listed(places, most=_MOST_OF_A_KIND)}"
+
+
+def _edits(incidents: Sequence[Incident], patch: PatchFile) -> Iterator[str]:
+    """Those that are not in the patch, as for a library or a notebook."""
+    left = [incident for incident in incidents if incident.patch and incident.key not in patch.fixes | patch.applied]
+    for incident in left[:_MOST_OF_A_KIND]:
         yield f"edit {incident.file}:{incident.line}, to {quoted(' '.join((incident.patch or '').split()))}"
 
 

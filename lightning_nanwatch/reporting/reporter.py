@@ -13,10 +13,12 @@ from lightning_nanwatch.base.text import printable, publishable
 from lightning_nanwatch.data.bad_samples import BadSample
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.reporting import console, tensorboard
+from lightning_nanwatch.reporting.curves import RunCurves
 from lightning_nanwatch.reporting.heat_map import HeatMap, Scale
 from lightning_nanwatch.reporting.incident_files import IncidentFiles, folder_name
 from lightning_nanwatch.reporting.ledger import CAPACITY
 from lightning_nanwatch.reporting.loggers import LoggerOutput, PendingRows, Sink, Tracker
+from lightning_nanwatch.reporting.patch_file import PatchFile
 from lightning_nanwatch.reporting.publishing import published
 from lightning_nanwatch.reporting.summary_files import SummaryFiles
 from lightning_nanwatch.summary import RunSummary
@@ -34,6 +36,8 @@ class Reporter:
         self.sink = sink
         self.files: IncidentFiles | None = None
         self.summary_files: SummaryFiles | None = None
+        self.page_content: Callable[[], tuple[Sequence[Incident], RunCurves]] | None = None
+        """Gives what report.html shows beside the summary."""
         self.records_file: str | None = None
         """The list of bad samples, once there is one. Only rank 0 knows it."""
         self.has_news = False
@@ -49,11 +53,26 @@ class Reporter:
         self._incidents: dict[tuple[object, ...], Incident] = {}
 
     def save_to(self, files: IncidentFiles) -> None:
-        self.files, self.summary_files = files, SummaryFiles(files.directory)
+        self.files, self.summary_files = files, SummaryFiles(files.directory, functools.partial(self.failed, SAVING))
 
     def save_summary(self, summary: RunSummary) -> None:
         if self.summary_files is not None and self.sink.is_main:
             self.attempt(SAVING, self.summary_files.write, summary)
+
+    def save_patch(self, incidents: Sequence[Incident]) -> PatchFile:
+        files = self.summary_files if self.sink.is_main else None
+        return files and self.attempt(SAVING, files.write_patch, incidents) or PatchFile()
+
+    def save_page(self) -> bool:
+        """Off the training thread. Returns whether this rank has a summary to show."""
+        files, content = self.summary_files, self.page_content
+        if files is None or files.summary is None or content is None:
+            return False
+        self.attempt(SAVING, lambda: files.write_page(*content()))
+        return True
+
+    def earlier_curves(self) -> RunCurves | None:
+        return self.summary_files.earlier_curves() if self.summary_files is not None and self.sink.is_main else None
 
     def attach_replay(self, incident: Incident, payload: dict[str, Any]) -> None:
         """It is saved with the incident, which is about to be reported."""
@@ -111,6 +130,9 @@ class Reporter:
         self._to_trackers("nanwatch/action", f"step-{self.step():07d}-action", message, is_urgent=False)
 
     def finish(self, summary: RunSummary | None = None) -> None:
+        if self.save_page() and self.summary_files is not None:
+            self.attempt(SAVING, self.summary_files.wait)
+        self.page_content = None
         if self._painter is not None:
             self._painter.shutdown()
             self._painter = None

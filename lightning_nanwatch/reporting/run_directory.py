@@ -10,7 +10,9 @@ from typing import IO
 import fsspec
 
 _MARKER = ".run-"
-_OURS = re.compile(r"\.run-.*|step-\d{7,}-.*|records\.csv|summary\.json|last-good\.ckpt|non-finite\.pt")
+_OURS = re.compile(
+    r"\.run-.*|step-\d{7,}-.*|records\.csv|summary\.json|report\.html|fixes\.patch|last-good\.ckpt|non-finite\.pt"
+)
 
 
 class RunDirectory:

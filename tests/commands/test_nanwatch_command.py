@@ -122,7 +122,8 @@ def test_pdb_stops_in_the_users_frame(here, monkeypatch, capsys):
 
 def test_training_data_is_written_only_on_request(capsys):
     fit(Toy(), batches(put(NAN)), NanWatch())
-    assert {file.name for file in Path().rglob("[!.]*") if file.is_file()} == {"incident.json", "report.md"}
+    written = {file.name for file in Path().rglob("[!.]*") if file.is_file()}
+    assert written == {"incident.json", "report.md", "summary.json", "report.html"}
     assert main(["show", "."]) == 0
     assert "bad data in the batch" in capsys.readouterr().out
     assert main(["replay", ".", "--model", "kit:Toy"]) == 2

@@ -36,7 +36,8 @@ def repaired_and_mended(rank, sharded):
 
     data = own_batches(rank, zero_row, bad=range(2, 8))
     assert_equal(run(size, data, watch := NanWatch(), repair := OperatorRepair()), run(mended, data[:2] + data[4:]))
-    return repair.repairs, [(each.rank, each.outcome, each.patch) for each in watch.incidents]
+    assert "git apply" in watch.summary.next_steps[0]
+    return repair.repairs, watch.summary.next_steps, [(each.rank, each.outcome, each.patch) for each in watch.incidents]
 
 
 @pytest.mark.parametrize("sharded", [False, True])
@@ -44,5 +45,5 @@ def test_all_ranks_have_the_same_repair_and_the_run_of_the_mended_formula(job, s
     if sharded and not hasattr(strategies, "ModelParallelStrategy"):
         pytest.skip("needs Lightning 2.3")
     first, second = job.run(repaired_and_mended, sharded)
-    (repair,), incidents = first
+    (repair,), _, incidents = first
     assert first == second and incidents == [(1, "repaired", repair.patch)]

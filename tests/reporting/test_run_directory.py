@@ -114,7 +114,7 @@ def test_a_full_disk_leaves_no_part_of_a_file(run, caplog):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     written = {path.name for path in Path("nanwatch").rglob("*") if path.is_file() and path.stat().st_size}
-    assert written == {"incident.json", "report.md"}
+    assert written == {"incident.json", "report.md", "summary.json", "report.html", ".curves.json"}
     assert "last good state is in" not in caplog.text
 
 

@@ -23,8 +23,8 @@ from lightning_nanwatch.diagnosis.stable_ops.table import FORMS
 from lightning_nanwatch.numerics.value_range import non_finite_kind, pieces_of
 
 _RUNS_AUTOGRAD = frozenset({"backward", "grad"})
-_ROUNDINGS = 16
-_ATTENTION = "multi_head_attention_forward"  # the fused path would miss a repair inside it
+ROUNDINGS = 16
+ATTENTION = "multi_head_attention_forward"  # the fused path would miss a repair inside it
 
 
 @dataclass
@@ -32,6 +32,7 @@ class Trial:
     """What the forms do in a replay, by the key of each repair."""
 
     replaced: dict[tuple[object, ...], set[ReplacedCall]] = field(default_factory=dict)
+    repairs: dict[tuple[object, ...], Repair] = field(default_factory=dict)
     disagrees: set[tuple[object, ...]] = field(default_factory=set)  # changed a finite value by more than rounding
 
     def compare(self, call: Invocation, new: Tensor, repair: Repair, site: CallSite, frame: FrameType) -> None:
@@ -47,11 +48,12 @@ class Trial:
             facts = len(call.tensors), call.tensors[0].dtype, call.is_reflected, bool(non_finite_kind(old))
         replaced = ReplacedCall(site, call.op, _end_of_the_call(frame), *facts, operands, non_finite)
         self.replaced.setdefault(repair.key, set()).add(replaced)
+        self.repairs[repair.key] = repair
 
 
 def _agree(old: Tensor, new: Tensor, op: str, repair: Repair) -> bool:
     """Whether what was finite is the same but for rounding, in the result or in a logarithm's argument."""
-    tolerance = _ROUNDINGS * max(torch.finfo(old.dtype).eps, torch.finfo(getattr(torch, repair.dtype)).eps)
+    tolerance = ROUNDINGS * max(torch.finfo(old.dtype).eps, torch.finfo(getattr(torch, repair.dtype)).eps)
     old, new = old.cpu().double(), new.cpu().double()
     close = ~old.isfinite() | ((new - old).abs() <= tolerance * old.abs().clamp_min(1))
     if base := log_space.BASES.get(op):
@@ -186,7 +188,7 @@ def _has_override(args: Any) -> bool:
 @torch_internals.never_compiled
 def _has_another_override(args: Any) -> bool:
     mode = None if torch.compiler.is_compiling() else torch_internals.innermost_function_mode()
-    if not isinstance(mode, RepairMode) or any(site.op == _ATTENTION for _, site in mode.repairs_at(users_frame())):
+    if not isinstance(mode, RepairMode) or any(site.op == ATTENTION for _, site in mode.repairs_at(users_frame())):
         return has_torch_function(args)
     with torch_internals.without_function_mode(mode):
         return has_torch_function(args)

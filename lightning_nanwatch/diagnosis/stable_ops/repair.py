@@ -10,6 +10,8 @@ from dataclasses import asdict, dataclass, field, replace
 from types import FunctionType
 from typing import Any
 
+from lightning_nanwatch.base.source_edit import SourceEdit
+
 _DIGEST = "# sha256 "  # no operator runs on a line that begins like this
 
 
@@ -61,6 +63,7 @@ class Repair:
     slack: float = 0.0  # how far past the edge of its domain rounding can take the argument
     is_compiled: bool = False  # the line is in code that torch.compile has been given
     patch: str | None = field(default=None, compare=False)  # the edit that makes it needless, if one could be written
+    edits: tuple[SourceEdit, ...] = field(default=(), compare=False, repr=False)  # the same, for fixes.patch
 
     @property
     def op(self) -> str:
@@ -84,10 +87,10 @@ class Repair:
 
     def published(self) -> "Repair":
         """Without source text and folders. ``relocated`` gives back all but the patch."""
-        return replace(self, spots=tuple(spot.published() for spot in self.spots), patch=None)
+        return replace(self, spots=tuple(spot.published() for spot in self.spots), patch=None, edits=())
 
     def to_primitives(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if name != "edits"}
 
     @classmethod
     def from_primitives(cls, stored: Mapping[str, Any]) -> "Repair":
@@ -108,3 +111,8 @@ def patch_of(repairs: Sequence[Repair]) -> str | None:
     """All of their edits, or none: a part would not have been tried."""
     patches = [repair.patch for repair in repairs]
     return "\n".join(dict.fromkeys(filter(None, patches))) if patches and None not in patches else None
+
+
+def edits_of(repairs: Sequence[Repair]) -> tuple[SourceEdit, ...]:
+    """Those of ``patch_of``."""
+    return tuple(dict.fromkeys(edit for repair in repairs for edit in repair.edits)) if patch_of(repairs) else ()

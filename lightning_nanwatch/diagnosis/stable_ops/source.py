@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from lightning_nanwatch.base.source_edit import SourceEdit
 from lightning_nanwatch.diagnosis.source_location import op_name
 from lightning_nanwatch.diagnosis.stable_ops.repair import CallSite
 
@@ -68,6 +69,7 @@ class Source:
         self._offsets = [0, 0, *itertools.accumulate(len(line.encode()) for line in self._lines)]  # by line number
         self._tree = ast.parse("".join(self._lines))
         self._imports = dict(_imports_in(self._tree, package))
+        self._bound = {name.id for name in _stores(self._tree)} | {arg.arg for arg in nodes_in(self._tree, ast.arg)}
         self._names: dict[tuple[str, ast.AST], str] = {}
         self._needs_torch = False
 
@@ -84,8 +86,7 @@ class Source:
         require(len(found) == 1)
         if found[0].is_method and isinstance(receiver := found[0].operands[0], ast.Name):
             # A name that this file never binds may be a module, and no tensor.
-            bound = {name.id for name in _stores(self._tree)} | {arg.arg for arg in nodes_in(self._tree, ast.arg)}
-            require(receiver.id in bound)
+            require(receiver.id in self._bound)
         return found[0]
 
     def as_call(self, node: ast.AST) -> SourceCall | None:
@@ -131,6 +132,7 @@ class Source:
     def torch_name(self, path: str) -> str:
         """The shortest way in which this file can name something of torch's."""
         known = [(name, full) for name, full in self._imports.items() if f"{path}.".startswith(f"{full}.")]
+        known = [(name, full) for name, full in known if name not in self._bound]  # as in B, T, F = x.shape
         self._needs_torch |= not known
         return min((name + path.removeprefix(full) for name, full in known), key=len, default=path)
 
@@ -168,8 +170,8 @@ class Source:
     def spliced(self, node: ast.AST, instead: dict[ast.AST, str]) -> str:
         return self._between(*self._byte_range(node), ast.iter_child_nodes(node), instead)
 
-    def patch(self, culprits_line: int | None) -> str:
-        """The edited lines. Unless they are just the culprit's, a comment says which they replace."""
+    def edit(self, calls: str) -> SourceEdit:
+        """All the edits as one, from the first node that changes to the last."""
         for node in list(self.edits):
             self.text(node)  # which may add an edit of an earlier line
         changed: list[Any] = [node for node in self.edits if self.text(node) != self.spliced(node, {})]
@@ -182,10 +184,22 @@ class Source:
             warnings.simplefilter("ignore")
             whole = self._bytes[:start].decode() + edited + self._bytes[end:].decode()
             compile(whole, self._file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        old = self._bytes[start:end].decode()
+        ranges = [self._byte_range(node) for node in changed]
+        before = self._bytes[start : min(begins for begins, _ in ranges)].decode()
+        after = self._bytes[max(ends for _, ends in ranges) : end].decode()
+        # Brackets that only grouped may have gone with the node.
+        before, after = before.removesuffix("("), after.removeprefix(")")
+        text = edited[len(before) : len(edited) - len(after)]
+        return SourceEdit(self._file, first, old, len(before), len(old) - len(after), text, self._needs_torch, calls)
+
+    def patch(self, edit: SourceEdit, culprits_line: int | None) -> str:
+        """The edited lines. Unless they are just the culprit's, a comment says which they replace."""
+        first, last = edit.line, edit.last_line
         lines = f"line {first}" if first == last else f"lines {first} to {last}"
         notes = [] if first == last == culprits_line else [f"# in place of {lines} of {os.path.basename(self._file)}"]
         notes += [f"# this assumes that {condition}" for condition in dict.fromkeys(self.assumptions)]
-        return "\n".join([*notes, *(["import torch"] if self._needs_torch else []), textwrap.dedent(edited).rstrip()])
+        return "\n".join([*notes, *(["import torch"] if edit.needs_torch else []), textwrap.dedent(edit.new).rstrip()])
 
     def _between(self, start: int, end: int, nodes: Iterable[ast.AST], instead: dict[ast.AST, str]) -> str:
         pending, found = list(nodes), []

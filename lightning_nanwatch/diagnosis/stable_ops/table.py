@@ -4,7 +4,6 @@ A form belongs here only if the mathematics gives one value where the call fails
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Sequence
 
 from torch import Tensor
@@ -13,8 +12,6 @@ from lightning_nanwatch.diagnosis import causes
 from lightning_nanwatch.diagnosis.stable_ops import functions, log_space, matchers
 from lightning_nanwatch.diagnosis.stable_ops import source_edits as edits
 from lightning_nanwatch.diagnosis.stable_ops.repair import CallSite, Repair
-from lightning_nanwatch.diagnosis.stable_ops.source import ReplacedCall, Source, Unwritable
-from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.numerics.value_range import dtype_name
 
 _NORMS = ("norm", "vector_norm")
@@ -92,21 +89,3 @@ def candidates(ctx: causes.MatchContext) -> tuple[Repair, ...]:
 def describe_repairs(repairs: Sequence[Repair]) -> str:
     first, *others = repairs
     return ADVICE[first.form] + "".join(f"; and for {r.spots[0]}, {ADVICE[r.form]}" for r in others)
-
-
-def with_patch(repair: Repair, replaced: dict[Repair, set[ReplacedCall]], culprit: Incident) -> Repair:
-    """Repairs that share a line share its patch, which has the edits of all."""
-    lines = {(spot.file, spot.line) for spot in repair.spots}
-    sources: dict[str, Source] = {}
-    try:
-        for other in (other for other in replaced if any((spot.file, spot.line) in lines for spot in other.spots)):
-            # A line that runs in several dtypes gets the edit that is made last: of the narrowest call that failed.
-            for call in sorted(replaced[other], key=lambda c: (c.failed, -c.dtype.itemsize, str(c.dtype), c.site.file)):
-                file = call.site.file
-                source = sources.get(file) or sources.setdefault(file, Source(file, call.site.package))
-                edit = edits.Edit(source, source.find(call), call, other)
-                source.edits[edit.call.node] = functools.partial(FORMS[other.form].write, edit)
-        patches = [source.patch(culprit.line if file == culprit.file else None) for file, source in sources.items()]
-    except (Unwritable, SyntaxError):
-        return dataclasses.replace(repair, patch=None)
-    return dataclasses.replace(repair, patch="\n".join(patches))

@@ -12,7 +12,7 @@ from lightning_nanwatch.base.patches import Patches, shared
 from lightning_nanwatch.base.text import quoted
 from lightning_nanwatch.diagnosis.diagnose import prove
 from lightning_nanwatch.diagnosis.stable_ops.mode import RepairMode
-from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, patch_of, superseded
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, edits_of, patch_of, superseded
 from lightning_nanwatch.diagnosis.stable_ops.table import FORMS, describe_repairs
 from lightning_nanwatch.guard.clock import RecentEvents
 from lightning_nanwatch.guard.diagnose import Diagnoser
@@ -22,6 +22,7 @@ from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.remedies.repair.scope import RepairScope
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.loop import Loop
+from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
 from lightning_nanwatch.summary import Finding
@@ -44,9 +45,12 @@ _STAYS_COMPILED = (
 class RepairOperator(Policy, Findings):
     priority = Priority.REPAIR
 
-    def __init__(self, repairs: list[Repair], loop: Loop, diagnoser: Diagnoser, reporter: Reporter) -> None:
+    def __init__(
+        self, repairs: list[Repair], loop: Loop, diagnoser: Diagnoser, ledger: Ledger, reporter: Reporter
+    ) -> None:
         """``repairs`` are those in force. The list outlives the run, and is changed in place."""
         self._repairs, self._loop, self._diagnoser, self._reporter = repairs, loop, diagnoser, reporter
+        self._ledger = ledger
         self._scope = RepairScope(loop, repairs)
         self._failures, self._refuted = RecentEvents(), RecentEvents()
 
@@ -92,7 +96,7 @@ class RepairOperator(Policy, Findings):
         if not confirmed:
             self._refuted.add(now, line)
         elif len(superseded(self._repairs, confirmed)) <= MOST_REPAIRS:
-            action, apply = _action(failure, confirmed), partial(self._apply, confirmed)
+            action, apply = _action(failure, confirmed), partial(self._apply, confirmed, failure.incident)
             yield Plan("repaired", action, Change(repairs=confirmed), True, apply, retries, removes_cause=True)
         elif skip_plan is not None:
             yield Decline(skip_plan.adding(f"no more than {MOST_REPAIRS} lines are repaired"))
@@ -127,7 +131,8 @@ class RepairOperator(Policy, Findings):
             reporter.action(f"{found.spots[0]} was repaired earlier in this run, and stays so{edit}")
         self._scope.reset(self._repairs)
 
-    def _apply(self, confirmed: Sequence[Repair]) -> None:
+    def _apply(self, confirmed: Sequence[Repair], incident: Incident) -> None:
+        self._ledger.set_edits(incident, edits_of(confirmed))
         self._repairs[:] = superseded(self._repairs, confirmed)
         self._scope.reset(self._repairs)
 

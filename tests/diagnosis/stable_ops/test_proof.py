@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from failing_formulas import FORMULAS
 from kit import NAN, Toy, batches, diagnose, fit, fp16, is_finite, marked_line, put
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_nanwatch import NanDetector, OperatorRepair
@@ -51,12 +52,8 @@ def patched(incident):
 def losses_of(objective, precision, *callbacks):
     """Of a run that meets the same bad batch in every step."""
     losses = []
-
-    def noting(model, x, y):
-        losses.append(objective(model, x, y))
-        return losses[-1]
-
-    fit(model := toy(noting), batches(zero_row, bad=[0], count=1) * 12, *callbacks, precision=precision)
+    noting = LambdaCallback(on_train_batch_end=lambda trainer, model, outputs, *_: losses.append(outputs["loss"]))
+    fit(model := toy(objective), batches(zero_row, bad=[0], count=1) * 12, *callbacks, noting, precision=precision)
     assert is_finite(model)
     return [loss.item() for loss in losses]
 
