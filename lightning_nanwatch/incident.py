@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_nanwatch.base.source_edit import SourceEdit
 from lightning_nanwatch.base.text import printable
 
 KINDS = {
@@ -76,6 +77,7 @@ class Incident:
     sample_values: str | None = None  # a few values of the first bad sample, by which it can be found
     onset: int | None = None  # for a divergence or an outlier, the step at which it began
     patch: str | None = None  # the stable form of the line, if a replay has confirmed one
+    edits: tuple[SourceEdit, ...] = ()  # the same, as fixes.patch is made from it
     path: tuple[str, ...] = ()  # the operators that carried the value from its origin to the symptom
     kind: str = "unknown"  # a code for the cause: a key of KINDS
     outcome: str | None = None  # a code for what was done
@@ -89,7 +91,7 @@ class Incident:
 
     def __str__(self) -> str:
         lines = [printable(self.headline)]
-        for label, section in self._sections().items():
+        for label, section in self.sections().items():
             for index, line in enumerate(section):
                 lines.append(f"  {'' if index else label:<8}" + printable(line, keep="\t"))
         return "\n".join(lines)
@@ -124,7 +126,7 @@ class Incident:
         file = self.file and os.path.basename(self.file)  # all that a checkpoint keeps
         return self.stage, self.phase, self.kind, self.module, self.op, file, self.line, self.tensor, unplaced
 
-    def _sections(self) -> dict[str, list[str]]:
+    def sections(self) -> dict[str, list[str]]:
         where = [self.culprit]  # locations are never wrapped, so that terminals and editors can follow them
         if self.file:
             where.append(f"{self.file}:{self.line}   {self.source or ''}".rstrip())
@@ -179,6 +181,7 @@ def from_primitives(stored: Mapping[str, Any]) -> Incident:
     """The inverse of ``to_primitives``, also after a trip through JSON."""
     known = {field.name for field in dataclasses.fields(Incident)}
     fields: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
+    fields["edits"] = tuple(SourceEdit(**edit) for edit in fields.get("edits", ()))
     return Incident(**{name: value for name, value in fields.items() if name in known})
 
 

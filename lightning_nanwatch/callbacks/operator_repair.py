@@ -35,7 +35,7 @@ class OperatorRepair(NanWatchCallback):
         return {"repairs": self._repairs}
 
     def _plugins(self, guard: Guard, stage: str, *, asked_for: bool) -> Iterator[Plugin]:
-        policy = RepairOperator(self._repairs, guard.loop, guard.diagnoser, guard.reporter)
+        policy = RepairOperator(self._repairs, guard.loop, guard.diagnoser, guard.ledger, guard.reporter)
         policy.resume(guard.ledger.incidents)
         yield from (policy, RepairDoubts(self._repairs, guard.ledger, guard.diagnoser))
         if asked_for:  # NanWatch(without=["StepSkipper"]) asks for no skips, and so gets a repair at the first failure

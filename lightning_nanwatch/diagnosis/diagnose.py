@@ -18,7 +18,8 @@ from lightning_nanwatch.diagnosis.operator_call import results_of
 from lightning_nanwatch.diagnosis.replay_protocol import Outcome, Replay, Symptom
 from lightning_nanwatch.diagnosis.stable_ops import table
 from lightning_nanwatch.diagnosis.stable_ops.mode import Trial
-from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, patch_of
+from lightning_nanwatch.diagnosis.stable_ops.patching import with_patches
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, edits_of, patch_of
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics import value_range
@@ -100,7 +101,8 @@ def diagnose(replay: Replay, original: OriginalStep, blank: Incident, known: Fin
     candidates = from_owner(lambda it: table.candidates(it.context(incident.finite_in)))
     proven = () if known(explained) else prove(replay, candidates, explained)
     advice = _advice(explained, proven, fields)
-    return Diagnosis(replace(explained, advice=advice, patch=patch_of(proven)), candidates, is_data_fault)
+    advised = replace(explained, advice=advice, patch=patch_of(proven), edits=edits_of(proven))
+    return Diagnosis(advised, candidates, is_data_fault)
 
 
 def _trace(replay: Replay, original: OriginalStep) -> tuple[Tracer, Outcome]:
@@ -231,7 +233,7 @@ def prove(replay: Replay, candidates: Sequence[Repair], incident: Incident) -> t
             if not replaced[candidate] or any(candidate.key in rank.disagrees for rank in ranks):
                 continue
             if outcome.finite:
-                return replay.ranks.gather(tuple(table.with_patch(repair, replaced, incident) for repair in repairs))[0]
+                return with_patches(replay, repairs, incident)
             sound.append(candidate)
         if not sound:
             break

@@ -96,6 +96,7 @@ class TrainingHistory:
         """After 8, 16, 32... updates: their count, the level of the loss, and the gradient norm."""
         self.taken_back: list[StepStats] = []
         """By the last rollback."""
+        self.rolled_back_to = 0
         self.count = 0
         """Of the steps that it has been given."""
         self._knows_first = False
@@ -156,7 +157,7 @@ class TrainingHistory:
     def roll_back_to(self, step: int) -> int:
         """Returns how many updates that takes back."""
         lost = max((self.steps[0].step if self.steps else self._loop.step) - step, 0)
-        self.taken_back = []
+        self.taken_back, self.rolled_back_to = [], step
         while self.steps and self.steps[-1].step >= step:
             self.taken_back.insert(0, self.steps.pop())
         while self.weight_norms and self.weight_norms[-1].step > step:

@@ -15,6 +15,7 @@ from lightning_nanwatch.numerics.value_range import number
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.ledger import Ledger
 from lightning_nanwatch.reporting.next_steps import next_steps
+from lightning_nanwatch.reporting.patch_file import PatchFile
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.summary import Divergence, Finding, RunSummary, RunTotals, Status, sentence
 
@@ -44,6 +45,7 @@ class Summarizer:
         self._agreed: tuple[tuple[int, int], list[Finding]] | None = None
         """The findings of all ranks, and how many batches had run by then."""
         self._records_file: str | None = None
+        self._patch = PatchFile()
         self._before_onset: tuple[int, str | None] = 0, None
         self._has_seen_the_start = self.loop.step == 0 or self.totals.first_loss is not None
         self.history.resume(self.totals.first_loss, self.totals.best_loss)
@@ -97,14 +99,17 @@ class Summarizer:
 
     def finish(self, error: BaseException | None) -> None:
         """It holds no collective."""
+        if error is not None and self.reporter.sink.is_main:  # the ranks have not agreed on a step that raised
+            self._patch = self.reporter.save_patch(self.ledger.incidents)
         self.reporter.attempt(_WHAT, self._publish, error, True)
         summary, ended_by = self.ledger.summary, self.incidents.ended_by
         is_told = not self.trains and (not self.reporter.has_news or ended_by is not None)
         self.reporter.finish(None if summary.status == "healthy" or is_told else summary)
 
     def _agree(self) -> None:
-        by_rank = self.loop.ranks.gather((self._own_findings(), self.reporter.has_news, self.reporter.records_file))
-        self._records_file = by_rank[0][2]
+        files = self.reporter.records_file, self.reporter.save_patch(self.ledger.incidents)
+        by_rank = self.loop.ranks.gather((self._own_findings(), self.reporter.has_news, files))
+        self._records_file, self._patch = by_rank[0][2]
         doubts = [finding for findings, *_ in by_rank for finding in findings if finding.kind in ("failed", "doubt")]
         self._agreed = self._now, [*doubts, *(finding for finding in by_rank[0][0] if finding not in doubts)]
         if self.due_at == math.inf and (doubts or self.ledger.incidents or any(news for _, news, _ in by_rank)):
@@ -131,7 +136,7 @@ class Summarizer:
         checkpoint = self._checkpoint(doubts)
         summary = RunSummary(checkpoint=checkpoint, is_final=is_final)
         if doubts or incidents or any(finding.kind != "cleared" for finding in findings) or self.reporter.has_news:
-            steps = next_steps(incidents, self.reporter.records_file or self._records_file)
+            steps = next_steps(incidents, self.reporter.records_file or self._records_file, self._patch)
             steps += [doubt.advice for doubt in doubts if doubt.advice]
             if doubts and checkpoint:
                 steps.append(f"resume from {checkpoint}, the last checkpoint to trust")

@@ -16,6 +16,7 @@ from lightning_nanwatch.guard.report import DetectorSettings
 from lightning_nanwatch.monitors.avoided_faults import AvoidedFaults
 from lightning_nanwatch.monitors.model_health import EvaluationHealth, ModelHealth
 from lightning_nanwatch.monitors.non_finite_buffers import NonFiniteBuffers
+from lightning_nanwatch.monitors.run_report import RunReport
 from lightning_nanwatch.remedies.bad_samples.dropped import DroppedSamples
 from lightning_nanwatch.remedies.bad_samples.extreme_inputs import ExtremeTrainingInputs, ExtremeValidationInputs
 from lightning_nanwatch.remedies.bad_samples.search import SampleSearch
@@ -92,6 +93,8 @@ class Setup:
         for plugins in self._plugins:
             guard.add(*plugins(guard))
         guard.add(*standard_plugins(guard, options, fits=fits))
+        if reporter.files is not None:
+            guard.add(RunReport(loop, guard.history, guard.clock, ledger, reporter))
         if edits := saved_lr.reverse(self._lowered_lrs):
             reporter.attempt("resuming the schedule", saved_lr.apply, loop.optimizers, loop.schedulers, edits)
         known = (options.known_bad_samples or KnownBadSamples()).ids

@@ -74,8 +74,12 @@ def folder_name(incident: Incident) -> str:
     'step-0000012-train-a_b_log'
     """
     words = re.sub(r"[^A-Za-z0-9]+", "_", incident.culprit).strip("_")[-60:]
-    digest = hashlib.sha256(repr(incident.key).encode()).hexdigest()[:6]
-    return f"step-{incident.step:07d}-{incident.stage}-{words}-{digest}"
+    return f"step-{incident.step:07d}-{incident.stage}-{words}-{incident_id(incident)}"
+
+
+def incident_id(incident: Incident) -> str:
+    """The same for each failure of one culprit."""
+    return hashlib.sha256(repr(incident.key).encode()).hexdigest()[:6]
 
 
 def incident_folders(path: str) -> list[str]:

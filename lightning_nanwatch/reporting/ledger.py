@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from lightning_nanwatch.base.source_edit import SourceEdit
 from lightning_nanwatch.data.sample_id import sort_key
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
 from lightning_nanwatch.summary import RunSummary, RunTotals
@@ -68,6 +69,7 @@ class Ledger:
                 records=(*first.records, *incident.records),
                 sample_values=first.sample_values or incident.sample_values,
                 patch=first.patch or incident.patch,
+                edits=first.edits or incident.edits,
                 file=incident.file,  # an entry from a checkpoint has no folder and no source
                 source=first.source or incident.source,
             )
@@ -81,6 +83,11 @@ class Ledger:
         if len(entry.records) < MOST_SAMPLES:
             self._entries[entry.key] = dataclasses.replace(entry, records=_in_order([*entry.records, *sample_ids]))
         return self._entries[entry.key]
+
+    def set_edits(self, incident: Incident, edits: tuple[SourceEdit, ...]) -> None:
+        """A later replay has confirmed these for a known culprit."""
+        if edits and (entry := self.find(incident)):
+            self._entries[entry.key] = dataclasses.replace(entry, edits=edits)
 
     def amend(self, entry: Incident, outcome: str, action: str) -> Incident:
         self._entries[entry.key] = dataclasses.replace(entry, outcome=outcome, action=action)

@@ -31,6 +31,7 @@ def published(incident: Incident) -> Incident:
         host=None,
         source=None,
         patch=None,
+        edits=(),
         sample_values=None,
         file=incident.file and os.path.basename(incident.file),
         caller=incident.caller and os.path.basename(incident.caller),
