@@ -52,7 +52,7 @@ _BOUNDS = {"log1p": (-1.0, math.inf), "acosh": (1.0, math.inf), "logit": (0.0, 1
 _BOUNDS |= dict.fromkeys(["log", "log2", "log10", "sqrt", "rsqrt", "pow"], (0.0, math.inf))
 _BOUNDS |= dict.fromkeys(["acos", "asin", "atanh", "erfinv"], (-1.0, 1.0))
 _SMOOTH_FORMS = {
-    **dict.fromkeys(["sqrt", "pow", "rsqrt"], "add eps inside the root, as in sqrt(x + 1e-8), or use vector_norm"),
+    **dict.fromkeys(["sqrt", "pow", "rsqrt"], "add eps inside the root, as in sqrt(x + EPS), or use vector_norm"),
     **dict.fromkeys(["acos", "asin", "atanh"], "clamp the argument to [-1 + eps, 1 - eps] first"),
     **dict.fromkeys(["std", "std_mean"], "write it as (x.var() + eps).sqrt()"),
     **dict.fromkeys(["atan2", "angle"], "add eps to the second argument, or mask points at the origin first"),
@@ -370,8 +370,15 @@ def _singular_derivative(ctx: MatchContext) -> Explanation | None:
         cause = f"{ctx.call} is {ctx.evidence.worst} in the custom backward or hook of {ctx.forward.site}"
         return Explanation("singular_derivative", cause, "guard this line with an eps or a mask, as the forward is")
     advice = _SMOOTH_FORMS.get(ctx.forward.kernel, "keep the argument away from that point with an eps")
+    advice = advice.replace("EPS", _negligible_eps(ctx.forward))
     advice += ". Masking the result afterwards does not help, since 0 x inf is NaN"
     return Explanation("singular_derivative", f"{ctx.seen}, though its value is finite", advice)
+
+
+def _negligible_eps(root: Value) -> str:
+    """Far below what the line has seen: a usual eps is larger than all of Adam's second moments."""
+    limits, peak = torch.finfo(root.dtype), root.operands[0].range.peak if root.operands else 0.0
+    return f"1e{math.ceil(math.log10(max(min(peak, 1.0) * limits.eps**2, limits.tiny)))}"
 
 
 def _domain(ctx: MatchContext) -> Explanation | None:

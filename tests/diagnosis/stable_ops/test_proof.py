@@ -240,3 +240,14 @@ def test_where_python_gives_no_columns_a_patch_is_written_only_for_a_line_withou
     monkeypatch.setattr("lightning_nanwatch.diagnosis.stable_ops.mode._end_of_the_call", lambda frame: None)
     incident = diagnose(toy(getattr(failing_formulas, name)), batches(zero_row, bad=[0], count=1))
     assert incident.advice.startswith("tried in a replay") and (incident.patch is not None) == is_clear
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e-14])
+def test_a_suggested_eps_is_far_below_the_values_under_the_root(scale):
+    def objective(model, x, y):
+        square = scale * (model.body(x).sigmoid() * y).square()
+        with torch._C.DisableTorchFunction():  # which hides the call from every stable form
+            return square.sqrt().mean()
+
+    advice = diagnose(Toy(objective), batches(zero_row)).advice
+    assert 1e-16 * scale < float(re.search(r"sqrt\(x \+ (.*?)\)", advice)[1]) < 1e-12 * scale
