@@ -94,7 +94,7 @@ class Setup:
             guard.add(*plugins(guard))
         guard.add(*standard_plugins(guard, options, fits=fits))
         if reporter.files is not None:
-            guard.add(RunReport(loop, guard.history, guard.clock, ledger, reporter))
+            guard.add(RunReport(loop, guard.history, guard.clock, ledger, reporter, fits=fits))
         if edits := saved_lr.reverse(self._lowered_lrs):
             reporter.attempt("resuming the schedule", saved_lr.apply, loop.optimizers, loop.schedulers, edits)
         known = (options.known_bad_samples or KnownBadSamples()).ids

@@ -25,7 +25,9 @@ _MOST_UNREAD = 256
 
 
 class RunReport(Plugin):
-    def __init__(self, loop: Loop, history: TrainingHistory, clock: Clock, ledger: Ledger, reporter: Reporter) -> None:
+    def __init__(
+        self, loop: Loop, history: TrainingHistory, clock: Clock, ledger: Ledger, reporter: Reporter, *, fits: bool
+    ) -> None:
         self._loop, self._history, self._clock, self._ledger, self._reporter = loop, history, clock, ledger, reporter
         self._run = RunCurves()
         self._read = 0
@@ -38,7 +40,8 @@ class RunReport(Plugin):
         self._news: object = None
         reporter.page_content = lambda: (ledger.incidents, self._curves())
         if ledger.incidents or ledger.summary.status != "healthy":
-            self._run = (reporter.attempt(SAVING, reporter.earlier_curves) or self._run).before(loop.step)
+            earlier = reporter.attempt(SAVING, reporter.earlier_curves) or self._run
+            self._run = earlier.before(loop.step) if fits else earlier
 
     def idle_for(self, step: int) -> float:
         return -(step + 1) % INTERVAL
@@ -61,8 +64,7 @@ class RunReport(Plugin):
     def decided(self, failure: Failure, plan: Plan | None) -> None:
         """Without a plan, the outcome is decided later, and the page takes the incident's."""
         outcome = "" if plan is None or plan.gives_up else plan.outcome
-        step = failure.fault.step if failure.fault is not None else self._loop.step
-        self._run = self._run.marked(incident_id(failure.incident), outcome, step)
+        self._run = self._run.marked(incident_id(failure.incident), outcome, failure.incident.step)
 
     def rolled_back(self) -> None:
         self._read_history([*self._history.steps, *self._history.taken_back])
@@ -75,8 +77,8 @@ class RunReport(Plugin):
         new = list(recent)[-count:]
         losses, norms = [stats.loss for stats in new], [stats.norm for stats in new]
         self._run = self._run.extended([stats.step for stats in new], loss=losses, norm=norms)
-        lrs = [lr for stats in new for lr in stats.unread_lrs.values()]
-        if self._unread_lrs or [lr for lr in lrs if isinstance(lr, Tensor) and not lr.is_cpu]:
+        tensors = [lr for stats in new for lr in stats.unread_lrs.values() if isinstance(lr, Tensor)]
+        if self._unread_lrs or not all(tensor.is_cpu for tensor in tensors):
             self._unread_lrs += new[(count - self._read) % self._lr_stride :: self._lr_stride]
             if len(self._unread_lrs) > _MOST_UNREAD:
                 self._unread_lrs, self._lr_stride = self._unread_lrs[::2], 2 * self._lr_stride

@@ -51,6 +51,8 @@ def value_axis(values: np.ndarray, *, may_be_log: bool = True) -> Axis:
             margin = abs(high) / 2 or 1.0
             return Axis(low - margin, high + margin, ((high, number(high)),))
         ticks = _round_numbers(low, high)
+        if len(ticks) < 3:
+            ticks = _round_numbers(low, high, 2 * _MOST_TICKS)
         return Axis(*_padded(low, high), tuple(zip(ticks, _labels(ticks), strict=True)))
     linear_below = 0.0 if low > 0 else 10.0 ** max(math.floor(math.log10(usual)), -300)
     ends = _scaled(np.array([low, high]), True, linear_below).tolist()
@@ -60,7 +62,7 @@ def value_axis(values: np.ndarray, *, may_be_log: bool = True) -> Axis:
         ticks = [0.0, *(sign * 10.0**exponent for exponent in exponents for sign in (-1, 1))]
     else:
         ticks = [10.0**exponent for exponent in range(-320, 309) if exponent % stride == 0]
-    shown = tuple((tick, number(tick)) for tick in sorted(ticks) if low <= tick <= high)
+    shown = tuple((tick, number(tick).replace("10,000", "1e4")) for tick in sorted(ticks) if low <= tick <= high)
     return Axis(*_padded(*ends), shown, True, linear_below)
 
 
@@ -77,8 +79,8 @@ def _padded(low: float, high: float) -> tuple[float, float]:
     return low - margin, high + margin
 
 
-def _round_numbers(low: float, high: float) -> list[float]:
-    least = high / _MOST_TICKS - low / _MOST_TICKS
+def _round_numbers(low: float, high: float, most: int = _MOST_TICKS) -> list[float]:
+    least = high / most - low / most
     unit = 10.0 ** math.floor(math.log10(least))
     stride = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= least * 0.999)
     return [index * stride for index in range(math.ceil(low / stride), math.floor(high / stride) + 1)]

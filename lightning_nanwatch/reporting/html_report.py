@@ -1,6 +1,7 @@
 """Lay out ``report.html``: the summary, the curves and the incidents, on one page without scripts or other files."""
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -16,8 +17,8 @@ from lightning_nanwatch.reporting.incident_files import folder_name, incident_id
 from lightning_nanwatch.summary import MEANINGS, RunSummary
 
 FILE_NAME = "report.html"
-_REPORT_CHARACTERS = 200_000
-"""For all incidents together. An escaped character takes up to 5 bytes."""
+_REPORT_CHARACTERS = 150_000
+"""For all incidents together. With escapes and markup, a character takes up to 6 bytes."""
 _SUMMARY_CHARACTERS = 40_000
 _PATCH_CHARACTERS = 20_000
 _PIN_DISTANCE = 6
@@ -33,7 +34,9 @@ _OUTCOMES = {
     "stopped": "run stopped",
     "raised": "run ended",
 }
-_LASTING = ("repaired", "fallback", "eps_raised", "rolled_back")
+_MOST_LINES = 10
+"""Of one remedy across a chart. More would hide the curve, and are short marks like those of skipped steps."""
+_LASTING = ("filtered", "repaired", "fallback", "eps_raised", "rolled_back")
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,10 @@ class _Row:
         if self.outcome in ("stopped", "raised"):
             return "ended"
         return "remedy" if self.outcome in _LASTING else "fault"
+
+    @property
+    def crosses_the_charts(self) -> bool:
+        return self.color != "fault" and len(self.marks.steps) <= _MOST_LINES
 
 
 def render(summary: RunSummary, incidents: Sequence[Incident], run: RunCurves, patch: bytes = b"") -> str:
@@ -92,7 +99,7 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["shown"] = _shown
+    environment.filters.update(shown=_shown, with_code=_with_code)
     return environment.from_string(resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
 
 
@@ -101,9 +108,19 @@ def _shown(text: str, most: int = 200) -> str:
     return text if len(text) <= most else f"{text[:most]}..."
 
 
+def _with_code(text: str) -> list[tuple[str, bool]]:
+    """The parts of a sentence, and whether each is code.
+
+    >>> _with_code("Run git apply 'a b/fixes.patch' in `/src`.")
+    [('Run ', False), ("git apply 'a b/fixes.patch'", True), (' in ', False), ('/src', True), ('.', False)]
+    """
+    parts = re.split(r"`([^`]*)`|(git apply [^`]*?fixes\.patch'?)", text)
+    return [(part, index % 3 > 0) for index, part in enumerate(parts) if part]
+
+
 def _marks_by_number(incidents: Sequence[Incident], run: RunCurves) -> dict[tuple[int, str], Marks]:
     """An incident that has none, as one from before a resume, is marked where it first came."""
-    found = {}
+    found: dict[tuple[int, str], Marks] = {}
     for number, incident in enumerate(incidents, 1):
         name, latest = incident_id(incident), incident.outcome or "reported"
         own = {outcome or latest: marks for (other, outcome), marks in run.marks.items() if other == name}
@@ -156,6 +173,8 @@ def _sections(incident: Incident, incident_count: int) -> list[tuple[str, str]]:
         for label, lines in incident.sections().items()
         if lines
     }
+    place = f"{incident.file}:{incident.line}"
+    texts["where"] = texts["where"].replace(f"{place}   ", f"{place}\n", 1)
     most = _REPORT_CHARACTERS // incident_count
     if sum(len(printable(text)) for text in texts.values()) > most:
         most //= len(texts)

@@ -92,6 +92,15 @@ def make_patch(incidents: Sequence[Incident]) -> PatchFile:
     return patch if root == Path.cwd().resolve() else replace(patch, root=str(root))
 
 
+def inputs_of(incidents: Sequence[Incident]) -> object:
+    """While this is the same, so is their patch."""
+    files = [edit.file for incident in incidents for edit in incident.edits]
+    stats = [os.stat(file) for file in files if os.path.isfile(file)]
+    return [(entry.key, entry.edits) for entry in incidents], [
+        (stat.st_ctime_ns, stat.st_mtime_ns, stat.st_size) for stat in stats
+    ]
+
+
 def _is_the_users(name: str, path: Path) -> bool:
     """A notebook's cell has no file, or one that a debugger has left in a temporary folder."""
     is_a_cell = path.parent.name.startswith(("ipykernel_", "xpython_"))

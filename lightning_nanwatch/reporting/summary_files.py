@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,7 +30,8 @@ class SummaryFiles:
         self._directory, self._on_error = directory, on_error
         self.summary: RunSummary | None = None
         """The last that was written. Without one there is no page."""
-        self._diff: bytes | None = None
+        self._patch = PatchFile()
+        self._patch_inputs: object = None
         self._writer: ThreadPoolExecutor | None = None
         self._queued: Future[None] | None = None
 
@@ -42,22 +42,23 @@ class SummaryFiles:
 
     def write_patch(self, incidents: Sequence[Incident]) -> PatchFile:
         """A patch that no longer applies is removed."""
-        if not any(incident.edits for incident in incidents):
-            return PatchFile()
-        patch, path = patch_file.make_patch(incidents), f"{self._directory.claim()}/{patch_file.FILE_NAME}"
-        if patch.diff != self._diff:
-            filesystem, inner = fsspec.core.url_to_fs(path)
-            if patch.diff:
-                self._put(patch_file.FILE_NAME, patch.diff)
-            elif filesystem.exists(inner):
-                filesystem.rm(inner)
-            self._diff = patch.diff
-        return dataclasses.replace(patch, path=path if "://" in path else os.path.abspath(os.path.expanduser(path)))
+        edited = [incident for incident in incidents if incident.edits]
+        if not edited or (inputs := patch_file.inputs_of(edited)) == self._patch_inputs:
+            return self._patch
+        patch, path = patch_file.make_patch(edited), f"{self._directory.claim()}/{patch_file.FILE_NAME}"
+        filesystem, inner = fsspec.core.url_to_fs(path)
+        if patch.diff:
+            self._put(patch_file.FILE_NAME, patch.diff)
+        elif filesystem.exists(inner):
+            filesystem.rm(inner)
+        is_usable = "://" in path or not patch.root and not path.startswith("~")
+        self._patch, self._patch_inputs = dataclasses.replace(patch, path=path if is_usable else inner), inputs
+        return self._patch
 
     def write_page(self, incidents: Sequence[Incident], curves: RunCurves) -> None:
         """It returns at once. A page that is still waiting for its turn gives way to this one."""
         assert self.summary is not None
-        content = self.summary, incidents, curves, self._diff or b""
+        content = self.summary, incidents, curves, self._patch.diff
         if not threading.main_thread().is_alive():  # at the interpreter's exit, no executor takes work
             self.wait()
             self._write_page(*content)
