@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kit import NAN, Toy, assert_same, batches, fit, fp16, is_finite, marked_line, put, scalars, texts
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -125,12 +126,11 @@ class Head(nn.Sequential):
 def test_modules_beside_the_line_run_without_the_mode_until_one_reaches_it():
     def objective(model, x, y):
         h, model.head.is_late = model.body(x) * y, model.global_step >= 9
-        loss = root(h) + model.head(h)
-        modes[model.global_step] = model.head.had_a_mode
-        return loss
+        return root(h) + model.head(h)
 
-    modes = {}
-    fit(model := Toy(objective, head=lambda: Head(nn.Identity())), failing(), watch := NanWatch())
+    modes = []
+    noting = LambdaCallback(on_train_batch_end=lambda trainer, model, *_: modes.append(model.head.had_a_mode))
+    fit(model := Toy(objective, head=lambda: Head(nn.Identity())), failing(), watch := NanWatch(), noting)
     assert [step for step in range(5, 12) if modes[step]] == [9, 10, 11] and is_finite(model)
     assert [(each.outcome, each.count) for each in watch.incidents] == [("repaired", 3), ("repaired", 1)]
 
