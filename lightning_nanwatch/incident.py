@@ -34,6 +34,7 @@ KINDS = {
     "unknown": "cause unknown",
 }
 NOT_REPLAYED = "some of the repeats were not replayed, but counted because their symptoms were the same"
+WIDTH = 100  # of a report's prose
 _PHASES = {
     "input": " in the batch",
     "parameter": " in a parameter",
@@ -194,5 +195,5 @@ def listed(items: Sequence[object], most: int = 8) -> str:
 
 
 def _wrap(*paragraphs: str | None) -> list[str]:
-    wrapper = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
+    wrapper = textwrap.TextWrapper(WIDTH, break_long_words=False, break_on_hyphens=False)
     return [line for paragraph in paragraphs for line in wrapper.wrap(paragraph or "")]

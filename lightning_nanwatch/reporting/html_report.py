@@ -1,6 +1,7 @@
 """Lay out ``report.html``: the summary, the curves and the incidents, on one page without scripts or other files."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import jinja2
 import numpy as np
 
 from lightning_nanwatch.base.text import printable
-from lightning_nanwatch.incident import Incident
+from lightning_nanwatch.incident import WIDTH, Incident
 from lightning_nanwatch.reporting.axes import Axis, step_axis, value_axis
 from lightning_nanwatch.reporting.curves import Curve, Marks, RunCurves
 from lightning_nanwatch.reporting.incident_files import folder_name, incident_id
@@ -169,7 +170,7 @@ def _pins(rows: Sequence[_Row], axis: Axis) -> list[tuple[float, list[int]]]:
 def _sections(incident: Incident, incident_count: int) -> list[tuple[str, str]]:
     """Those of the console's report. The browser wraps the prose anew."""
     texts = {
-        label: ("\n" if label in ("where", "patch") else " ").join(lines)
+        label: "\n".join(lines) if label in ("where", "patch") else _unwrapped(lines)
         for label, lines in incident.sections().items()
         if lines
     }
@@ -179,3 +180,14 @@ def _sections(incident: Incident, incident_count: int) -> list[tuple[str, str]]:
     if sum(len(printable(text)) for text in texts.values()) > most:
         most //= len(texts)
     return [(label, _shown(text, most)) for label, text in texts.items()]
+
+
+def _unwrapped(lines: Sequence[str]) -> str:
+    r"""A line on which the next word would have fitted ends a paragraph.
+
+    >>> _unwrapped(["3 and 5", "a" * 99, "b", "c"])[-6:]
+    'aa b\nc'
+    """
+    pairs = itertools.pairwise(lines)
+    ends = ["\n" if len(line) + len(following.partition(" ")[0]) < WIDTH else " " for line, following in pairs]
+    return "".join(line + end for line, end in zip(lines, [*ends, ""], strict=True))

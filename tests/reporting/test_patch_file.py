@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import Toy, batches, diagnose, fit, is_finite
+from kit import Toy, batches, diagnose, fit, is_finite, loader, trainer
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_nanwatch import NanDetector, NanWatch, OperatorRepair, StepSkipper
@@ -220,3 +220,17 @@ def test_a_resumed_run_has_the_patch_in_its_new_directory_until_it_is_applied():
     fit(model_of(path), blank(), watch := NanWatch(), logger=True, ckpt_path="last.ckpt", max_epochs=2)
     assert not ("lightning_logs/version_2" / PATCH).exists()
     assert watch.summary.next_steps == ()
+
+
+def test_a_fault_of_a_prediction_which_has_no_loss_to_compare_gets_its_patch_too():
+    class Predicts(Toy):
+        def predict_step(self, batch, batch_idx):
+            return self.loss(*batch)
+
+    def predictions(*callbacks):
+        return torch.stack(trainer(*callbacks).predict(Predicts(model_of(path).objective), loader(blank())))
+
+    path = script(LOG)
+    assert not predictions(NanDetector()).isfinite().all()
+    git("apply", PATCH)
+    assert predictions().isfinite().all()
