@@ -155,9 +155,8 @@ def main(first=0, end=60):
             )
     print("| Fault | Runs | Cured bare | By skip and clip | By `NanWatch()` |\n|---|---|---|---|---|")
     for row in (*FAULTS.values(), "Two faults at once", "All"):
-        print(
-            f"| {row} | {len(cured[row])} | {' | '.join(str(sum(column)) for column in zip(*cured[row], strict=True))} |"
-        )
+        counts = " | ".join(str(sum(column)) for column in zip(*cured[row], strict=True))
+        print(f"| {row} | {len(cured[row])} | {counts} |")
     missed = sum(not results[-1] for results in cured["All"])
     print(f"Not cured: {missed}, of which {flagged[False]} said so. Cured, but called suspect: {flagged[True]}.")
 

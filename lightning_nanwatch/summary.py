@@ -71,8 +71,8 @@ class Finding:
     text: str = ""
     topic: str = ""
     """Of the first three kinds, the summary has one finding for each topic."""
-    since: int = 0
-    """Checkpoints from after this step are in doubt."""
+    since: int | None = 0
+    """Checkpoints from after this step are in doubt. ``None`` if they are fit to resume from."""
     advice: str = ""
 
 

@@ -110,7 +110,9 @@ class Rollback(NanWatchCallback):
         going_back = points, budget, schedule.take_soon
         yield from (schedule, applier, OutlierDetector(loop, self._outliers))
         yield RollBack(loop, guard.weight_check.non_finite, *going_back)
-        yield RecoverFromDivergence(loop, reporter, *going_back, cap, applier, self.lower_rate, self.on_divergence)
+        yield RecoverFromDivergence(
+            loop, guard.history, reporter, *going_back, cap, applier, self.lower_rate, self.on_divergence
+        )
         for finding in applier.findings() if stage == "fit" else ():
             reporter.action(f"this run diverged earlier, so {finding.text}.")
 

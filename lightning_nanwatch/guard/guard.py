@@ -347,7 +347,10 @@ class Guard:
             self.step = self.recorder.open(step.retries + 1, self._dropped_last)
         elif not isinstance(outcome, Stop) or outcome.error is None:
             self.hooks.call("after_step", step.batches[-1], passed=passed)
-            is_due = step.is_sampled or self.clock.step >= self.summarizer.due_at
+            due_at, is_last_batch = self.summarizer.due_at, step.batches[-1].position.is_last_batch
+            if is_last_batch and self.loop.ranks.size == 1:  # the ranks' streams may end at different batches
+                due_at = min(due_at, self.summarizer.epoch_end_due_at)
+            is_due = step.is_sampled or self.clock.step >= due_at
             if is_due and passed and isinstance(outcome, Continue) and not outcome.was_rolled_back:
                 self.summarizer.measure(step)
         return outcome

@@ -21,6 +21,7 @@ from lightning_nanwatch.summary import Divergence, Finding, RunSummary, RunTotal
 
 SHORTEST_PAUSE, LONGEST_PAUSE = 8, 200
 """Once anything has happened, the model is measured and the summary written after pauses that grow so far."""
+_GROWTH = 1.4
 _SHOWN_INCIDENTS = 10
 _WHAT = "the summary"
 
@@ -38,6 +39,8 @@ class Summarizer:
     def __post_init__(self) -> None:
         self.due_at = math.inf
         """The step after which ``measure`` is to be called. It is the same on all ranks."""
+        self.epoch_end_due_at = math.inf
+        """Likewise after an epoch's last batch, which may be the run's."""
         self.trains = False
         self._pauses = Backoff(SHORTEST_PAUSE, LONGEST_PAUSE)
         self._steps_before = self.totals.steps
@@ -86,7 +89,7 @@ class Summarizer:
         self.refresh()
         if self.due_at < math.inf:
             self._pauses.postpone(self.clock.step)
-            self.due_at = self._pauses.due_at
+            self.due_at, self.epoch_end_due_at = self._pauses.due_at, self.clock.step * _GROWTH
 
     def refresh(self) -> None:
         """On all ranks, which then have the same summary."""
@@ -114,7 +117,7 @@ class Summarizer:
         self._agreed = self._now, [*doubts, *(finding for finding in by_rank[0][0] if finding not in doubts)]
         if self.due_at == math.inf and (doubts or self.ledger.incidents or any(news for _, news, _ in by_rank)):
             self.due_at = self.clock.step
-        if (since := min((doubt.since for doubt in doubts), default=0)) > 0:
+        if since := _in_doubt_since(doubts):
             found = self.loop.checkpoints.last_good(since)
             self._before_onset = since, found and found[0]
 
@@ -157,9 +160,9 @@ class Summarizer:
         steps, by_topic = self.totals.steps, dict[str, tuple[Finding, int]]()
         if (culprit := self.incidents.ended_by) is not None:
             text = f"the run was stopped at step {self.loop.step}, by this: {culprit.headline}"
-            by_topic["stopped"] = Finding("failed", text, "stopped"), steps
-        for finding in findings:
-            if finding.kind in ("failed", "doubt", "cleared"):
+            by_topic["stopped"] = Finding("failed", text, "stopped", None), steps
+        for kind in ("failed", "doubt", "cleared"):
+            for finding in [finding for finding in findings if finding.kind == kind]:
                 by_topic.setdefault(finding.topic, (finding, steps))
         for doubt, measured_at in self._earlier_doubts:
             if steps <= 2 * measured_at:
@@ -168,9 +171,7 @@ class Summarizer:
         return sorted((doubt for doubt, _ in self.totals.doubts), key=lambda doubt: doubt.kind != "failed")
 
     def _checkpoint(self, doubts: Sequence[Finding]) -> str | None:
-        """Being stopped casts no doubt on what was saved before."""
-        since = min((doubt.since for doubt in doubts if doubt.topic != "stopped"), default=None)
-        if since is None:
+        if (since := _in_doubt_since(doubts)) is None:
             newest = self.incidents.last_good_file or self.loop.checkpoints.newest
             return newest if self.trains else self.ledger.summary.checkpoint
         return self._before_onset[1] if since == self._before_onset[0] else None
@@ -197,6 +198,10 @@ class Summarizer:
         elif is_final:
             lines.append(f"the run ended with {type(error).__name__}" if error else "training finished")
         return lines
+
+
+def _in_doubt_since(doubts: Sequence[Finding]) -> int | None:
+    return min((doubt.since for doubt in doubts if doubt.since is not None), default=None)
 
 
 def _status(doubts: Sequence[Finding]) -> Status:

@@ -42,7 +42,6 @@ class ModelHealth(Findings):
     _has_model_faults: bool = False
     _is_damaged: bool = False
     _worse_in_eval: Finding | None = None
-    _times_worse: int = 0
 
     def decided(self, failure: Failure, plan: Plan | None) -> None:
         is_own = failure.bad_samples is not None and failure.bad_samples.is_own
@@ -52,13 +51,13 @@ class ModelHealth(Findings):
         self._is_damaged = (self._is_damaged or failure.is_damaged) and not (plan is not None and plan.removes_cause)
 
     def rolled_back(self) -> None:
-        self._worse_in_eval, self._times_worse = None, 0
+        self._worse_in_eval = None
 
     def measure(self, step: OpenStep) -> bool:
-        """The step's loss with the running statistics of its batch norms, twice, since one batch may be a hard one."""
+        """The step's loss with the running statistics of its batch norms, beside the loss that it had."""
         history, modules = self.history, self.diagnoser.replayer.loop.module.modules()
         layers = [layer for layer in modules if layer.training and getattr(layer, "running_mean", None) is not None]
-        if not layers or not step.is_in_history or self.ledger.totals.steps < ENOUGH_STEPS:
+        if not layers or not step.is_in_history or self.diagnoser.replayer.loop.step < ENOUGH_STEPS:
             return False
         if (replay := self.diagnoser.replay_of(step.batches)) is None:
             return False
@@ -66,10 +65,10 @@ class ModelHealth(Findings):
         if outcome.error:
             return False
         in_eval, in_training = statistics.fmean(replay.gather(sum(outcome.losses))), history.steps[-1].loss
-        is_worse = not in_eval <= in_training + 2 * margin_above(history.level, history.first, history.noise)
-        self._times_worse = self._times_worse + 1 if is_worse else 0
+        is_worse = not in_eval <= in_training + max(abs(history.first - history.level) / 2, 2 * history.noise)
+        is_new = is_worse and (self._worse_in_eval is None or self._worse_in_eval.kind == "cleared")
         self._worse_in_eval = Finding("cleared", topic="eval mode")
-        if self._times_worse > 1:
+        if is_worse:
             self._worse_in_eval = Finding(
                 "doubt",
                 f"in eval() the model's loss on a training batch is {number(in_eval)}, and {number(in_training)} in "
@@ -77,7 +76,7 @@ class ModelHealth(Findings):
                 "eval mode",
                 advice="look for extreme inputs, and recompute the statistics with torch.optim.swa_utils.update_bn",
             )
-        return self._times_worse == 1
+        return is_new
 
     def findings(self) -> list[Finding]:
         found = [*self._of_the_weights(), *self._of_a_divergence(), *self._of_lost_updates(), *self._of_a_runaway()]
@@ -111,12 +110,12 @@ class ModelHealth(Findings):
         skipped, rolled_back, steps = totals.skipped_updates, totals.rolled_back_updates, totals.steps
         if skipped >= max(MUCH_SKIPPED * steps, LEAST_SKIPPED):
             text = f"{skipped} of {steps} steps were skipped, so the model has missed much of its training"
-            yield Finding("doubt", text, "lost updates")
+            yield Finding("doubt", text, "missed training", None)
         elif rolled_back >= max(MUCH_ROLLED_BACK * steps, LEAST_SKIPPED):
             text = f"rollbacks took back {rolled_back} of {steps} updates, so the model has missed much of its training"
-            yield Finding("doubt", text, "lost updates")
+            yield Finding("doubt", text, "missed training", None)
         else:
-            yield Finding("cleared", topic="lost updates")
+            yield Finding("cleared", topic="missed training")
 
     def _of_a_runaway(self) -> Iterator[Finding]:
         marks = self.history.at_doublings

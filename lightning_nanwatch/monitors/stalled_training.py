@@ -113,7 +113,7 @@ class ZeroGradients(Detector):
             self._zero_checks = 0
 
     def _report(self, where: str) -> None:
-        advice = "Look there for dead or saturated activations, which a high learning rate can leave behind"
+        advice = "Look for dead or saturated activations after those layers, and try a lower learning rate"
         self._stalls.add("zero", f"the gradients of {where} are all zero", advice, is_dead=True)
 
     def _check(self, update: Update) -> None:

@@ -64,6 +64,9 @@ class Ledger:
                 count=first.count + 1,
                 outcome=incident.outcome,
                 action=incident.action,
+                advice=incident.advice
+                if incident.kind == "divergence"
+                else first.advice,  # after a relapse, a lower lr
                 notes=tuple(dict.fromkeys([*notes, *assumed])),
                 about_records=incident.about_records if is_first_named else first.about_records,
                 records=(*first.records, *incident.records),

@@ -60,7 +60,7 @@ def test_a_second_optimizer_for_the_same_loss_is_no_adversary():
             self.zero_grad()
             self.manual_backward(entropy(self, *batch))
             for optimizer in self.optimizers():
-                optimizer.param_groups[0]["lr"] = 5e-3 if self.global_step < 100 else 0.12
+                optimizer.param_groups[0]["lr"] = 5e-3 if self.global_step < 100 else 0.25
                 optimizer.step()
 
         def configure_optimizers(self):

@@ -23,6 +23,7 @@ EVIDENCE = 12
 LEAST_SAMPLES = 8
 REMEMBERED = 600
 """Of the dropped samples, and of the others, on each rank. Once there are so many, few batches are read."""
+_ENOUGH = 60
 _READ_EVERY = 50
 _MOST_OF_A_BATCH = 16
 _GROWTH = 1.2
@@ -91,11 +92,12 @@ class DroppedSamples(Findings):
         count = sum(own[2] for own in by_rank)
         share = min(count / (max(own[3] for own in by_rank) * len(by_rank)), 1.0)
         text = self._unfair(dropped, kept, share) if len(dropped) >= LEAST_SAMPLES else None
-        if text is None and share >= MUCH and count >= REMEMBERED / 10:
-            text = f"{share:.0%} of the samples were left out of training"
         self._found = [Finding("doubt", text, "dropped samples")] if text else []
-        if not text and len(dropped) >= REMEMBERED / 10:
-            self._found = [Finding("cleared", topic="dropped samples")]
+        if len(dropped) >= _ENOUGH:
+            self._found.append(Finding("cleared", topic="dropped samples"))
+        if share >= MUCH and count >= _ENOUGH:
+            text = f"{share:.0%} of the samples were left out of training"
+            self._found.append(Finding("doubt", text, "missed training", None))
 
     def findings(self) -> list[Finding]:
         return self._found

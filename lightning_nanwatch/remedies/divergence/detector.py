@@ -57,9 +57,9 @@ class DivergenceDetector(Detector):
         return [found] if found else None
 
     def _is_high(self) -> bool:
-        self._levels.append((level := self._history.level, self._history.noise))
-        best, noise = min(self._levels)
-        if level > best + margin_above(best, self._history.first, noise):
+        self._levels.append((level := self._history.level, noise := self._history.noise))
+        best, noise_then = min(self._levels)
+        if level > best + margin_above(best, self._history.first, min(noise_then, noise)):
             return True
         self._looks.shorten()
         return False
@@ -70,7 +70,8 @@ class DivergenceDetector(Detector):
             [stats.loss for stats in steps],
             batches[-1].position.blank_incident(self.diagnoser.ranks, "Rising loss"),
         )
-        rise = None if has_no_loss else rise_in(losses, self._history.first)
+        # A model that dies is noisy at first, and then steady a little above its best.
+        rise = None if has_no_loss else rise_in(losses, self._history.first, self._history.noise)
         if has_no_loss:  # steps are applied although their loss overflows, so there are only the weights to go by
             if step - steps[-1].step > RECENT_STEPS or self._lost_at >= steps[0].step:
                 return None
@@ -79,8 +80,8 @@ class DivergenceDetector(Detector):
         self._looks.postpone(self._steps)
         failure = Failure(blank, None, batches, self.diagnoser.replay_of(batches), default_plan=_REPORTED)
         found = self.analyzer.of_wrecked_weights(failure, rise)
-        if found is None and rise is not None:
-            found = self._of_a_rise(failure, losses, rise)
+        if found is None and rise is not None and (clear := rise_in(losses, self._history.first)):
+            found = self._of_a_rise(failure, losses, clear)
         if found and found.onset is not None:
             self._reported_at, self._lost_at = step, step if found.onset.is_lost else self._lost_at
         return found

@@ -1,5 +1,6 @@
 """Where a series of losses left its course."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ class Rise:
         return self.is_measured and self.peak > self.best + _EXPLOSION * self.margin
 
 
-def rise_in(losses: Sequence[float], first: float) -> Rise | None:
+def rise_in(losses: Sequence[float], first: float, most_noise: float = math.inf) -> Rise | None:
     """If the last loss is far above the best level, and most have been since some position.
 
     >>> rise_in([3.0, 2.0] + [1.0] * 12 + [0.9, 4.0, 90.0], first=3.0)
@@ -43,7 +44,7 @@ def rise_in(losses: Sequence[float], first: float) -> Rise | None:
     levels = levels_of(losses[:-1])
     best_at = min(range(len(levels)), key=lambda at: (levels[at], -at))
     best, around = levels[best_at], losses[max(best_at + 1 - 4 * SMOOTHING, 0) : best_at + 1]
-    margin = margin_above(best, first, noise_in(around))
+    margin = margin_above(best, first, min(noise_in(around), most_noise))
     is_high = [loss > best + margin for loss in losses]
     start = max(best_at + 1 - SMOOTHING // 2, 1)  # a median lags
     begins = (at for at in range(start, len(losses)) if is_high[at] and statistics.fmean(is_high[at:]) >= _MOSTLY)

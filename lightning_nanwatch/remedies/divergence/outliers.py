@@ -38,10 +38,12 @@ def find_outliers(
     """``norm`` is that of the whole step with these weights."""
     samples = StepSamples(replay, blank, known)
     trials, size = Trials(samples, Symptom("spike", ""), weights, (1 - SHARE) * norm), len(samples.positions)
-    good, bad, _ = bisect_samples(trials, [], samples.positions) if size > 1 else Bisection([], [], [])
+    extremes = samples.extreme({})
+    good, bad, _ = (
+        bisect_samples(trials, list(extremes), samples.all_but(list(extremes))) if size > 1 else Bisection([], [], [])
+    )
     if not 0 < len(bad) <= max(_MOST_OF_A_STEP * size, 1) or not trials.is_finite(good):
         return None
-    extremes = samples.extreme({})
     extreme = extremes.get(bad[0])
     blank = replace(as_outlier(blank, ""), tensor=extreme.field if extreme else None)
     named = samples.name(bad, blank)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from lightning_nanwatch.guard.history import TrainingHistory, margin_above
 from lightning_nanwatch.guard.plugins import Policy
 from lightning_nanwatch.guard.results import Failure, Onset, Plan, Priority
 from lightning_nanwatch.remedies.divergence.lr_cap import ApplyLrCap, LrCap, all_groups, describe_lrs
@@ -23,6 +24,7 @@ CAUTION = 4
 class RecoverFromDivergence(Policy):
     priority = Priority.DIVERGENCE
     loop: Loop
+    history: TrainingHistory
     reporter: Reporter
     points: RestorePoints
     budget: RollbackBudget
@@ -32,6 +34,7 @@ class RecoverFromDivergence(Policy):
     lowers_lr: bool
     on_divergence: str
     _went_back_to: float = math.inf
+    _raised_at: int = 0
 
     def propose(self, failure: Failure, skip_plan: Plan | None, refusals: Sequence[str]) -> Iterator[Plan]:
         if (onset := failure.onset) is None:
@@ -68,11 +71,17 @@ class RecoverFromDivergence(Policy):
         if (is_adaptive or 4 * max(cap.rates.values()) > cap.diverged_at) and cap.calm_steps % (CAUTION * CALM):
             return
         is_binding, self.applier.is_binding = self.applier.is_binding, False
-        if is_binding and not cap.is_final and not self.applier.overruled:
+        history = self.history
+        if history.level > history.best + margin_above(history.best, history.first, history.noise):
+            if cap.before_raise is not None:
+                cap.rates, cap.before_raise, cap.is_final = cap.before_raise, None, True
+                lowered = describe_lrs(cap.rates, optimizers)
+                self.reporter.action(f"the loss has risen, so the cap on the learning rate goes back to {lowered}.")
+        elif is_binding and not cap.is_final and not self.applier.overruled:
             cap.before_raise, cap.rates = cap.rates, {key: 2 * lr for key, lr in cap.rates.items()}
             raised = describe_lrs(cap.rates, optimizers)
             self.reporter.action(f"after {cap.calm_steps} calm steps, the cap on the learning rate rises to {raised}.")
-            cap.calm_steps, self._went_back_to = 0, math.inf
+            cap.calm_steps, self._went_back_to, self._raised_at = 0, math.inf, self.loop.step
             self.take_snapshot()
 
     def _follows_a_raise(self, onset: Onset) -> bool:
@@ -95,7 +104,9 @@ class RecoverFromDivergence(Policy):
 
         cap, is_free, follows_a_raise, lrs = self.cap, self._is_free(onset), self._follows_a_raise(onset), {}
         if onset.lr_caps and self.lowers_lr:
-            advised = onset.lr_caps | (cap.before_raise or {}) if follows_a_raise else onset.lr_caps
+            # The earlier cap is known to be safe only for the weights that it had trained.
+            is_at_the_raise = follows_a_raise and point.step >= self._raised_at
+            advised = onset.lr_caps | (cap.before_raise or {}) if is_at_the_raise else onset.lr_caps
             lrs = cap.rates | {key: min(lr, cap.rates.get(key, lr)) for key, lr in advised.items()}
         action = f"rolled back to {point.name}" + ("" if is_free else f" ({self.budget.next})")
         if lrs and self.applier.overruled:
