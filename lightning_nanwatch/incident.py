@@ -82,6 +82,7 @@ class Incident:
     count: int = 1  # how often this culprit has caused a failure
     finite_in: tuple[str, ...] = ()  # the wider dtypes in which a replay of the step was finite
     fails_in: tuple[str, ...] = ()  # those in which it failed as well
+    gone_in: tuple[str, ...] = ()  # those in which this fault was gone, and the step failed on another
     cause: str | None = None
     advice: str | None = None
     action: str | None = None
@@ -113,6 +114,11 @@ class Incident:
         return printable(", ".join(filter(None, [self.tensor or module, self.op]))) or "unknown"
 
     @property
+    def cured_in(self) -> tuple[str, ...]:
+        """The wider dtypes that remove this fault, whether or not the step has another."""
+        return (*self.finite_in, *self.gone_in)
+
+    @property
     def ends_the_run(self) -> bool:
         return self.outcome in ("raised", "stopped")
 
@@ -131,6 +137,7 @@ class Incident:
         if self.caller:
             where.append(f"called from {self.caller}")
         tried = [f"is finite in {listed(self.finite_in)}"] if self.finite_in else []
+        tried += [f"is rid of this fault in {listed(self.gone_in)}, but has another"] if self.gone_in else []
         tried += [f"fails in {listed(self.fails_in)} too"] if self.fails_in else []
         notes = list(self.notes)
         if self.kind == "not_reproduced" and self.count > 1 and self.device:

@@ -69,7 +69,7 @@ class Finding:
     def explained(self, incident: Incident) -> Incident:
         if incident.phase == "unknown":
             return incident
-        ctx = self.context(incident.finite_in)
+        ctx = self.context(incident.cured_in)
         kind, cause, advice = ctx.explanation.kind, ctx.explanation.cause, ctx.explanation.advice
         notes = list(incident.notes)
         if kind == "overflow" and (jump := _first_jump(ctx.value)):

@@ -15,10 +15,12 @@ from lightning_nanwatch.diagnosis.causes import explain_bad_tensor, suggestion
 from lightning_nanwatch.diagnosis.culprit import Finding
 from lightning_nanwatch.diagnosis.graph import StepTensor, Value, owner_of
 from lightning_nanwatch.diagnosis.operator_call import results_of
+from lightning_nanwatch.diagnosis.other_faults import can_be_followed, is_another_fault
 from lightning_nanwatch.diagnosis.replay_protocol import Outcome, Replay, Symptom
 from lightning_nanwatch.diagnosis.stable_ops import table
 from lightning_nanwatch.diagnosis.stable_ops.mode import Trial
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, patch_of
+from lightning_nanwatch.diagnosis.stable_ops.source import ReplacedCall
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics import value_range
@@ -43,7 +45,6 @@ FindKnown = Callable[[Incident], Incident | None]  # finds an earlier incident w
 class OriginalStep:
     symptom: Symptom
     here: Incident  # a blank incident for this rank
-    batch_indices: tuple[int, ...]
     losses: tuple[float, ...] | None = None  # if weights have moved since: a replay has to come to the same losses
     changed: frozenset[str] = frozenset()  # tensors that the step changed, and of which there is no earlier copy
     non_finite: frozenset[str] = frozenset()  # as in an Outcome; empty if they could not be seen
@@ -83,11 +84,11 @@ def diagnose(replay: Replay, original: OriginalStep, blank: Incident, known: Fin
     def from_owner(work: Callable[[Finding], T]) -> T:
         return cast(T, replay.ranks.first(work(finding) if finding else None))
 
-    incident = from_owner(lambda it: it.explained(it.located(original.here, original.batch_indices, replay.module)))
+    incident = from_owner(lambda it: it.explained(it.located(original.here, replay.batch_indices, replay.module)))
     if incident.phase == "unknown":
         return Diagnosis(incident)
     is_data_fault = from_owner(lambda it: it.context().is_independent_of_weights())
-    if (earlier := known(incident)) and not earlier.finite_in:
+    if (earlier := known(incident)) and not earlier.cured_in:
         repeat = replace(incident, fails_in=earlier.fails_in, advice=earlier.advice, patch=earlier.patch)
         return Diagnosis(repeat, from_owner(lambda it: table.candidates(it.context())), is_data_fault)
     incident = replace(incident, notes=(f"ranks {listed(ranks)} each had such a fault",) if len(ranks) > 1 else ())
@@ -97,7 +98,7 @@ def diagnose(replay: Replay, original: OriginalStep, blank: Incident, known: Fin
         rows = _harmful_rows(replay, incident.samples, finding.origin.value if finding else None, symptom)
         incident = replace(incident, samples=rows)
     explained, fields = from_owner(lambda it: (it.explained(incident), it.batch_fields()))
-    candidates = from_owner(lambda it: table.candidates(it.context(incident.finite_in)))
+    candidates = from_owner(lambda it: table.candidates(it.context(incident.cured_in)))
     proven = () if known(explained) else prove(replay, candidates, explained)
     advice = _advice(explained, proven, fields)
     return Diagnosis(replace(explained, advice=advice, patch=patch_of(proven)), candidates, is_data_fault)
@@ -174,15 +175,24 @@ def _find(
 
 
 def _try_wider_dtypes(replay: Replay, incident: Incident, narrow: torch.dtype) -> Incident:
+    def is_gone_in(dtype: torch.dtype) -> bool:
+        if narrow.itemsize >= 4 or not can_be_followed(incident):
+            return False
+        outcome = replay.run(dtype=dtype, observer=(tracer := Tracer(replay.module)))
+        return is_another_fault(replay, incident, tracer, outcome, may_move=True)
+
     tried = {dtype_name(dtype): replay.run(dtype=dtype) for dtype in replay.wider_dtypes}
-    notes = [f"the step could not be tried in {name}: {run.error}" for name, run in tried.items() if run.error]
     finite_in = tuple(name for name, run in tried.items() if run.finite)
+    failed = [dtype for dtype in replay.wider_dtypes if dtype_name(dtype) not in finite_in]
+    gone_in = tuple(dtype_name(dtype) for dtype in failed if is_gone_in(dtype))
+    tried = {name: run for name, run in tried.items() if name not in gone_in}
+    notes = [f"the step could not be tried in {name}: {run.error}" for name, run in tried.items() if run.error]
     fails_in = tuple(name for name, run in tried.items() if run.symptom)
     # Where the step chooses the culprit's dtype itself, a wider replay that fails is no test of the wider dtype.
     if narrow.itemsize < 4 and any(run.symptom and narrow in run.dtypes for run in [*tried.values()][-1:]):
         notes.append(f"the step casts to {dtype_name(narrow)} itself, so no precision setting widens it")
         fails_in = ()
-    return replace(incident, finite_in=finite_in, fails_in=fails_in, notes=(*incident.notes, *notes))
+    return replace(incident, finite_in=finite_in, fails_in=fails_in, gone_in=gone_in, notes=(*incident.notes, *notes))
 
 
 def _harmful_rows(replay: Replay, suspects: tuple[int, ...], value: Value | None, symptom: Symptom) -> tuple[int, ...]:
@@ -215,11 +225,17 @@ def _harmful_rows(replay: Replay, suspects: tuple[int, ...], value: Value | None
 
 
 def prove(replay: Replay, candidates: Sequence[Repair], incident: Incident) -> tuple[Repair, ...]:
-    """The repairs with which the step is finite: one of the ``candidates``, and one for each line that fails next.
+    """The repairs that remove the culprit: one of the ``candidates``, and one for each call that fails in its place.
 
-    A repair counts only if it leaves what was finite at its line within rounding.
+    The step may still fail with them, on another fault. A repair counts only if it leaves what was finite at its line
+    within rounding.
     """
+
+    def with_patches(replaced: dict[Repair, set[ReplacedCall]]) -> tuple[Repair, ...]:
+        return replay.ranks.gather(tuple(table.with_patch(repair, replaced, incident) for repair in replaced))[0]
+
     chosen: tuple[Repair, ...] = ()
+    enough: dict[Repair, set[ReplacedCall]] = {}
     trials = 0
     while candidates and len(chosen) < _MAX_REPAIRED_LINES:
         sound = []
@@ -231,23 +247,25 @@ def prove(replay: Replay, candidates: Sequence[Repair], incident: Incident) -> t
             if not replaced[candidate] or any(candidate.key in rank.disagrees for rank in ranks):
                 continue
             if outcome.finite:
-                return replay.ranks.gather(tuple(table.with_patch(repair, replaced, incident) for repair in repairs))[0]
-            sound.append(candidate)
+                return with_patches(replaced)
+            sound.append(replaced)
         if not sound:
             break
-        chosen = (*chosen, sound[0])
+        chosen = tuple(sound[0])
         outcome = replay.run(observer=(tracer := Tracer(replay.module)), repairs=chosen)
+        if not enough and is_another_fault(replay, incident, tracer, outcome, may_move=False):
+            enough = sound[0]
         finding, _ = _find(replay, tracer, outcome, outcome.symptom or Symptom("exception", ""))
         found = replay.ranks.first(table.candidates(finding.context()) if finding and not outcome.finite else None)
         candidates = [repair for repair in found or () if all(repair.spots[0] != done.spots[0] for done in chosen)]
-    return ()
+    return with_patches(enough) if enough else ()
 
 
 def _advice(incident: Incident, proven: Sequence[Repair], fields: Sequence[str] | None) -> str | None:
     """The ``fix`` line: what a replay has confirmed, told apart from what is only a suggestion."""
     general = f"{_CONFIRMED}: {table.describe_repairs(proven)}" if proven else suggestion(incident.advice)
-    precision = "bf16-mixed" if "bfloat16" in incident.finite_in else "32-true"
-    wider = f"{_CONFIRMED}: set precision='{precision}'" if incident.finite_in else None
+    precision = "bf16-mixed" if "bfloat16" in incident.cured_in else "32-true"
+    wider = f"{_CONFIRMED}: set precision='{precision}'" if incident.cured_in else None
     parts = [general, wider]
     if incident.caller is not None:  # the line is not the user's to edit
         check = f"check what the model gives to the call at {incident.caller}, and that call's settings"

@@ -165,11 +165,10 @@ class Diagnoser:
             if usual := self._budget.usual_culprit(signature):
                 return self._repeat(usual, batches, blank)
             return unknown(blank, f"the step was not replayed, after {MOST_IN_WINDOW} replays in {WINDOW} steps")
-        indices = tuple(recorded.position.batch_idx for recorded in batches)
         is_exact = fault.scaler_state is None and not self._loop.traits.hooks_touch_gradients
         spreads = fault.symptom.kind != "gradient" or not is_exact
         original = OriginalStep(
-            fault.symptom, here, indices, fault.losses, changed, fault.non_finite, spreads, undone.restored_weights
+            fault.symptom, here, fault.losses, changed, fault.non_finite, spreads, undone.restored_weights
         )
         try:
             incident = self._remember(diagnose(replay, original, blank, self._known))

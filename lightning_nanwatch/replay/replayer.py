@@ -127,6 +127,10 @@ class Replay:
         return self.loop.module
 
     @property
+    def batch_indices(self) -> tuple[int, ...]:
+        return tuple(recorded.position.batch_idx for recorded in self.batches)
+
+    @property
     def wider_dtypes(self) -> tuple[torch.dtype, ...]:
         precision = self.loop.precision
         return upcast.wider_than((self._own_setting or precision.setting).dtype) if precision.can_widen else ()

@@ -8,11 +8,13 @@ import torch
 from torch import nn
 
 from lightning_nanwatch.base import errors
+from lightning_nanwatch.diagnosis.other_faults import is_another_fault
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.guard.clock import Backoff, RecentEvents
 from lightning_nanwatch.guard.diagnose import Diagnoser
 from lightning_nanwatch.guard.plugins import Findings, Policy
 from lightning_nanwatch.guard.results import Decline, Failure, Plan, Priority
+from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.numerics import eps as eps_rules
 from lightning_nanwatch.numerics.value_range import dtype_name
 from lightning_nanwatch.replay.change import Change
@@ -141,7 +143,7 @@ class WidenPrecision(Policy, Findings):
         if is_float16 and (self.to == "bf16" or self.to == "auto" and self._precision.has_native_bfloat16):
             yield plan(_BFLOAT16)
         if (self.to == "layers" or self.to == "auto" and is_float16) and failure.replay is not None:
-            if setting := _with_float32_layers(failure.replay, current, failure.incident.module):
+            if setting := _with_float32_layers(failure.replay, current, failure.incident):
                 yield plan(setting, is_confirmed=True)
             refusals.append("no small set of layers in float32 is enough")
         yield plan(_FLOAT32)
@@ -150,7 +152,7 @@ class WidenPrecision(Policy, Findings):
         """At once, since one such batch ruins the epoch's value, and a wider evaluation costs training nothing."""
         wanted = [_BFLOAT16] if self.to in ("auto", "bf16") and self._precision.has_native_bfloat16 else []
         for setting in (*wanted, _FLOAT32):
-            if failure.may_retry and dtype_name(setting.dtype) in failure.incident.finite_in:
+            if failure.may_retry and dtype_name(setting.dtype) in failure.incident.cured_in:
                 action = f"this batch was run again in {setting}, as evaluation is from now on; training is unchanged"
                 yield Plan("fallback", action, Change(setting), True, self._note_evaluation, True, removes_cause=True)
 
@@ -186,9 +188,9 @@ class WidenPrecision(Policy, Findings):
         self.state.evaluation = self._precision.evaluation
 
 
-def _with_float32_layers(replay: Replay, current: PrecisionSetting, failing: str | None) -> PrecisionSetting | None:
-    """``current`` with enough layers in float32: the one that is ``failing``, and then whichever fails next."""
-    root, layers = replay.module, current.layers
+def _with_float32_layers(replay: Replay, current: PrecisionSetting, culprit: Incident) -> PrecisionSetting | None:
+    """``current`` with enough layers in float32: the culprit's, and then whichever fails next."""
+    root, layers, failing = replay.module, current.layers, culprit.module
     for _ in range(_MOST_LAYER_ROUNDS):
         while failing in layers:
             failing = failing.rpartition(".")[0]
@@ -197,10 +199,10 @@ def _with_float32_layers(replay: Replay, current: PrecisionSetting, failing: str
         layers = (*layers, *(name for name in _namesakes(root, failing) if name not in layers))
         setting, tracer = PrecisionSetting(current.dtype, layers), Tracer(root)
         outcome = replay.run(change=Change(setting), observer=tracer)
-        if outcome.finite:
+        if outcome.finite or culprit.gone_in and is_another_fault(replay, culprit, tracer, outcome, may_move=True):
             return setting
-        culprit = tracer.culprit() if outcome.symptom else None
-        failed_next = culprit.value.site.module if culprit and culprit.value.site else None
+        origin = tracer.culprit() if outcome.symptom else None
+        failed_next = origin.value.site.module if origin and origin.value.site else None
         failing = replay.ranks.first(failed_next or None) or failing
     return None
 

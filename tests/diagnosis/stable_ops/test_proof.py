@@ -154,14 +154,15 @@ def test_bad_data_behind_a_mask_gets_no_patch():
     assert (incident.kind, incident.patch) == ("bad_data", None)
 
 
-def test_a_form_that_leaves_the_step_failing_elsewhere_is_not_said_to_work():
+def test_a_form_counts_although_the_step_then_fails_elsewhere():
     def objective(model, x, y):
         energy = (model.body(x) * y).square().sum(1)
         first = torch.linalg.eigh(torch.diag_embed(model.body(x) * y)).eigenvectors.sum()
         return first + energy.sqrt().mean()
 
     incident = diagnose(Toy(objective), batches(zero_row))
-    assert (incident.op, incident.patch) == ("sqrt", None) and "tried in a replay" not in incident.advice
+    assert incident.op == "sqrt"
+    assert "energy.masked_fill(edge := energy <= 0, 1).sqrt()" in incident.patch
 
 
 def test_a_form_that_changes_finite_values_is_refused():
