@@ -83,6 +83,9 @@ class Incident:
     finite_in: tuple[str, ...] = ()  # the wider dtypes in which a replay of the step was finite
     fails_in: tuple[str, ...] = ()  # those in which it failed as well
     gone_in: tuple[str, ...] = ()  # those in which this fault was gone, and the step failed on another
+    widened: tuple[str, ...] = ()  # the 16-bit submodules with which in float32 a replay was rid of this fault
+    draw: str | None = None  # where the step takes the random numbers with which it fails, if others do not
+    emptied_by: tuple[str, ...] = ()  # the fields of the batch that leave a reduction nothing
     cause: str | None = None
     advice: str | None = None
     action: str | None = None
@@ -119,6 +122,10 @@ class Incident:
         return (*self.finite_in, *self.gone_in)
 
     @property
+    def is_of_precision(self) -> bool:
+        return bool(self.cured_in or self.widened)
+
+    @property
     def ends_the_run(self) -> bool:
         return self.outcome in ("raised", "stopped")
 
@@ -138,6 +145,8 @@ class Incident:
             where.append(f"called from {self.caller}")
         tried = [f"is finite in {listed(self.finite_in)}"] if self.finite_in else []
         tried += [f"is rid of this fault in {listed(self.gone_in)}, but has another"] if self.gone_in else []
+        tried += [f"is rid of this fault with {listed(self.widened, most=3)} in float32"] if self.widened else []
+        tried += ["is rid of this fault with other random numbers"] if self.draw else []
         tried += [f"fails in {listed(self.fails_in)} too"] if self.fails_in else []
         notes = list(self.notes)
         if self.kind == "not_reproduced" and self.count > 1 and self.device:
@@ -148,6 +157,7 @@ class Incident:
             "records": _wrap(listed(list(map(repr, self.records)), most=12), self.about_records),
             "values": _wrap(self.sample_values),
             "what": _wrap(self.cause),
+            "draw": _wrap(self.draw),
             "path": _wrap(" -> ".join(self.path)),
             "tried": _wrap("the same step " + ", and ".join(tried) if tried else None),
             "note": _wrap(*notes),

@@ -22,6 +22,7 @@ from lightning_nanwatch.replay.upcast import PrecisionSetting, wider_than
 class PrecisionFallback(NanWatchCallback):
     """Switch precision in mid-run, when steps fail in 16 bits and are finite when replayed wider.
 
+    A submodule that was cast to 16 bits, or loaded so, gets float32 weights if it overflows.
     If only evaluation fails, evaluation alone goes wider. True float16 with an eps that it cannot hold gets float32
     master weights before the first update.
 
@@ -49,12 +50,12 @@ class PrecisionFallback(NanWatchCallback):
     def _plugins(self, guard: Guard, stage: str, *, asked_for: bool) -> Iterator[Plugin]:
         parts = guard.loop, guard.diagnoser, guard.reporter, guard.respond
         yield (policy := WidenPrecision(*parts, self._fallback, self.to, self.patience, self.window))
-        yield ImplicitSkip(policy.is_in_use)  # a 16-bit run still skips, as its GradScaler would
+        yield ImplicitSkip(policy.may_be_needed)  # a 16-bit run still skips, as its GradScaler would
 
     def resume(self, run: Setup) -> None:
         """Bring a loop that has the original configuration to where this callback had got."""
         precision, setting, evaluation = run.loop.precision, self._fallback.training, self._fallback.evaluation
-        if precision.why_fixed:
+        if precision.why_fixed and not (setting and setting.modules or evaluation and evaluation.modules):
             return
         if setting and setting.dtype in (precision.setting.dtype, *wider_than(precision.setting.dtype)):
             configured = precision.name
@@ -63,7 +64,7 @@ class PrecisionFallback(NanWatchCallback):
                 run.reporter.say_once(
                     str(setting), f"NanWatch: this run fell back from {configured} earlier, and continues in {setting}."
                 )
-        if evaluation and evaluation.dtype in wider_than(precision.setting.dtype):
+        if evaluation and evaluation.is_wider_than(precision.setting):
             precision.evaluation = evaluation
             run.reporter.say_once("evaluation", f"NanWatch: evaluation continues in {evaluation}.")
 
@@ -81,13 +82,16 @@ class PrecisionFallback(NanWatchCallback):
 
     def _state(self) -> dict[str, Any]:
         training, evaluation = self._fallback.training, self._fallback.evaluation
+        widened = {"modules": training, "evaluation_modules": evaluation}
         return {
             "precision": training and training.precision,
             "layers": list(training.layers if training else ()),
             "evaluation": evaluation and evaluation.precision,
+            **{key: list(setting.modules) for key, setting in widened.items() if setting and setting.modules},
         }
 
     def _load(self, state: Mapping[str, Any]) -> None:
         training, evaluation = state.get("precision"), state.get("evaluation")
-        self._fallback.training = PrecisionSetting.named(training, state.get("layers", ())) if training else None
-        self._fallback.evaluation = PrecisionSetting.named(evaluation) if evaluation else None
+        layers, modules, for_evaluation = (state.get(key, ()) for key in ("layers", "modules", "evaluation_modules"))
+        self._fallback.training = PrecisionSetting.named(training, layers, modules) if training else None
+        self._fallback.evaluation = PrecisionSetting.named(evaluation, (), for_evaluation) if evaluation else None

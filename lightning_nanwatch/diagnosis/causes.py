@@ -3,15 +3,16 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from lightning_nanwatch.base.text import quoted
 from lightning_nanwatch.diagnosis.blame import MATMULS
-from lightning_nanwatch.diagnosis.graph import Origin, Value
+from lightning_nanwatch.diagnosis.graph import InputPattern, Lineage, Origin, Value
 from lightning_nanwatch.diagnosis.operator_call import VARIANCES, counted, has_word
 from lightning_nanwatch.diagnosis.tracer import CUSTOM_KERNEL
+from lightning_nanwatch.incident import listed
 from lightning_nanwatch.numerics.value_range import dtype_name, number
 
 UNTRIED = "suggestion, not tried"
@@ -25,6 +26,7 @@ _KEEP_ZERO = MOVES | {"add", "sub", "rsub", "neg", "mul", "abs", "sqrt", "pow", 
 _DIFFERENCES = frozenset({"add", "sub", "rsub", "addmm", "baddbmm"})
 _KEEP_ERROR = _DIFFERENCES | {"to_copy", "clone", "index", "gather", "mul", "div", "neg", "sum", "mean"}
 _DIVISIONS = frozenset({"div", "reciprocal", "remainder", "fmod"})
+_COUNTS = ("sum", "count_nonzero")
 _INDEXING = {"index", "index_put", "index_select", "gather", "masked_select", "nll_loss"}
 _SELECTING = _INDEXING | {"where", "masked_fill", "nan_to_num", "nansum", "nanmean"}
 _PROBABILITIES = {
@@ -67,6 +69,7 @@ class Explanation:
     kind: str
     cause: str
     advice: str | None
+    about_records: str | None = None  # why no sample is to be named
 
 
 def suggestion(advice: str | None) -> str | None:
@@ -86,7 +89,10 @@ class MatchContext:
         self.from_mask = f", from {mask.value.name or mask.value.site}" if mask else ""
         self.is_derivative = forward is not origin.value
         name = self.value.op or self.value.kernel
+        self.in_own_derivative = self.value.site is not None and self.value.site.in_derivative
         self.op = f"the derivative of {name}" if self.is_derivative else name
+        if self.in_own_derivative:
+            self.op = f"{name} in a custom backward or hook"
         self.call = f"{self.value.kernel}({', '.join(map(number, self.evidence.arguments))})"
         has_arguments = self.evidence.arguments and not self.is_derivative
         self.seen = f"{self.call if has_arguments else self.op} is {self.evidence.worst}"
@@ -103,10 +109,10 @@ class MatchContext:
         cause = f"{plain.cause}; {self.hider} hides it" if self.hider else f"{plain.cause}; it is left out of the loss"
         cause += ", and the backward pass multiplies it by that element's zero gradient, giving NaN"
         if not self.is_selected_away():
-            return Explanation(plain.kind, cause, plain.advice)
-        kind = plain.kind if plain.kind.endswith("underflow") or plain.kind == "bad_data" else "discarded_branch"
+            return replace(plain, cause=cause)
+        kind = plain.kind if plain.kind.endswith("underflow") or self.value.phase == "input" else "discarded_branch"
         advice = "mask before the operator, not after it: f(torch.where(keep, x, safe_value)), or f(x[keep])"
-        return Explanation(kind, cause, f"{advice}; or {plain.advice}" if plain.advice else advice)
+        return replace(plain, kind=kind, cause=cause, advice=f"{advice}; or {plain.advice}" if plain.advice else advice)
 
     def is_selected_away(self) -> bool:
         """Whether the step leaves the elements out on purpose, as against losing them in arithmetic."""
@@ -116,12 +122,40 @@ class MatchContext:
         if not self.value.kernel:
             return self.value.phase == "input"
         forward, kind = self.forward, self.explanation.kind
+        if kind == "overflow" and self.value.dtype.itemsize < 4:  # the dtype is at fault, or else an extreme sample
+            return False
+        if forward.kernel == "lift_fresh" and self.origin.carried_by:  # a constant, which some mask has put in place
+            return not any(self.origin.carried_by[0].from_weights)
         if kind in ("empty_reduction", "ctc_lengths", "masked_softmax"):  # a mask, a label or a length is what fails
             mask = self.origin.misused_mask.value if self.origin.misused_mask else forward
             return not (forward.weights_select or mask.weights_select)
-        if forward.kernel == "div" and kind != "overflow" and len(forward.from_weights) == 2:
-            return not forward.from_weights[1]
-        return not any(forward.from_weights)
+        return not self.deciding().from_weights
+
+    def deciding(self) -> Lineage:
+        """That of the arguments on which it depends whether the operator fails."""
+        forward = self.forward
+        if forward.kernel == "div" and self.explanation.kind != "overflow":
+            if self.evidence.divides_by_a_number and not self.is_derivative:
+                return Lineage()
+            return Lineage.joined(forward.lineages[-1:])
+        return self.selection() or Lineage.joined(forward.lineages)
+
+    def selection(self) -> Lineage | None:
+        """That of the mask, the indices or the labels that leave nothing to reduce."""
+        lineages = self.value.lineages
+        if self.evidence.empty_reduction is not None:
+            emptied_by = next((lineage.emptied_by for lineage in lineages if lineage.emptied_by), None)
+            return emptied_by or (lineages[1] if self.value.kernel.startswith("nll_loss") else None)
+        if self.value.kernel != "div" or self.is_derivative or self.evidence.arguments != (0, 0) or len(lineages) != 2:
+            return None
+        total, count = lineages
+        is_a_count = count.kernel in _COUNTS and (not count.from_weights or len(self.value.operands) == 1)
+        return count if is_a_count and total.kernel == "sum" else None
+
+    def has_rows_of_samples(self) -> bool:
+        """What is computed from the weights alone may have as many rows as the batch by chance."""
+        lineage = Lineage.joined((self.value if self.in_own_derivative else self.forward).lineages)
+        return lineage.from_data or not lineage.from_weights
 
     def infinite_parameter(self) -> str | None:
         """The name of one whose -inf has become the zero, or the fully masked row, that the operator failed on."""
@@ -178,9 +212,17 @@ def rounding_slack(value: Value) -> float:
 
 
 def explain_bad_tensor(
-    phase: str, name: str, dtype: torch.dtype, worst: str, count: int, rows: tuple[int, ...]
+    phase: str,
+    name: str,
+    dtype: torch.dtype,
+    worst: str,
+    count: int,
+    rows: tuple[int, ...],
+    pattern: InputPattern | None = None,
 ) -> Explanation:
     held = f"{name} ({dtype_name(dtype)}) held {counted(count, f'{worst} value')} when the step began"
+    if pattern is not None:
+        return _explain_pattern(held, name, pattern)
     if phase == "input":
         advice = "repair or remove these samples in the dataset; if NaN marks a missing value, select around it first"
         if worst != "nan" and dtype == torch.float16:
@@ -192,11 +234,27 @@ def explain_bad_tensor(
     return Explanation("bad_state", f"{held}, first in row {rows[0]}" if rows else held, advice)
 
 
+def _explain_pattern(held: str, name: str, pattern: InputPattern) -> Explanation:
+    if pattern.mask is not None:
+        cause = f"{held}, exactly where {pattern.mask} marks padding or a missing value. A mask does not remove a NaN"
+        advice = f"fill those positions of {name} with 0 in the collate_fn, or with torch.where before the first layer"
+        return Explanation(
+            "masked_value_used", f"{cause}: 0 x NaN is NaN", advice, "none is named: the values are masked"
+        )
+    columns = f"{'column' if len(pattern.columns) == 1 else 'columns'} {listed(pattern.columns)}"
+    advice = (
+        "check the preprocessing of those columns: a scaler divides a constant column by a deviation of 0, and one "
+        "NaN in the data that it was fitted on spoils a whole column. Leave such columns unscaled, or drop them"
+    )
+    cause = f"{held}. Every sample of the batch has them in {columns} of dimension {pattern.dim}"
+    return Explanation("bad_data", cause, advice, "none is named: all have the same bad columns")
+
+
 def _bad_tensor(ctx: MatchContext) -> Explanation | None:
     if (name := ctx.value.name) is None:
         return None
-    worst, count = ctx.evidence.worst, ctx.evidence.count
-    return explain_bad_tensor(ctx.value.phase, name, ctx.value.dtype, worst, count, ctx.origin.rows)
+    worst, count, pattern = ctx.evidence.worst, ctx.evidence.count, ctx.evidence.pattern
+    return explain_bad_tensor(ctx.value.phase, name, ctx.value.dtype, worst, count, ctx.origin.rows, pattern)
 
 
 def _assigned(ctx: MatchContext) -> Explanation | None:
@@ -239,11 +297,19 @@ def _masked_softmax(ctx: MatchContext) -> Explanation | None:
 
 
 def _empty_reduction(ctx: MatchContext) -> Explanation | None:
-    if (why := ctx.evidence.empty_reduction) is None:
+    selection, why = ctx.selection(), ctx.evidence.empty_reduction
+    if why is None and selection is None:
         return None
+    why = why or "a sum over nothing is divided by a count of 0"
     advice = "take the sum and divide it by count.clamp_min(1), or leave the term out when there is nothing to reduce"
     if ctx.value.kernel in VARIANCES:
         advice = "pass correction=0, or set drop_last=True if a short last batch is the reason"
+    if selection is not None and selection.from_weights:
+        why += "; the selection is computed from the model's own output"
+    elif selection is not None and selection.fields:
+        fields = listed(sorted(selection.fields), most=3)
+        why += f"; the selection comes from {fields}"
+        advice = f"check that {fields} selects something in other batches. Only if it does, {advice}"
     return Explanation("empty_reduction", f"{ctx.op} is {ctx.evidence.worst}: {why}", advice)
 
 
@@ -309,6 +375,27 @@ def _lost_eps(ctx: MatchContext) -> Explanation | None:
     return Explanation("eps_underflow", cause, advice)
 
 
+def _certain_event(ctx: MatchContext) -> Explanation | None:
+    """``log(1 - exp(x))`` at 0, as in an odds ratio."""
+    if not ctx.at_a_pole or ctx.forward.kernel not in ("log", "log1p"):
+        return None
+    for difference in ctx.forward.ancestors(MOVES, 3):
+        for value in difference.ancestors(MOVES, 3) if difference.kernel in ("rsub", "sub", "neg") else ():
+            if value.kernel in ("exp", "expm1") and value.operands and value.operands[0].range.high == 0:
+                cause = f"{ctx.seen}: {value.site} was given a log-probability of exactly 0, so 1 - exp(x) is 0"
+                advice = "keep the log-probability below 0, as in torch.log(-torch.expm1(x.clamp(max=-1e-7)))"
+                return Explanation("probability_underflow", cause, advice)
+    return None
+
+
+def rounded_to_zero(call: Value) -> str | None:
+    """Which positive function, on the way to the arguments of this call, has given 0."""
+    for value in call.ancestors(_KEEP_ZERO | {"sum", "div"}):
+        if value.kernel in ("exp", "softplus", "sigmoid", "softmax") and value.range.low == 0:
+            return f"{value.site} was rounded to exactly 0 in {dtype_name(value.dtype)}"
+    return None
+
+
 def _lost_probability(ctx: MatchContext) -> Explanation | None:
     for value in ctx.forward.ancestors(_KEEP_ZERO | {"sum", "div"}):
         if ctx.at_a_pole and (rounded := _rounded_probability(value)):
@@ -328,7 +415,8 @@ def _rounded_probability(value: Value) -> str | None:
 
 
 def _overflow(ctx: MatchContext) -> Explanation | None:
-    exact, dtype, kernel = ctx.evidence.exact, ctx.value.dtype, ctx.forward.kernel
+    exact, dtype = ctx.evidence.exact, ctx.value.dtype
+    kernel = (ctx.value if ctx.in_own_derivative else ctx.forward).kernel
     if exact is None and kernel not in MATMULS | {"exp", "exp2", "expm1", "sinh", "cosh", "prod", "cumprod"}:
         return None
     limit = f"{dtype_name(dtype)} ends at {number(torch.finfo(dtype).max)}"
@@ -366,7 +454,7 @@ def _underflow(ctx: MatchContext) -> Explanation | None:
 def _singular_derivative(ctx: MatchContext) -> Explanation | None:
     if ctx.value.phase != "backward":
         return None
-    if ctx.value.site and ctx.value.site.in_derivative:
+    if ctx.in_own_derivative:
         cause = f"{ctx.call} is {ctx.evidence.worst} in the custom backward or hook of {ctx.forward.site}"
         return Explanation("singular_derivative", cause, "guard this line with an eps or a mask, as the forward is")
     advice = _SMOOTH_FORMS.get(ctx.forward.kernel, "keep the argument away from that point with an eps")
@@ -384,8 +472,13 @@ def _division_by_zero(ctx: MatchContext) -> Explanation | None:
     if value.kernel not in _DIVISIONS and not _is_norm(value):
         return None
     cause = f"{number(arguments[0])}/0 is {ctx.evidence.worst}" if arguments[1:2] == (0,) else ctx.seen
-    if value.operands and not _is_norm(value):
-        cause += f"; the denominator comes from {value.operands[-1].producer.name or value.operands[-1].producer.site}"
+    if ctx.evidence.divides_by_a_number:
+        advice = "check the size or the count that this line divides by, and use max(count, 1) if it may be 0"
+        return Explanation("division_by_zero", f"{cause}; the denominator is the Python number 0", advice)
+    is_an_operand = len(value.operands) == len(value.lineages)  # integers are not among the operands
+    name = value.operands[-1].producer.name if value.operands and is_an_operand else None
+    if not _is_norm(value) and (source := name or value.lineages and value.lineages[-1].maker):
+        cause += f"; the denominator comes from {source}"
     return Explanation("division_by_zero", cause, "add an eps to the denominator, or give it a floor with clamp_min")
 
 
@@ -396,6 +489,6 @@ def _is_norm(value: Value) -> bool:
 RULES: tuple[Callable[[MatchContext], Explanation | None], ...] = (
     *(_bad_tensor, _assigned, _outside_torch),  # no operator computed the value
     *(_ctc_lengths, _masked_softmax, _empty_reduction, _masked_value_used, _constant, _far_outside),  # wrong arguments
-    *(_lost_eps, _lost_probability, _overflow, _underflow),  # the dtype is too narrow
+    *(_lost_eps, _certain_event, _lost_probability, _overflow, _underflow),  # the dtype is too narrow
     *(_singular_derivative, _domain, _division_by_zero),  # the function has no finite value there
 )

@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import nn
 
 from lightning_nanwatch.diagnosis import causes
-from lightning_nanwatch.diagnosis.graph import Origin, Value, owner_of
+from lightning_nanwatch.diagnosis.graph import Draw, Lineage, Origin, Value, owner_of
 from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.diagnosis.tracer import CUSTOM_KERNEL, Tracer
 from lightning_nanwatch.incident import Incident, listed
@@ -64,12 +64,13 @@ class Finding:
             found = replace(found, file=site.file, line=site.line, source=site.source)
         if value.phase in ("parameter", "buffer") and value.name:
             return replace(found, module=owner_of(module, value.name), samples=())
-        return replace(found, module=value.site.module if value.site else found.module, samples=self.origin.rows)
+        rows = self.origin.rows if self.context().has_rows_of_samples() else ()
+        return replace(found, module=value.site.module if value.site else found.module, samples=rows)
 
     def explained(self, incident: Incident) -> Incident:
         if incident.phase == "unknown":
             return incident
-        ctx = self.context(incident.cured_in)
+        ctx = self.context(incident.cured_in or ("float32",) if incident.is_of_precision else ())
         kind, cause, advice = ctx.explanation.kind, ctx.explanation.cause, ctx.explanation.advice
         notes = list(incident.notes)
         if kind == "overflow" and (jump := _first_jump(ctx.value)):
@@ -84,13 +85,26 @@ class Finding:
         if operands := (ctx.value if self._in_own_derivative else ctx.forward).operands[:4]:
             cause += f". {'Inputs' if len(operands) > 1 else 'Input'}: {'; '.join(map(str, operands))}"
         tensor = parameter or incident.tensor
+        selection = ctx.selection()
+        emptied_by = tuple(sorted(selection.fields)) if selection and not selection.from_weights else ()
+        incident = replace(incident, about_records=ctx.explanation.about_records, emptied_by=emptied_by)
         return replace(incident, kind=kind, cause=cause, advice=advice, tensor=tensor, notes=tuple(notes))
+
+    def draws(self) -> tuple[Draw, ...]:
+        """The random numbers on which the failing value may depend."""
+        if self.origin.value.name is not None:
+            return ()
+        ctx = self.context()
+        lineage = ctx.deciding() if ctx.forward.lineages else Lineage.joined(self._carriers[:2][-1].lineages)
+        return (*sorted(lineage.draws, key=str), *self._tracer.host_draws.found.values())
 
     def batch_fields(self) -> list[str] | None:
         """The tensors of the batch that the failing value descends from, nearest first, unless it is the model's."""
         ctx = self.context()
         if not ctx.is_independent_of_weights() and ctx.explanation.kind not in causes.ZERO_KINDS:
             return None
+        if (selection := ctx.selection()) and selection.fields:
+            return sorted(selection.fields)
         found = [ctx.forward, *ctx.forward.ancestors(None, math.inf)]
         return list(dict.fromkeys(value.name for value in found if value.phase == "input" and value.name))
 
@@ -111,6 +125,8 @@ def _path(values: list[Value]) -> list[str]:
 
 
 def _label(value: Value) -> str:
+    if value.site is not None and value.site.in_derivative:
+        return value.site.op
     return value.name or (f"{value.op} backward" if value.op and value.phase == "backward" else value.op) or "unknown"
 
 

@@ -1,37 +1,38 @@
 """Fill in the incident of a failed step: by replaying it under the tracer, or else by looking at its inputs."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
-import torch
 from torch import Tensor, nn
 
 from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.nesting import map_stored, tensors_in
+from lightning_nanwatch.diagnosis.bad_inputs import pattern_in
 from lightning_nanwatch.diagnosis.blame import HARMLESS
 from lightning_nanwatch.diagnosis.causes import explain_bad_tensor, suggestion
 from lightning_nanwatch.diagnosis.culprit import Finding
-from lightning_nanwatch.diagnosis.graph import StepTensor, Value, owner_of
+from lightning_nanwatch.diagnosis.graph import Draw, StepTensor, Value, owner_of
 from lightning_nanwatch.diagnosis.operator_call import results_of
-from lightning_nanwatch.diagnosis.other_faults import can_be_followed, is_another_fault
+from lightning_nanwatch.diagnosis.other_faults import is_another_fault
 from lightning_nanwatch.diagnosis.replay_protocol import Outcome, Replay, Symptom
 from lightning_nanwatch.diagnosis.stable_ops import table
 from lightning_nanwatch.diagnosis.stable_ops.mode import Trial
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, patch_of
 from lightning_nanwatch.diagnosis.stable_ops.source import ReplacedCall
 from lightning_nanwatch.diagnosis.tracer import Tracer
+from lightning_nanwatch.diagnosis.wider_dtypes import try_wider_dtypes, wider_setting
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics import value_range
-from lightning_nanwatch.numerics.value_range import dtype_name, non_finite_kind, real_values
+from lightning_nanwatch.numerics.value_range import non_finite_kind, real_values
 
 _MAX_ROW_REPLAYS = 10
 _MAX_REPAIRED_LINES = 4
 _MAX_TRIALS = 8
 _LOSS_TOLERANCE = 0.02
 _FILL = HARMLESS, HARMLESS, HARMLESS  # for NaN, inf and -inf
-_CONFIRMED = "tried in a replay, where it removed the fault"
+CONFIRMED = "tried in a replay, where it removed the fault"
 _NOT_REPRODUCED = (
     "the same step was finite when it was replayed. That points to something that a replay cannot repeat: "
     "state outside the modules, a compiled or nondeterministic kernel, or faulty hardware"
@@ -57,6 +58,7 @@ class Diagnosis:
     incident: Incident
     candidates: tuple[Repair, ...] = ()  # the stable forms that the culprit calls for
     is_data_fault: bool = False  # the failing value does not depend on the weights
+    draws: tuple[Draw, ...] = ()  # the random numbers on which it may depend
 
 
 class UntrustedReplay(Exception):
@@ -87,21 +89,21 @@ def diagnose(replay: Replay, original: OriginalStep, blank: Incident, known: Fin
     incident = from_owner(lambda it: it.explained(it.located(original.here, replay.batch_indices, replay.module)))
     if incident.phase == "unknown":
         return Diagnosis(incident)
-    is_data_fault = from_owner(lambda it: it.context().is_independent_of_weights())
-    if (earlier := known(incident)) and not earlier.cured_in:
+    is_data_fault, draws = from_owner(lambda it: (it.context().is_independent_of_weights(), it.draws()))
+    if (earlier := known(incident)) and not earlier.is_of_precision:
         repeat = replace(incident, fails_in=earlier.fails_in, advice=earlier.advice, patch=earlier.patch)
-        return Diagnosis(repeat, from_owner(lambda it: table.candidates(it.context())), is_data_fault)
+        return Diagnosis(repeat, from_owner(lambda it: table.candidates(it.context())), is_data_fault, draws)
     incident = replace(incident, notes=(f"ranks {listed(ranks)} each had such a fault",) if len(ranks) > 1 else ())
     if incident.tensor is None:
-        incident = _try_wider_dtypes(replay, incident, from_owner(lambda it: it.origin.value.dtype))
+        incident = try_wider_dtypes(replay, incident, from_owner(lambda it: it.origin.value.dtype))
     elif incident.phase == "input" and len(incident.samples) > 1 and original.symptom.kind != "exception":
         rows = _harmful_rows(replay, incident.samples, finding.origin.value if finding else None, symptom)
         incident = replace(incident, samples=rows)
     explained, fields = from_owner(lambda it: (it.explained(incident), it.batch_fields()))
     candidates = from_owner(lambda it: table.candidates(it.context(incident.cured_in)))
-    proven = () if known(explained) else prove(replay, candidates, explained)
-    advice = _advice(explained, proven, fields)
-    return Diagnosis(replace(explained, advice=advice, patch=patch_of(proven)), candidates, is_data_fault)
+    proven = () if known(explained) else prove(replay, candidates, explained, goes_on=True)
+    advice = fix_line(explained, proven, fields)
+    return Diagnosis(replace(explained, advice=advice, patch=patch_of(proven)), candidates, is_data_fault, draws)
 
 
 def _trace(replay: Replay, original: OriginalStep) -> tuple[Tracer, Outcome]:
@@ -174,27 +176,6 @@ def _find(
     return finding, sorted({rank for rank, _ in starts})
 
 
-def _try_wider_dtypes(replay: Replay, incident: Incident, narrow: torch.dtype) -> Incident:
-    def is_gone_in(dtype: torch.dtype) -> bool:
-        if narrow.itemsize >= 4 or not can_be_followed(incident):
-            return False
-        outcome = replay.run(dtype=dtype, observer=(tracer := Tracer(replay.module)))
-        return is_another_fault(replay, incident, tracer, outcome, may_move=True)
-
-    tried = {dtype_name(dtype): replay.run(dtype=dtype) for dtype in replay.wider_dtypes}
-    finite_in = tuple(name for name, run in tried.items() if run.finite)
-    failed = [dtype for dtype in replay.wider_dtypes if dtype_name(dtype) not in finite_in]
-    gone_in = tuple(dtype_name(dtype) for dtype in failed if is_gone_in(dtype))
-    tried = {name: run for name, run in tried.items() if name not in gone_in}
-    notes = [f"the step could not be tried in {name}: {run.error}" for name, run in tried.items() if run.error]
-    fails_in = tuple(name for name, run in tried.items() if run.symptom)
-    # Where the step chooses the culprit's dtype itself, a wider replay that fails is no test of the wider dtype.
-    if narrow.itemsize < 4 and any(run.symptom and narrow in run.dtypes for run in [*tried.values()][-1:]):
-        notes.append(f"the step casts to {dtype_name(narrow)} itself, so no precision setting widens it")
-        fails_in = ()
-    return replace(incident, finite_in=finite_in, fails_in=fails_in, gone_in=gone_in, notes=(*incident.notes, *notes))
-
-
 def _harmful_rows(replay: Replay, suspects: tuple[int, ...], value: Value | None, symptom: Symptom) -> tuple[int, ...]:
     """Leave out the rows whose non-finite values the step masks. ``value`` is the input, on the rank that has it."""
 
@@ -224,11 +205,13 @@ def _harmful_rows(replay: Replay, suspects: tuple[int, ...], value: Value | None
     return tuple(sorted(harmful))
 
 
-def prove(replay: Replay, candidates: Sequence[Repair], incident: Incident) -> tuple[Repair, ...]:
+def prove(
+    replay: Replay, candidates: Sequence[Repair], incident: Incident, *, goes_on: bool = False
+) -> tuple[Repair, ...]:
     """The repairs that remove the culprit: one of the ``candidates``, and one for each call that fails in its place.
 
-    The step may still fail with them, on another fault. A repair counts only if it leaves what was finite at its line
-    within rounding.
+    The step may still fail with them, on another fault. If it ``goes_on`` and those have repairs that make the step
+    finite, they are added. A repair counts only if it leaves what was finite at its line within rounding.
     """
 
     def with_patches(replaced: dict[Repair, set[ReplacedCall]]) -> tuple[Repair, ...]:
@@ -255,18 +238,19 @@ def prove(replay: Replay, candidates: Sequence[Repair], incident: Incident) -> t
         outcome = replay.run(observer=(tracer := Tracer(replay.module)), repairs=chosen)
         if not enough and is_another_fault(replay, incident, tracer, outcome, may_move=False):
             enough = sound[0]
+        if enough and not goes_on:
+            break
         finding, _ = _find(replay, tracer, outcome, outcome.symptom or Symptom("exception", ""))
         found = replay.ranks.first(table.candidates(finding.context()) if finding and not outcome.finite else None)
         candidates = [repair for repair in found or () if all(repair.spots[0] != done.spots[0] for done in chosen)]
     return with_patches(enough) if enough else ()
 
 
-def _advice(incident: Incident, proven: Sequence[Repair], fields: Sequence[str] | None) -> str | None:
+def fix_line(incident: Incident, proven: Sequence[Repair] = (), fields: Sequence[str] | None = None) -> str | None:
     """The ``fix`` line: what a replay has confirmed, told apart from what is only a suggestion."""
-    general = f"{_CONFIRMED}: {table.describe_repairs(proven)}" if proven else suggestion(incident.advice)
-    precision = "bf16-mixed" if "bfloat16" in incident.cured_in else "32-true"
-    wider = f"{_CONFIRMED}: set precision='{precision}'" if incident.cured_in else None
-    parts = [general, wider]
+    general = f"{CONFIRMED}: {table.describe_repairs(proven)}" if proven else suggestion(incident.advice)
+    wider = (setting := wider_setting(incident)) and f"{CONFIRMED}: {setting}"
+    parts = [wider, general] if incident.widened else [general, wider]
     if incident.caller is not None:  # the line is not the user's to edit
         check = f"check what the model gives to the call at {incident.caller}, and that call's settings"
         if fields is not None:
@@ -286,20 +270,21 @@ def suspects_among(tensors: list[StepTensor], harmless: Collection[str] = ()) ->
 
 
 def diagnose_without_replay(
-    module: nn.Module, found: list[tuple[int, StepTensor]], blank: Incident, why: str
+    module: nn.Module, found: list[tuple[int, StepTensor]], blank: Incident, why: str, batches: Mapping[int, Any]
 ) -> Incident:
-    """``found`` holds the suspects, each with its batch index. ``why`` is the reason that there is no replay."""
+    """``found`` holds the suspects, each with its index among ``batches``. ``why`` says why there is no replay."""
     if not found:
         return unknown(blank, f"the batch, parameters and buffers show nothing unusual, and {why}")
     batch_idx, named = found[0]
     rows, count = value_range.bad_rows(named.tensor), value_range.count_non_finite(named.tensor)
     worst = non_finite_kind(named.tensor) or "nan"
-    explanation = explain_bad_tensor(named.phase, named.name, named.tensor.dtype, worst, count, rows)
+    pattern = pattern_in(named.name, dict(tensors_in(batches.get(batch_idx), "batch")))
+    explanation = explain_bad_tensor(named.phase, named.name, named.tensor.dtype, worst, count, rows, pattern)
     note = f"found by inspection, which cannot show that it reached the symptom: {why}"
     incident = replace(blank, batch_idx=batch_idx, phase=named.phase, tensor=named.name, notes=(*blank.notes, note))
     incident = replace(incident, kind=explanation.kind, cause=explanation.cause, advice=suggestion(explanation.advice))
     if named.phase == "input":
-        return replace(incident, module=None, samples=rows)
+        return replace(incident, module=None, samples=rows, about_records=explanation.about_records)
     return replace(incident, module=owner_of(module, named.name), samples=())
 
 

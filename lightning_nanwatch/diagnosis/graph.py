@@ -1,8 +1,9 @@
 """The graph that a traced replay leaves behind, and the step's inputs at its leaves: batch, weights and buffers."""
 
-from collections.abc import Iterator, Set
+import os
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,42 @@ from torch import Tensor, nn
 from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.diagnosis.source_location import Site
 from lightning_nanwatch.numerics.value_range import ValueRange, dtype_name, real_values
+
+
+class Draw(NamedTuple):
+    """The place at which a step takes random numbers."""
+
+    op: str
+    file: str | None
+    line: int | None
+    is_on_the_host: bool = False  # from Python or NumPy; the line is that of the next torch operator
+
+    def __str__(self) -> str:
+        place = f"{'at or before ' if self.is_on_the_host else ''}{os.path.basename(self.file or '')}:{self.line}"
+        return f"{self.op} ({place})" if self.file else self.op
+
+
+@dataclass(frozen=True, slots=True)
+class Lineage:
+    """What a tensor of any dtype descends from."""
+
+    from_weights: bool = False
+    from_data: bool = False  # from the batch, or from an array or a list that the step has made a tensor of
+    fields: frozenset[str] = frozenset()  # of the batch
+    draws: frozenset[Draw] = frozenset()
+    maker: Site | str | None = None  # the last operator that was more than a copy, or its own name in the batch
+    kernel: str = ""  # that operator's
+    emptied_by: "Lineage | None" = None  # if it has no elements, that of the mask or the indices which left none
+    test: "Value | None" = None  # for a mask, a count or a status, the call that read the numbers behind it
+
+    @classmethod
+    def joined(cls, parts: Sequence["Lineage"]) -> "Lineage":
+        return cls(
+            any(part.from_weights for part in parts),
+            any(part.from_data for part in parts),
+            frozenset().union(*(part.fields for part in parts)),
+            frozenset().union(*(part.draws for part in parts)),
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,14 +78,18 @@ class Value:
     scalars: tuple[float, ...] = ()
     name: str | None = None  # the path of a tensor that the step did not make
     origins: frozenset[int] = frozenset()  # the numbers of the origins of its non-finite elements
-    from_weights: tuple[bool, ...] = ()  # for each tensor that was read, of any dtype: does it descend from a parameter
-    weights_select: bool = False  # whether such a tensor is a mask or an index, or has been left empty by one
+    lineages: tuple[Lineage, ...] = ()  # of each tensor that was read, of any dtype
+    weights_select: bool = False  # whether the weights make a mask or an index among those, or have left one empty
     selected_by: "Value | None" = None  # for x[p == 0] = ..., the producer of p
 
     @property
     def forward(self) -> "Value":
         """Itself, or the forward operator that it is a derivative of, through a double backward too."""
         return self if self.derivative_of is None else self.derivative_of.forward
+
+    @property
+    def from_weights(self) -> tuple[bool, ...]:
+        return tuple(lineage.from_weights for lineage in self.lineages)
 
     @property
     def op(self) -> str | None:
@@ -70,6 +111,15 @@ class Value:
             layer = [producer for producer in fresh if through is None or producer.kernel in through]
 
 
+@dataclass(frozen=True)
+class InputPattern:
+    """Where the non-finite values of a field lie, if that is no matter of single samples."""
+
+    mask: str | None = None  # the field, a mask or lengths, that leaves out exactly those positions
+    columns: tuple[int, ...] = ()  # those that are non-finite in every sample
+    dim: int = 1  # along which they are counted
+
+
 @dataclass
 class Evidence:
     """What was measured of new non-finite elements, while the operator's arguments still existed."""
@@ -81,6 +131,8 @@ class Evidence:
     empty_reduction: str | None = None  # why a reduction had nothing to work on
     ctc_lengths: str | None = None  # which CTC target does not fit its input
     masked_rows: int = 0  # how many rows of a softmax held nothing but -inf
+    divides_by_a_number: bool = False  # the divisor is Python's, and no tensor
+    pattern: InputPattern | None = None  # for a field of the batch
 
 
 @dataclass(eq=False)

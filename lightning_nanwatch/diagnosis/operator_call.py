@@ -45,6 +45,14 @@ class Call:
     def arguments(self) -> dict[str, Any]:
         return torch_internals.named_arguments(self.func, *self._rebuild(self.leaves))
 
+    def has_drawn(self) -> bool:
+        """After the operator has run. Attention is tagged as random even when it has no dropout."""
+        if self._rng is None:
+            return False
+        then, now = self._rng, TorchRngState(self._rng.devices, self._rng.generators)
+        states = zip(*([*rng.generators.values(), *rng.devices.values()] for rng in (then, now)), strict=True)
+        return not all(torch.equal(*pair) for pair in states)
+
     def pieces(self, shape: torch.Size) -> list[Piece]:
         """Of a result of this shape. It stays whole unless each piece follows from the same piece of the operands."""
         is_separable = self.is_pointwise and self._rng is None
@@ -57,6 +65,12 @@ class Call:
 
     def repeat(self, change: Callable[[int, Any], Any], result: int, shape: torch.Size) -> Tensor | None:
         """One result, when each argument goes through ``change`` with its index. ``None`` if that fails."""
+        results = self.results_with(change)
+        values = real_values(results[result]) if results is not None and result < len(results) else None
+        return values if values is not None and values.shape == shape else None
+
+    def results_with(self, change: Callable[[int, Any], Any]) -> list[Tensor] | None:
+        """Likewise, all of them."""
         rng_now = self._rng and TorchRngState(self._rng.devices, self._rng.generators)
         try:
             leaves = [change(index, leaf) for index, leaf in enumerate(self.leaves)]
@@ -67,8 +81,7 @@ class Call:
             if self._rng:
                 self._rng.restore()
             written = list(torch_internals.written_by(self.func, args, kwargs))
-            values = real_values(results_of(self.func(*args, **kwargs), written)[result])
-            return values if values is not None and values.shape == shape else None
+            return results_of(self.func(*args, **kwargs), written)
         except Exception:  # a custom operator refuses a dtype in any way that it likes
             return None
         finally:
@@ -108,6 +121,7 @@ def measure(evidence: Evidence, call: Call, result: int, values: Tensor, new: Te
     peaks = [_widened_peak(call.cut(new.shape, piece), result, values.dtype, new[piece]) for piece in marked]
     evidence.exact = None if None in peaks else max(filter(None, peaks), default=0.0)
     evidence.empty_reduction = _why_empty(call, values)
+    evidence.divides_by_a_number = isinstance(call.arguments.get("other"), int | float)
     if call.kernel in ("ctc_loss", "cudnn_ctc_loss", "miopen_ctc_loss") and new.dim() == 1:
         evidence.ctc_lengths = _ctc_mismatch(call.arguments, int(new.nonzero()[0]))
     if (masked := fully_masked_rows(call)) is not None:

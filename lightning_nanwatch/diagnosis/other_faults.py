@@ -1,6 +1,7 @@
 """Whether a changed step that still fails is rid of its culprit, so that what is left is another fault."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from lightning_nanwatch.diagnosis.culprit import Finding
 from lightning_nanwatch.diagnosis.graph import Value
@@ -10,11 +11,19 @@ from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.incident import Incident
 
 
-def can_be_followed(culprit: Incident) -> bool:
+def _can_be_followed(culprit: Incident) -> bool:
     """Whether a traced replay can tell that this culprit is gone. It has to be an operator, or a field of the batch."""
     is_an_operator = culprit.phase in ("forward", "backward") and culprit.op is not None
     is_a_field = culprit.phase == "input" and culprit.tensor is not None
     return culprit.onset is None and (is_an_operator or is_a_field)
+
+
+def is_left_with_another_fault(replay: Replay, culprit: Incident, *, may_move: bool = True, **change: Any) -> bool:
+    """``is_another_fault``, for a step that is known to fail with these arguments of ``Replay.run``."""
+    if not _can_be_followed(culprit):
+        return False
+    outcome = replay.run(observer=(tracer := Tracer(replay.module)), **change)
+    return is_another_fault(replay, culprit, tracer, outcome, may_move=may_move)
 
 
 def is_another_fault(replay: Replay, culprit: Incident, tracer: Tracer, outcome: Outcome, *, may_move: bool) -> bool:
@@ -23,7 +32,7 @@ def is_another_fault(replay: Replay, culprit: Incident, tracer: Tracer, outcome:
     A fault ``may_move`` if the change is to the whole model: with other weights or a wider dtype, values that are too
     large only overflow in a later layer.
     """
-    if not can_be_followed(culprit) or outcome.is_refused:
+    if not _can_be_followed(culprit) or outcome.is_refused:
         return False
     verdict = None
     if tracer.failure or outcome.raised_here and tracer.culprit() is None:

@@ -94,6 +94,10 @@ class Replay(Protocol):
     @property
     def wider_dtypes(self) -> tuple[torch.dtype, ...]: ...
     @property
+    def half_modules(self) -> tuple[str, ...]:
+        """The submodules that have 16-bit weights in a model that has not, if they can be widened."""
+
+    @property
     def batch_indices(self) -> tuple[int, ...]: ...
     def mark_unrepeatable(self, how: str, /) -> None: ...
 
@@ -103,8 +107,12 @@ class Replay(Protocol):
         looking_for: SymptomKind | None = None,
         observer: Observer | None = None,
         dtype: torch.dtype | None = None,
+        modules: tuple[str, ...] = (),
         edit_batch: Callable[[int, Any], None] | None = None,
         repairs: tuple[Repair, ...] = (),
         trial: Trial | None = None,
     ) -> Outcome:
-        """``edit_batch`` gets the index and a copy of each micro-batch. ``repairs`` are added to those of the run."""
+        """``modules`` run with float32 weights, and ``repairs`` are added to those of the run.
+
+        ``edit_batch`` gets the index and a copy of each micro-batch.
+        """

@@ -1,7 +1,6 @@
 """Watch every operator of a replay, and follow each non-finite element from its origin to the symptom."""
 
 import contextlib
-import itertools
 import math
 import sys
 import traceback
@@ -9,16 +8,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_nanwatch.base import errors, nesting, rng, torch_internals
-from lightning_nanwatch.diagnosis import blame, graph
+from lightning_nanwatch.diagnosis import bad_inputs, blame, graph, lineage
 from lightning_nanwatch.diagnosis.blame import BadArgument, Labels, origins_in
-from lightning_nanwatch.diagnosis.graph import Operand, Origin, Value
+from lightning_nanwatch.diagnosis.graph import Lineage, Operand, Origin, Value
 from lightning_nanwatch.diagnosis.operator_call import Call, results_of
 from lightning_nanwatch.diagnosis.source_location import Locator, Site, op_name, package_of, users_frame
 from lightning_nanwatch.numerics import value_range
@@ -41,12 +40,16 @@ class Tracer(torch_internals.DispatchMode):
         self.symptom: Value | None = None  # if the step raised, the last non-finite value that it examined
         self.failure: str | None = None  # the tracer's own; the step runs on unwatched, as not every pass can be left
         self.drew_other_numbers = False
+        self.host_draws = lineage.HostDraws()
+        self.last_test: Value | None = None  # the call behind the last mask or status that was read, or that raised
+        self.was_refused = False  # the last operator raised, and does not with other numbers in its arguments
         self.breakpoints: dict[int, Callable[[FrameType], None]] = {}  # called after the operator of that number
         self._module, self._names_ops = module, names_ops
         self._locator = Locator(module)
         self._namer = _OpNamer(self._on_user_result, self._on_export)
         self._provenance = blame.Provenance()
-        self._weights = _WeightFlow()
+        self._lineages = lineage.Lineages()
+        self._batch: dict[str, Tensor] = {}
         self._inputs: dict[int, list[graph.StepTensor]] = {}  # by address, which survives torch.from_numpy
         self._forward: dict[int, Value | None] = {}  # by autograd's sequence number
         self._allocations = WeakKeyDictionary[UntypedStorage, Value]()
@@ -62,8 +65,13 @@ class Tracer(torch_internals.DispatchMode):
     def culprit(self) -> Origin | None:
         return next((self.origins[number] for number in self.origins.by_blame(self._symptom_origins)), None)
 
+    def operators(self) -> Iterator[Value]:
+        """The first result of each operator that autograd has a node for."""
+        return filter(None, self._forward.values())
+
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        self.host_draws.begin()
         namer = self._namer if self._names_ops else contextlib.nullcontext()
         try:
             # Autograd numbers its nodes per thread, and a device's backward pass has a thread of its own.
@@ -96,7 +104,9 @@ class Tracer(torch_internals.DispatchMode):
         for named in graph.named_tensors(self._module, batch, state):
             if (values := real_values(named.tensor)) is not None and values.numel():
                 self._inputs.setdefault(values.untyped_storage().data_ptr(), []).append(named)
-        self._weights.add(self._module.parameters())
+        self._batch = dict(nesting.tensors_in(batch, "batch"))
+        self._lineages.add_weights(self._module.parameters())
+        self._lineages.add_batch(batch)
         self._micro_batch += 1
         lengths = (len(tensor) for _, tensor in nesting.tensors_in(batch) if tensor.dim() and not tensor.is_nested)
         self.origins.batch_size = next(lengths, None)  # as Lightning takes it
@@ -117,9 +127,9 @@ class Tracer(torch_internals.DispatchMode):
         with self._own_work():
             if floats := real_values_of(tensors):
                 value = self._value(self._phase, floats[0], ValueRange(), kernel, self._locator.here(None, kernel))
-                value.from_weights = (True,)  # whatever the other ranks have sent, it is not this batch's own
+                value.lineages = (Lineage(True, True),)  # whatever the other ranks have sent is not this batch's own
                 self._received.add(value)
-                self._weights.add(floats)
+                self._lineages.add_weights(floats)
                 for values, labels in zip(floats, self.origins.from_ranks(value, floats, sent), strict=True):
                     self._provenance.write(values, value, labels, is_measured=False)
 
@@ -133,7 +143,7 @@ class Tracer(torch_internals.DispatchMode):
         if kernel in _NO_VALUES or func.is_view and kernel != "lift_fresh":
             self._forward.setdefault(torch_internals.newest_node_number(), None)
             if args and isinstance(args[0], nn.Parameter):  # it may have been bound since the batch began
-                self._weights.add(args[:1])
+                self._lineages.add_weights(args[:1])
             returned = func(*args, **kwargs)
         elif kernel == "copy" and self._completes_a_collective(*args[:2]):
             return func(*args, **kwargs)
@@ -157,6 +167,8 @@ class Tracer(torch_internals.DispatchMode):
         with self._own_work():
             call = Call(func, args, kwargs)
             site = self._locator.here(op, call.kernel)
+            self.host_draws.look(site)
+            self.was_refused = False
         if self.failure:
             return func(*args, **kwargs)
         try:
@@ -164,6 +176,7 @@ class Tracer(torch_internals.DispatchMode):
         except Exception:
             with self._own_work():
                 self._note_call(call, site, [])
+                self.was_refused = func.namespace == "aten" and call.results_with(_harmless) is not None
             raise
         with self._own_work():
             self._note_call(call, site, results_of(returned, call.written))
@@ -188,14 +201,22 @@ class Tracer(torch_internals.DispatchMode):
             if call.kernel == "local_scalar_dense":
                 self._item_origin = origins[0]
         phase, derivative_of, site = self._place(site)
-        from_weights, weights_select = self._weights.follow(list(call.read.values()), results)
+        test = None
+        if operands and (not floats or len(floats) < len(results)):
+            test = Value(phase, self._micro_batch, self._calls, operands[0].dtype, ValueRange(), call.kernel, site)
+        lineages = self._lineages.follow(call, site, results, test)
+        weights_select = lineage.weights_select(call.read.values(), lineages)
+        if test is not None:
+            test.operands, test.lineages = operands, lineages
+        if not floats:
+            self.last_test = test or lineage.last_test(lineages)
         if call.kernel == "eq" and len(operands) == 1:
             self._compared.update(dict.fromkeys(_masks_in(results), operands[0].producer))
         selected_by = next(map(self._compared.get, _masks_in(call.live)), None) if call.kernel == "index_put" else None
         shown: set[int] = set()
         for index, values in floats.items():
             value = self._value(phase, values, ranges[index], call.kernel, site, derivative_of, operands, call.scalars)
-            value.from_weights, value.weights_select, value.selected_by = from_weights, weights_select, selected_by
+            value.lineages, value.weights_select, value.selected_by = lineages, weights_select, selected_by
             self._forward.setdefault(torch_internals.newest_node_number(), value)
             labels = None
             if value.range.worst:
@@ -214,8 +235,8 @@ class Tracer(torch_internals.DispatchMode):
         if (values := real_values(result)) is None or not (in_scope := _tensors_in_scope()):
             return
         floats = [local for local in real_values_of(in_scope) if local.numel()]
-        if any(map(self._weights.is_derived, floats)):
-            self._weights.add([values])
+        if any(self._lineages.of(local).from_weights for local in floats):
+            self._lineages.add_weights([values])
         # An earlier result of the same kernel has not been written yet.
         known = [local for local in floats if self._provenance.read(local)[0] or self._input_at(local)]
         site = self._locator.here(CUSTOM_KERNEL, "")
@@ -280,9 +301,12 @@ class Tracer(torch_internals.DispatchMode):
             else:
                 producer = self._value("forward", values, found, "lift_fresh" if is_literal else "", reader)
                 labels = self._item_origin if is_literal and found.worst == "nan" and values.numel() == 1 else None
-            producer.from_weights = (self._weights.is_derived(live),)
+            producer.lineages = (self._lineages.of(live),)
         if found.worst and labels is None:
+            count = len(self.origins)
             labels = self.origins.from_outside(producer, values, named)
+            for origin in self.origins[count:] if named and named.phase == "input" else ():
+                origin.evidence.pattern = bad_inputs.pattern_in(producer.name or "", self._batch)
         self._provenance.write(live, producer, labels)
         return Operand(producer, found, values.dtype, tuple(values.shape)), labels
 
@@ -333,37 +357,12 @@ class _OpNamer(TorchFunctionMode):
             self.op = None
 
 
-class _WeightFlow:
-    """Marks the storages whose values descend from a parameter. Masks and indices are followed too."""
-
-    def __init__(self) -> None:
-        self._derived = WeakSet[UntypedStorage]()
-        self._emptied = WeakSet[UntypedStorage]()
-
-    def add(self, tensors: Iterable[Tensor]) -> None:
-        self._derived.update(_storages(tensors))
-
-    def is_derived(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, nn.Parameter) or not self._derived.isdisjoint(_storages([tensor]))
-
-    def follow(self, inputs: list[Tensor], results: list[Tensor]) -> tuple[tuple[bool, ...], bool]:
-        """A ``Value``'s ``from_weights`` and ``weights_select``."""
-        flags = tuple(map(self.is_derived, inputs))
-        if derived := list(itertools.compress(inputs, flags)):
-            self.add(results)
-        has_index = not all(tensor.is_floating_point() or tensor.is_complex() for tensor in derived)
-        if selects := has_index or not self._emptied.isdisjoint(_storages(derived)):
-            self._emptied.update(_storages(result for result in results if not result.numel()))
-        return flags, selects
-
-
-def _storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
-    parts = [part for t in tensors if not nn.parameter.is_lazy(t) for part in torch_internals.parts_of(t)]
-    return [part.untyped_storage() for part in parts if part.layout == torch.strided and not part.is_nested]
+def _harmless(_: int, leaf: Any) -> Any:
+    return torch.full_like(leaf, blame.HARMLESS) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
 
 
 def _masks_in(leaves: Iterable[Any]) -> list[UntypedStorage]:
-    return _storages(leaf for leaf in leaves if type(leaf) is Tensor and leaf.dtype == torch.bool)
+    return lineage.storages(leaf for leaf in leaves if type(leaf) is Tensor and leaf.dtype == torch.bool)
 
 
 def _tensors_in_scope() -> list[Tensor]:

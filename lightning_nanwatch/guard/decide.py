@@ -4,14 +4,9 @@ from dataclasses import dataclass, replace
 
 from lightning_nanwatch.base.errors import NoEffect
 from lightning_nanwatch.base.ranks import Ranks
-from lightning_nanwatch.diagnosis.other_faults import can_be_followed, is_another_fault
-from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.guard.plugins import HookRegistry, Policy
 from lightning_nanwatch.guard.results import Decline, Failure, Plan, Priority
-from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.loop import Precision
-from lightning_nanwatch.replay.replayer import Replay
 from lightning_nanwatch.reporting.reporter import Reporter
 
 
@@ -60,11 +55,10 @@ class Decider:
         for plan in policy.propose(failure, skip_plan, refusals):
             if isinstance(plan, Decline):
                 return plan
-            if plan.change is not None and not plan.is_confirmed and failure.replay is not None:
-                outcome = failure.replay.run(change=plan.change)
-                if not outcome.finite and not _removes_the_culprit(failure.replay, failure.incident, plan.change):
-                    refusals.append(f"{plan.change}: {outcome.error or outcome.symptom}")
-                    continue
+            replay = None if plan.is_confirmed else failure.replay
+            if replay and plan.change and (why := replay.why_no_cure(failure.incident, plan.change)):
+                refusals.append(f"{plan.change}: {why}")
+                continue
             try:
                 return self._apply(plan, failure)
             except NoEffect as error:
@@ -77,11 +71,3 @@ class Decider:
         if plan.change is not None and plan.change.setting is not None:
             self.precision.go_to(plan.change.setting, evaluation_only=failure.is_evaluation)
         return plan.adding(plan.apply() if plan.apply else None)
-
-
-def _removes_the_culprit(replay: Replay, culprit: Incident, change: Change) -> bool:
-    """For a change with which the step still fails. Whatever is left is diagnosed when a step next meets it."""
-    if not can_be_followed(culprit):
-        return False
-    outcome = replay.run(change=change, observer=(tracer := Tracer(replay.module)))
-    return is_another_fault(replay, culprit, tracer, outcome, may_move=bool(change.setting or change.weights))

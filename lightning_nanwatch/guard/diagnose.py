@@ -4,6 +4,7 @@ import re
 import traceback
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,20 +21,22 @@ from lightning_nanwatch.diagnosis.diagnose import (
     suspects_among,
     unknown,
 )
-from lightning_nanwatch.diagnosis.graph import StepTensor, named_tensors
+from lightning_nanwatch.diagnosis.graph import Draw, StepTensor, named_tensors
+from lightning_nanwatch.diagnosis.refusals import diagnose_refusal
 from lightning_nanwatch.diagnosis.replay_protocol import Symptom
+from lightning_nanwatch.diagnosis.source_location import is_framework, package_of
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.guard.clock import Clock
 from lightning_nanwatch.guard.results import Fault, UndoResult, with_notes
 from lightning_nanwatch.incident import NOT_REPLAYED, Incident
 from lightning_nanwatch.numerics.value_range import bad_rows
-from lightning_nanwatch.replay import hooks_and_updates
+from lightning_nanwatch.replay import batch_of_one, hooks_and_updates
 from lightning_nanwatch.replay.budget import MOST_IN_WINDOW, WINDOW, TracedFailures
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replay, Replayer
 from lightning_nanwatch.reporting.ledger import CAPACITY
-from lightning_nanwatch.state.recorded_batch import RecordedBatch
+from lightning_nanwatch.state.recorded_batch import BatchPosition, RecordedBatch
 
 _DEVICE_FAILURES = ("out of memory", "can't allocate memory", "CUDA error", "CUBLAS_STATUS", "device-side assert")
 _SPEAKS_OF_NAN = re.compile(r"\b(nans?|infs?|(non-?|in)?finite)\b", re.IGNORECASE)
@@ -52,6 +55,8 @@ class Diagnoser:
         self._loop, self._known, self._clock = loop, known, clock
         self._budget = TracedFailures()
         self._harmless: set[str] = set()
+        self._last_failed: tuple[BatchPosition, Hashable] | None = None
+        """The step that was diagnosed last, and its culprit."""
         self._explained_errors: set[Hashable] = set()
         """Where a step that cannot be replayed has raised because of a non-finite value."""
         self.diagnoses: dict[Hashable, Diagnosis] = shared.diagnoses if shared else {}
@@ -65,6 +70,11 @@ class Diagnoser:
     def stable_forms(self, incident: Incident) -> tuple[Repair, ...]:
         """Those that this culprit calls for."""
         return self.diagnoses[incident.key].candidates if incident.key in self.diagnoses else ()
+
+    def draws(self, incident: Incident) -> tuple[Draw, ...]:
+        """The random numbers on which this culprit may depend. It holds a collective."""
+        known = self.diagnoses.get(incident.key)
+        return self.ranks.first(known.draws if known and known.draws else None) or ()
 
     def is_data_fault(self, incident: Incident) -> bool:
         """Whether this culprit is known not to depend on the weights. It holds a collective."""
@@ -99,9 +109,11 @@ class Diagnoser:
         if fault.rank is None and self.ranks.size > 1:
             blank = replace(blank, rank=None, host=None, device=None)
         try:
-            return self.ranks.all_ranks(self._diagnose, batches, fault, replay, undone or UndoResult(), blank, here)
+            found = self.ranks.all_ranks(self._diagnose, batches, fault, replay, undone or UndoResult(), blank, here)
         except Exception as error:
             return unknown(blank, f"the diagnosis itself failed with {errors.describe(error)}")
+        self._last_failed = batches[0].position, found.key
+        return found
 
     def explain(self, batches: Sequence[RecordedBatch], error: Exception) -> tuple[Incident | None, bool]:
         """The incident behind an exception, if a non-finite value is, and whether the step runs through without that.
@@ -128,16 +140,32 @@ class Diagnoser:
             if is_sure:
                 self._explained_errors.add(_raised_at(error))
             suspects, here = self._suspects(batches, frozenset()), position.blank_incident(self.ranks, fault.symptom)
-            found = diagnose_without_replay(self._loop.module, suspects, here, why) if suspects or is_sure else None
-            return found, is_sure
+            if not suspects and not is_sure:
+                return None, False
+            return diagnose_without_replay(self._loop.module, suspects, here, why, _by_index(batches)), is_sure
         if without_nan is None and not admits:
-            return None, False
+            return self._explain_refusal(batches, error)
         is_cured = without_nan is not None and without_nan.error is None
         is_rationed = not self._budget.allows(self._signature(batches, fault), self.now)
         incident = self.diagnose(batches, fault, replay)
         if incident.phase == "unknown" and not (is_rationed and is_cured):
-            return None, False
+            return self._explain_refusal(batches, error)
         return incident, is_cured or admits
+
+    def _explain_refusal(self, batches: Sequence[RecordedBatch], error: Exception) -> tuple[Incident | None, bool]:
+        """For an exception that no non-finite value is behind."""
+        replay, signature = self.replayer.of(batches), _raised_through(error)
+        blank = batches[-1].position.blank_incident(self.ranks, type(error).__name__)
+        if not self._budget.allows(signature, self.now) and (usual := self._budget.usual_culprit(signature)):
+            return self._repeat(usual, batches, blank), True
+        diagnosis = diagnose_refusal(replay, error, blank, self._known)
+        if (change := batch_of_one.with_two_samples(replay)) and replay.run(change=change).finite:
+            incident = diagnosis.incident if diagnosis else _at_its_line(blank, error)
+            diagnosis = Diagnosis(batch_of_one.blame_the_batch_size(incident), is_data_fault=True)
+        if diagnosis is None:
+            return None, False
+        self._budget.spend(signature, self.now, diagnosis.incident)
+        return self._remember(diagnosis), True
 
     def _diagnose(
         self,
@@ -152,8 +180,8 @@ class Diagnoser:
 
         def inspect(why: str) -> Incident:
             module, suspects = self._loop.module, self._suspects(batches, changed | fault.finite_before)
-            found = self.ranks.first(diagnose_without_replay(module, suspects, here, why) if suspects else None)
-            return found or diagnose_without_replay(module, [], blank, why)
+            own = diagnose_without_replay(module, suspects, here, why, _by_index(batches)) if suspects else None
+            return self.ranks.first(own) or diagnose_without_replay(module, [], blank, why, {})
 
         if replay is None:
             found = inspect(self.replayer.obstacle(batches) or "")
@@ -171,7 +199,9 @@ class Diagnoser:
             fault.symptom, here, fault.losses, changed, fault.non_finite, spreads, undone.restored_weights
         )
         try:
-            incident = self._remember(diagnose(replay, original, blank, self._known))
+            incident = self._remember(
+                _unless_of_a_single_sample(replay, diagnose(replay, original, blank, self._known))
+            )
         except UntrustedReplay as reason:
             incident = inspect(str(reason))
         else:
@@ -214,12 +244,38 @@ class Diagnoser:
     def _signature(self, batches: Sequence[RecordedBatch], fault: Fault) -> Hashable:
         own = frozenset(named.name for named in suspects_among([named for _, named in _inputs(batches)]))
         settings = batches[0].position.stage, self._loop.precision.name, tuple(self.replayer.repairs)
-        return settings, fault.symptom, fault.bad_gradients, fault.rank, tuple(self.ranks.gather(own))
+        # A retry is rid of its first culprit, so the same symptom has another.
+        is_a_retry = self._last_failed is not None and self._last_failed[0] is batches[0].position
+        removed = self._last_failed[1] if self._last_failed and is_a_retry else None
+        return settings, removed, fault.symptom, fault.bad_gradients, fault.rank, tuple(self.ranks.gather(own))
 
 
 def _raised_at(error: Exception) -> Hashable:
     frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
     return type(error).__name__, frame.f_code, line
+
+
+def _raised_through(error: Exception) -> Hashable:
+    return type(error).__name__, *((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
+
+
+def _at_its_line(blank: Incident, error: Exception) -> Incident:
+    calls = [call for call in traceback.walk_tb(error.__traceback__) if not is_framework(package_of(call[0]))]
+    file, line = (calls[-1][0].f_code.co_filename, calls[-1][1]) if calls else (None, None)
+    cause = f"it raises {errors.describe(error)}"
+    return replace(blank, phase="forward", module="", file=file, line=line, kind="domain", cause=cause)
+
+
+def _unless_of_a_single_sample(replay: Replay, diagnosis: Diagnosis) -> Diagnosis:
+    incident = diagnosis.incident
+    change = batch_of_one.with_two_samples(replay) if incident.phase in ("forward", "backward") else None
+    if change is None or replay.why_no_cure(incident, change):
+        return diagnosis
+    return replace(diagnosis, incident=batch_of_one.blame_the_batch_size(incident), is_data_fault=True, draws=())
+
+
+def _by_index(batches: Sequence[RecordedBatch]) -> dict[int, Any]:
+    return {recorded.position.batch_idx: recorded.copy.batch for recorded in batches}
 
 
 def _inputs(batches: Sequence[RecordedBatch]) -> list[tuple[int, StepTensor]]:

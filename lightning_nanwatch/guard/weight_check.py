@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from lightning_nanwatch.guard.results import Failure, UndoResult, with_notes
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics import norms
 from lightning_nanwatch.numerics.norms import SumOfSquares
-from lightning_nanwatch.numerics.value_range import bad_rows, count_non_finite, non_finite_kind
+from lightning_nanwatch.numerics.value_range import bad_rows, count_non_finite, non_finite_kind, range_of
 from lightning_nanwatch.replay import hooks_and_updates
 from lightning_nanwatch.replay.hooks_and_updates import UpdateCopy
 from lightning_nanwatch.replay.loop import Loop
@@ -34,6 +34,20 @@ from lightning_nanwatch.state.training_state import Inventory
 _READ_IN_PART = (nn.Embedding, nn.EmbeddingBag, nn.ParameterList, nn.ParameterDict)
 
 _SQUARE_OVERFLOWS = math.sqrt(torch.finfo(torch.float32).max)
+_HUGE = 1e10
+"""No initialisation and no training gives a weight that is larger. Three in eight random bit patterns are."""
+
+
+def looks_uninitialised(tensor: Tensor) -> bool:
+    """A mask holds 0 and huge negative values, or -inf."""
+    found = range_of(tensor)
+    return found.worst in ("nan", "inf") or found.high > _HUGE or found.low < -_HUGE and found.high != 0
+
+
+def _uninitialised(tensors: Mapping[str, Tensor], device: torch.device) -> list[str]:
+    if norms.sum_of_squares(list(tensors.values()), device).item() < _HUGE**2:
+        return []
+    return [name for name, tensor in tensors.items() if looks_uninitialised(tensor)]
 
 
 class NonFiniteWeights:
@@ -48,7 +62,8 @@ class NonFiniteWeights:
         self.in_state: set[str] = set()
         self._written_when: dict[str, str] = {}
         self._scanned_at: int | None = None
-        self.at_start = self.scan(step)
+        self.at_start = ranks.union(self.scan(step) + _uninitialised(inventory.model_tensors(), ranks.device))
+        """The parameters and buffers that were non-finite or huge before the first step."""
         self._counts_at_start = self.counts
 
     @property
@@ -123,7 +138,7 @@ class WeightCheck:
         """With ``replayer``, which works on this rank alone, a bad update in the user's code is traced to its line."""
         self._loop, self._ranks, self._inventory, self._replayer = loop, loop.ranks, inventory, replayer
         self.non_finite = NonFiniteWeights(inventory, loop.ranks, loop.step)
-        self.unreported = list(self.non_finite.at_start)
+        self.unreported = [name for name in self.non_finite.at_start if name in self.non_finite.counts]
         """Non-finite parameters that no incident has named yet."""
         self.bad_updates: list[Failure] = []
         self.last_total: Tensor | None = None

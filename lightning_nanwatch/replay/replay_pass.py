@@ -91,6 +91,9 @@ class ReplayPass:
             self._stand_ins = patches.enter_context(upcast.stand_in_parameters(module, widened))
         elif self._loop.traits.watches_gradients:
             self._stand_ins = patches.enter_context(upcast.stand_in_parameters(module, lambda same: same))
+        for layer in upcast.modules_named(module, self._setting.modules if self._setting else ()):
+            copies = patches.enter_context(upcast.stand_in_parameters(layer, widened))
+            self._stand_ins = {**copies, **{key: copies.get(own, own) for key, own in self._stand_ins.items()}}
         before = batches[0].undo_point.tensors | batches[0].undo_point.copies()
         played = [position for position in range(len(batches)) if replacements.get(position, True) is not None]
         self._restore_first(batches[0])
@@ -113,6 +116,8 @@ class ReplayPass:
                 recorded.randomness.restore()
                 self.before_each_batch(local)
                 local.enter_context(self._journal)
+                if redraw := (replacements.get(self._position) or recorded).redraw:
+                    local.enter_context(redraw.applied())
                 for mode in self.modes:
                     local.enter_context(mode())
                 if self._observer:

@@ -15,11 +15,13 @@ from torch import Tensor, nn
 from lightning_nanwatch.base import errors, signals
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import OutOfStep, Ranks
+from lightning_nanwatch.diagnosis.other_faults import is_left_with_another_fault
 from lightning_nanwatch.diagnosis.overflow_to_zero import OverflowProbe
 from lightning_nanwatch.diagnosis.replay_protocol import Observer, Outcome, SymptomKind
 from lightning_nanwatch.diagnosis.source_location import run_as_step
 from lightning_nanwatch.diagnosis.stable_ops.mode import RepairMode, Trial
 from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, superseded
+from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.replay import confinement, upcast
 from lightning_nanwatch.replay.budget import ReplayBudget
 from lightning_nanwatch.replay.change import NO_CHANGE, Change
@@ -127,6 +129,10 @@ class Replay:
         return self.loop.module
 
     @property
+    def half_modules(self) -> tuple[str, ...]:
+        return self.loop.precision.half_modules()
+
+    @property
     def batch_indices(self) -> tuple[int, ...]:
         return tuple(recorded.position.batch_idx for recorded in self.batches)
 
@@ -149,12 +155,20 @@ class Replay:
         if self.unrepeatable is not None and not (self.unrecorded or self.repairs or self.loop.traits.is_compiled):
             self.unrepeatable.add(self.batches[0].position.stage, f"did not repeat itself in a replay ({how})")
 
+    def why_no_cure(self, culprit: Incident, change: Change) -> str | None:
+        """``None`` if the change removes the culprit. Any other fault is diagnosed when a step next meets it."""
+        outcome, may_move = self.run(change=change), bool(change.setting or change.weights)
+        if outcome.finite or is_left_with_another_fault(self, culprit, may_move=may_move, change=change):
+            return None
+        return str(outcome.error or outcome.symptom)
+
     def run(
         self,
         *,
         looking_for: SymptomKind | None = None,
         observer: Observer | None = None,
         dtype: torch.dtype | None = None,
+        modules: tuple[str, ...] = (),
         edit_batch: Callable[[int, Any], None] | None = None,
         change: Change = NO_CHANGE,
         repairs: tuple[Repair, ...] = (),
@@ -163,6 +177,8 @@ class Replay:
     ) -> Outcome:
         if dtype or repairs:
             change = Change(PrecisionSetting(dtype) if dtype else None, repairs=repairs)
+        elif modules:
+            change = Change((self._own_setting or self.loop.precision.setting).with_modules(modules))
         sandbox, first = self.sandbox(), self.batches[0]
         self.budget.spend()
         if self.unrepeatable and (why := self.ranks.first(self.unrepeatable.why(first.position.stage))):

@@ -7,15 +7,17 @@ cannot be compiled.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.optimizers import with_inner_optimizers
 from lightning_nanwatch.base.patches import Patches, shared
 from lightning_nanwatch.incident import listed
 from lightning_nanwatch.numerics.value_range import HALF_DTYPES, real_values
@@ -31,6 +33,8 @@ class PrecisionSetting:
 
     dtype: torch.dtype
     layers: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()
+    """Those that the user had in 16 bits. They have float32 weights as well, and no autocast."""
 
     @property
     def precision(self) -> str:
@@ -38,11 +42,21 @@ class PrecisionSetting:
         return _PRECISIONS[self.dtype]
 
     @classmethod
-    def named(cls, precision: str, layers: Iterable[str] = ()) -> "PrecisionSetting":
-        return cls(next(dtype for dtype, name in _PRECISIONS.items() if name == precision), tuple(layers))
+    def named(cls, precision: str, layers: Iterable[str] = (), modules: Iterable[str] = ()) -> "PrecisionSetting":
+        dtype = next(dtype for dtype, name in _PRECISIONS.items() if name == precision)
+        return cls(dtype, tuple(layers), tuple(modules))
+
+    def with_modules(self, modules: Iterable[str]) -> "PrecisionSetting":
+        return replace(self, modules=tuple(dict.fromkeys([*self.modules, *modules])))
+
+    def is_wider_than(self, other: "PrecisionSetting") -> bool:
+        has_more_modules = self.dtype == other.dtype and not set(self.modules) <= set(other.modules)
+        return self.dtype in wider_than(other.dtype) or has_more_modules
 
     def __str__(self) -> str:
-        return self.precision + (f" with float32 for {listed(self.layers, most=2)}" if self.layers else "")
+        parts = [f"float32 for {listed(self.layers, most=2)}"] if self.layers else []
+        parts += [f"float32 weights in {listed(self.modules, most=2)}"] if self.modules else []
+        return f"{self.precision} with {' and '.join(parts)}" if parts else self.precision
 
     def autocast(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
         if self.dtype == torch.float32:
@@ -67,11 +81,59 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF_DTYPES and not is_quantised else tensor
 
 
-def widen_layers(patches: Patches, root: nn.Module, layers: Iterable[str], device: torch.device) -> None:
-    """These modules compute in float32, and their results stay float32, since they may not fit anything less."""
-    modules = dict(root.named_modules()) if layers else {}
-    for name in filter(modules.__contains__, layers):
-        patches.enter_context(in_float32(modules[name], device.type))
+def modules_named(root: nn.Module, names: Sequence[str]) -> list[nn.Module]:
+    modules = dict(root.named_modules()) if names else {}
+    return [modules[name] for name in names if name in modules]
+
+
+def half_modules(root: nn.Module, prefix: str = "") -> Iterator[str]:
+    """The outermost submodules all of whose weights are plain 16-bit tensors."""
+    for name, child in root.named_children():
+        weights = [param for param in child.parameters() if not nn.parameter.is_lazy(param)]
+        if weights and all(type(param) is nn.Parameter and param.dtype in HALF_DTYPES for param in weights):
+            yield prefix + name
+        else:
+            yield from half_modules(child, f"{prefix}{name}.")
+
+
+def widen_layers(patches: Patches, root: nn.Module, setting: PrecisionSetting, device: torch.device) -> None:
+    """Its layers and modules compute in float32. Their results stay float32, since they may not fit anything less."""
+    layers = modules_named(root, setting.layers)
+    for module in modules_named(root, setting.modules):
+        # A method such as encode() is no call of the module, and hands its 16-bit argument to the layers inside.
+        layers += [module, *(layer for layer in module.modules() if torch_internals.parameters_of(layer))]
+    for layer in dict.fromkeys(layers):
+        patches.enter_context(in_float32(layer, device.type))
+
+
+def widen_for_a_replay(patches: Patches, root: nn.Module, setting: PrecisionSetting, device: torch.device) -> None:
+    """Until ``patches`` close. The stand-ins of the modules' parameters are the caller's."""
+    widen_layers(patches, root, setting, device)
+    for module in modules_named(root, setting.modules):
+        patches.enter_context(wide_buffers(module))
+
+
+def widen_weights(modules: Sequence[nn.Module], optimizers: Iterable[Optimizer]) -> bool:
+    """For good, with their optimizer state. Returns whether a trainable weight was among them."""
+    halves: set[Tensor] = set()
+    if not modules:
+        return False
+    with torch.inference_mode(False):
+        for module in modules:
+            halves.update(param for param in module.parameters() if param.dtype in HALF_DTYPES)
+            for own in map(vars, module.modules()):
+                # Tensors that a step carried over, such as a hidden state, are in no module's tables.
+                own.update({key: value.float() for key, value in own.items() if _is_half(value)})
+            module.float()
+        for optimizer in (member for outer in optimizers for member in with_inner_optimizers(outer)):
+            for key, state in optimizer.state.items():
+                if isinstance(state, dict) and not (isinstance(key, Tensor) and key.dtype in HALF_DTYPES):
+                    state.update({name: value.float() for name, value in state.items() if _is_half(value)})
+    return any(param.requires_grad for param in halves)
+
+
+def _is_half(value: object) -> bool:
+    return type(value) is Tensor and value.dtype in HALF_DTYPES
 
 
 @contextlib.contextmanager

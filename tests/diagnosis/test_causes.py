@@ -88,6 +88,40 @@ def log_of_one_minus_sigmoid(model, x, y):
     return -torch.log(1 - p).mean()  # here
 
 
+@fault(zero_row, "log1p", "probability_underflow", "keep x below 0", cause="log-probability of exactly 0")
+def odds_of_a_certain_answer(model, x, y):
+    log_p = -(model.body(x) * y).square().mean(1) - y[:, 0]
+    return (log_p - torch.log1p(-torch.exp(log_p))).mean()  # here
+
+
+@fault(zero_row, "log", "probability_underflow", "keep x below 0", cause="log-probability of exactly 0")
+def odds_by_subtraction(model, x, y):
+    log_p = -(model.body(x) * y).square().mean(1) - y[:, 0]
+    return (log_p - (1 - log_p.exp()).log()).mean()  # here
+
+
+@fault(zero_row, "log", "probability_underflow", "keep x below 0", cause="log-probability of exactly 0")
+def odds_by_expm1(model, x, y):
+    log_p = -(model.body(x) * y).square().mean(1) - y[:, 0]
+    return (log_p - torch.log(-torch.expm1(log_p))).mean()  # here
+
+
+@fault(negate, "div", "division_by_zero", "max(count, 1)", cause="the denominator is the Python number 0")
+def divided_by_a_python_count(model, x, y):
+    return model.body(x).square().sum() / int((y > 0).sum())  # here
+
+
+@fault(zero_row, "div", "division_by_zero", "eps", cause="the denominator comes from amax")
+def divided_by_integers(model, x, y):
+    return (model.body(x) / (y > 0).long().amax(1, keepdim=True)).mean()  # here
+
+
+@fault(negate, "div", "empty_reduction", "check that batch[1] selects", cause="the selection comes from batch[1]")
+def masked_mean_by_hand(model, x, y):
+    mask = y > 0
+    return (model.body(x).square() * mask).sum() / mask.sum()  # here
+
+
 @fault(put(1e-5, into="y", at=2), "div", "underflow", "float32", half=True)
 def square_rounded_to_zero(model, x, y):
     square = (y @ y.T).diagonal()[:, None]
@@ -119,7 +153,7 @@ def zero_over_zero(model, x, y):
     return F.mse_loss(model.body(x), y / y.sum(1, keepdim=True))  # here
 
 
-@fault(negate, "mean", "empty_reduction", "clamp_min(1)", cause="empty")
+@fault(negate, "mean", "empty_reduction", "clamp_min(1)", cause="[0]); the selection comes from batch[1]")
 def mean_of_nothing(model, x, y):
     return model.body(x)[y > 0].mean()  # here
 
@@ -328,3 +362,31 @@ def test_the_report_says_where_the_magnitude_first_jumped():
     incident = diagnose(Toy(objective), batches(put(1e-5 * 3, into="y")), **fp16())
     assert incident.op == "linear"
     assert "first jumped in div" in incident.notes[0]
+
+
+def test_rows_of_a_weight_are_not_called_rows_of_the_batch():
+    def objective(model, x, y):
+        prototypes = model.prototypes / model.prototypes.norm(dim=1, keepdim=True)
+        return (model.body(x) @ prototypes.T).mean()
+
+    as_many_as_samples = torch.ones(6, 3).index_fill(0, torch.tensor(4), 0)
+    incident = diagnose(Toy(objective, prototypes=lambda: torch.nn.Parameter(as_many_as_samples)), batches())
+    assert (incident.op, incident.samples) == ("div", ())
+
+
+def test_an_operator_in_a_custom_backward_is_not_called_a_derivative():
+    class Steep(torch.autograd.Function):
+        @staticmethod
+        def forward(context, h, x):
+            context.save_for_backward(x)
+            return h.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * context.saved_tensors[0].exp(), None
+
+    incident = diagnose(Toy(lambda model, x, y: Steep.apply(model.body(x), x).mean()), batches(put(200.0)))
+    assert "exp in a custom backward or hook would reach" in incident.cause
+    assert "derivative of" not in str(incident)
+    assert incident.path[0] == "exp (inf)"
+    assert "clamp the exponent" in incident.advice

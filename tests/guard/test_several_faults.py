@@ -82,3 +82,14 @@ def test_a_rollback_counts_although_the_batch_has_a_fault_of_its_own():
     fit(model, data, StepSkipper(max_consecutive=3), Rollback(), detector := NanDetector())
     assert outcomes(detector)["log"] == "rolled_back"
     assert model.gain > 0
+
+
+def test_two_formulas_that_fail_in_one_step_get_an_incident_each_and_cost_what_one_does():
+    def objective(model, x, y):
+        h = model.body(x)
+        entropy = -(h + 200 * (y - 1)).softmax(1).log().mean() / 200
+        return entropy + (h[:, None] - h).square().sum(-1).sqrt().mean()
+
+    data = batches(lambda x, y: y[0].copy_(torch.tensor([0.5, 1.5, 1.0])), bad=range(8))
+    finished = fit(Toy(objective), data, watch := NanWatch())
+    assert (outcomes(watch), updates(finished)) == ({"log": "repaired", "sqrt": "repaired"}, 6)

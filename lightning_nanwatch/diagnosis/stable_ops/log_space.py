@@ -18,24 +18,27 @@ from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.diagnosis.stable_ops.functions import Invocation, is_real
 from lightning_nanwatch.numerics.value_range import HALF_DTYPES
 
-SOURCES = frozenset({"softmax", "sigmoid", "exp", "tanh"})
+SOURCES = frozenset({"softmax", "sigmoid", "exp", "expm1", "tanh"})
 BASES = {"log": 1.0, "log1p": 1.0, "log2": math.log(2), "log10": math.log(10)}  # what the natural log is divided by
 CASTS = frozenset({"to", "float", "double", "half", "bfloat16", "type", "type_as"})
 MOVES = {"index", "gather", "index_select", "masked_select", "take_along_dim", "select", "narrow", "diagonal"}
 MOVES |= {"view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute", "t"}
 MOVES |= {"expand", "expand_as", "repeat", "contiguous", "clone", "detach"}
-FOLLOWED = CASTS | MOVES | {"add", "sub", "mul", "div", "sum", "mean", "prod", "pow", "square"}
+FOLLOWED = CASTS | MOVES | {"add", "sub", "mul", "div", "sum", "mean", "prod", "pow", "square", "neg"}
+BELOW_ZERO = -1e-7
+"""Stands in for a log-probability of exactly 0, which is what float32 has left of one about this near to it."""
 
 Lazy = Callable[[], Tensor | None]
 
 
 @dataclass(frozen=True)
 class LazyLog:
-    """How to compute ``log(x)`` and ``log(1 - x)``, where there is a way, and the same for ``x**2``."""
+    """How to compute ``log(x)`` and ``log(1 - x)``, where there is a way, and the same for ``x**2`` and ``-x``."""
 
     log: Lazy | None
     complement: Lazy | None = None
     squared: "LazyLog | None" = None
+    negated: "LazyLog | None" = None
 
 
 class LogSpace:
@@ -59,11 +62,13 @@ class LogSpace:
     def log(self, call: Invocation) -> Tensor | None:
         """``call`` is one of ``BASES``. ``None`` if its argument is not known."""
         lazy = self._get(call.x)
-        value = lazy.log() if lazy and lazy.log else None
+        is_complement = call.op == "log1p" and lazy is not None and lazy.negated is not None
+        compute = lazy and (lazy.negated.complement if is_complement and lazy.negated else lazy.log)
+        value = compute() if compute else None
         # Reentrant checkpointing gives its outputs a history that the lazy logarithm knows nothing of.
         if value is None or torch.is_grad_enabled() and call.x.requires_grad and not value.requires_grad:
             return None
-        value = torch.logaddexp(value, value.new_zeros(())) if call.op == "log1p" else value
+        value = torch.logaddexp(value, value.new_zeros(())) if call.op == "log1p" and not is_complement else value
         value = value if BASES[call.op] == 1 else value / BASES[call.op]
         return value.to(call(call.x.new_ones(())).dtype)
 
@@ -97,13 +102,19 @@ def _of_source(call: Invocation) -> LazyLog | None:
         return None
     logits = _unchanged(call.x)
     if call.op == "exp":
-        return LazyLog(_lazy(torch.clone, logits), _lazy(lambda x: x.expm1().neg().log(), logits))
+        return LazyLog(_lazy(torch.clone, logits), _lazy(_log1mexp, logits))
+    if call.op == "expm1":
+        return LazyLog(None, negated=LazyLog(_lazy(_log1mexp, logits)))
     if call.op == "sigmoid":
         return LazyLog(_lazy(F.logsigmoid, logits), _lazy(lambda x: F.logsigmoid(-x), logits))
     if call.op == "tanh":
         log_derivative = _lazy(lambda x: math.log(4) + F.logsigmoid(2 * x) + F.logsigmoid(-2 * x), logits)
         return LazyLog(None, squared=LazyLog(None, log_derivative))
     return LazyLog(_lazy(lambda x: x.log_softmax(dim), logits), _lazy(lambda x: _log1m_softmax(x, dim), logits))
+
+
+def _log1mexp(x: Tensor) -> Tensor:
+    return x.masked_fill(x == 0, BELOW_ZERO).expm1().neg().log()
 
 
 def _log1m_softmax(logits: Tensor, dim: int) -> Tensor:
@@ -119,6 +130,8 @@ def _derived(call: Invocation, known: list[LazyLog | None]) -> LazyLog | None:
         return _of_arithmetic(call, known) if any(known) and len(call.args) == 2 and not call.kwargs else None
     if not known or (first := known[0]) is None:
         return None
+    if call.op == "neg":
+        return first.negated or LazyLog(None, negated=first)
     if call.op in CASTS:
         return first if all(tensor.device == call.x.device for tensor in call.tensors) else None
     if call.op in MOVES:

@@ -7,7 +7,7 @@ from lightning_nanwatch.diagnosis.graph import Value
 from lightning_nanwatch.diagnosis.stable_ops import functions, log_space
 from lightning_nanwatch.numerics.value_range import HALF_DTYPES
 
-_TO_A_LOG = MOVES | {"add", "sub", "rsub", "mul", "div", "reciprocal", "pow", "sum", "mean", "prod"}
+_TO_A_LOG = MOVES | {"add", "sub", "rsub", "neg", "mul", "div", "reciprocal", "pow", "sum", "mean", "prod"}
 _SQUARES = frozenset({"pow", "linalg_vector_norm", "var", "std", "mse_loss"})
 _BACK_IN_RANGE = frozenset({"rsqrt", "sqrt", "div", "reciprocal", "log"})
 _SATURATING = frozenset({"minimum", "maximum", "min", "max", "amin", "amax", "relu", "sigmoid", "tanh"})
@@ -34,6 +34,10 @@ def log_of(source: str, *through: str) -> Matcher:
         return [(log, *every)] if sources and (not through or between.intersection(through)) else []
 
     return match
+
+
+def either(*alternatives: Matcher) -> Matcher:
+    return lambda ctx: [match for matcher in alternatives for match in matcher(ctx)]
 
 
 def edge_of(kernels: Collection[str]) -> Matcher:

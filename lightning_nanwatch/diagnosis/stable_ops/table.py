@@ -19,6 +19,7 @@ from lightning_nanwatch.numerics.value_range import dtype_name
 
 _NORMS = ("norm", "vector_norm")
 _SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
+_ONE_LESS_EXP = matchers.either(matchers.log_of("exp", "rsub", "sub", "neg"), matchers.log_of("expm1", "neg"))
 _NO_FORMULA_AT_FAULT = ("bad_data", "bad_state", "outside_torch", "constant", "empty_reduction", "ctc_lengths")
 
 
@@ -35,7 +36,7 @@ FORMS = {  # in the order in which they are tried
     "log_softmax": Form(matchers.log_of("softmax"), None, edits.logarithm, log_space.BASES),
     "logsigmoid": Form(matchers.log_of("sigmoid"), None, edits.logarithm, log_space.BASES),
     "log_tanh_slope": Form(matchers.log_of("tanh"), None, edits.logarithm, log_space.BASES),
-    "log1mexp": Form(matchers.log_of("exp", "rsub", "sub"), None, edits.logarithm, log_space.BASES),
+    "log1mexp": Form(_ONE_LESS_EXP, None, edits.logarithm, log_space.BASES),
     "logsumexp": Form(matchers.log_of("exp", "sum", "mean"), None, edits.logarithm, log_space.BASES),
     "softplus": Form(matchers.log_of("exp"), None, edits.logarithm, log_space.BASES),
     "square_in_float32": Form(matchers.lost_square, functions.widen, edits.widen),
@@ -53,7 +54,7 @@ ADVICE = {
     "log_softmax": "take log_softmax of the logits",
     "logsigmoid": "take logsigmoid of the logits, as binary_cross_entropy_with_logits does",
     "log_tanh_slope": "compute log(1 - tanh(x)**2) from x, with softplus",
-    "log1mexp": "compute log(1 - exp(x)) with expm1",
+    "log1mexp": "compute log(1 - exp(x)) with expm1, and keep x below 0",
     "logsumexp": "take logsumexp of the exponents",
     "softplus": "stay in log space, with softplus or logaddexp",
     "square_in_float32": "call .float() before the square",

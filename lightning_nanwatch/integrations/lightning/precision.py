@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
 
 from lightning_nanwatch.base import memory
 from lightning_nanwatch.base.nesting import copy_nested
-from lightning_nanwatch.base.optimizers import with_inner_optimizers
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.integrations.lightning import strategies
@@ -35,6 +33,7 @@ _MASTER_BYTES = 14  # more for each weight: 2 for itself, 4 for its gradient, 8 
 class TrainerPrecision(Precision):
     def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
         self.layers: tuple[str, ...] = ()
+        self.modules: tuple[str, ...] = ()
         self._trainer, self._ranks = trainer, ranks
         self._layer_patches, self._plugin_patches = Patches(), Patches()
         self._patch_plugin: Callable[[Patches], None] = lambda patches: None
@@ -46,7 +45,7 @@ class TrainerPrecision(Precision):
     @property
     def setting(self) -> PrecisionSetting:
         """Anything wider than 16 bits counts as float32."""
-        return PrecisionSetting(_DTYPES.get(self.name.partition("-")[0], torch.float32), self.layers)
+        return PrecisionSetting(_DTYPES.get(self.name.partition("-")[0], torch.float32), self.layers, self.modules)
 
     @property
     def has_half_weights(self) -> bool:
@@ -66,12 +65,17 @@ class TrainerPrecision(Precision):
             return None
         return f"it cannot replace {type(plugin).__name__} in mid-run. Choose a wider precision at the start"
 
+    def half_modules(self) -> tuple[str, ...]:
+        traits = strategies.traits_of(self._trainer)
+        is_usual = self.name == self.setting.precision and not (traits.shards_the_model or traits.keeps_weights)
+        return tuple(upcast.half_modules(self._trainer.lightning_module)) if is_usual else ()
+
     def override(self, patches: Patches, setting: PrecisionSetting, hook: str) -> None:
         """Until ``patches`` close, ``hook`` runs in this setting. 16-bit parameters and batches are the caller's."""
         module, device = self._trainer.lightning_module, self._ranks.device
         context = functools.partial(setting.autocast, device)
         replace(patches, self._trainer.precision_plugin, f"plugin.{STEP_CONTEXTS[hook]}", context)
-        upcast.widen_layers(patches, module, setting.layers, device)
+        upcast.widen_for_a_replay(patches, module, setting, device)
         if self.has_half_weights:
             patches.enter_context(upcast.wide_buffers(module))
 
@@ -90,6 +94,8 @@ class TrainerPrecision(Precision):
         if self.evaluation is None:
             return batch
         self.override(patches, self.evaluation, hook)
+        for module in upcast.modules_named(self._trainer.lightning_module, self.evaluation.modules):
+            patches.enter_context(upcast.stand_in_parameters(module, widened))
         if not self.has_half_weights:
             return batch
         patches.enter_context(upcast.stand_in_parameters(self._trainer.lightning_module, widened))
@@ -112,18 +118,19 @@ class TrainerPrecision(Precision):
 
     def switch(self, setting: PrecisionSetting) -> None:
         """Between two steps, or before the model is set up."""
-        trainer = self._trainer
+        trainer, module, setting = self._trainer, self._trainer.lightning_module, setting.with_modules(self.modules)
         self.close()
-        if self.has_half_weights:
-            self._widen_weights()
+        halves = [module] if self.has_half_weights else upcast.modules_named(module, setting.modules)
+        if upcast.widen_weights(halves, trainer.optimizers):
+            strategies.rebuild_wrapper(trainer)
         if setting.precision != trainer.precision:
             trainer.strategy.precision_plugin = self._plugin_for(setting)
         self._patch_plugin(self._plugin_patches)
-        if setting.layers != self.layers:
+        if (setting.layers, setting.modules) != (self.layers, self.modules):
             torch.compiler.reset()  # compiled code would not notice a module's new forward
-        self.layers = setting.layers
-        upcast.widen_layers(self._layer_patches, trainer.lightning_module, setting.layers, self._ranks.device)
-        if self.evaluation and self.evaluation.dtype not in upcast.wider_than(setting.dtype):
+        self.layers, self.modules = setting.layers, setting.modules
+        upcast.widen_layers(self._layer_patches, module, setting, self._ranks.device)
+        if self.evaluation and not self.evaluation.is_wider_than(setting):
             self.evaluation = None
 
     def _plugin_for(self, setting: PrecisionSetting) -> Any:
@@ -139,18 +146,3 @@ class TrainerPrecision(Precision):
         if not is_a(old, "MixedPrecision"):  # which refuses to clip for a fused optimizer, even without a scaler
             replace(Patches(), new, "plugin.clip_gradients", functools.partial(plugins.Precision.clip_gradients, new))
         return new
-
-    def _widen_weights(self) -> None:
-        module = self._trainer.lightning_module
-        for own in map(vars, module.modules()):
-            # Tensors that a step carried over, such as a hidden state, are in no module's tables.
-            own.update({key: value.float() for key, value in own.items() if _is_half(value)})
-        module.float()
-        strategies.rebuild_wrapper(self._trainer)
-        for optimizer in (member for outer in self._trainer.optimizers for member in with_inner_optimizers(outer)):
-            for state in (state for state in optimizer.state.values() if isinstance(state, dict)):
-                state.update({key: value.float() for key, value in state.items() if _is_half(value)})
-
-
-def _is_half(value: object) -> bool:
-    return type(value) is Tensor and value.dtype in HALF_DTYPES

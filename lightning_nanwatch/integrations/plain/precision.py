@@ -25,7 +25,9 @@ class PlainPrecision(Precision):
         module, fabric, self._outermost = given.bare_model, given.fabric, given.model
         self._module, self._device, self._fabric = module, ranks.device, fabric
         self._autocast, self._scaler, self._layers = given.autocast, given.scaler, tuple[str, ...]()
-        self._layer_patches, self._weights = Patches(), next(module.parameters()).dtype
+        weights = sorted(module.parameters(), key=lambda param: not param.requires_grad)
+        self._layer_patches, self._weights, self._modules = Patches(), weights[0].dtype, tuple[str, ...]()
+        self._optimizer, self._is_wrapped = given.bare_optimizer, given.wrapper is not None
         if fabric is not None:
             name = str(fabric.strategy.precision.precision)
             self._autocast = _BY_PREFIX[name.partition("-")[0]] if name.endswith("mixed") else None
@@ -35,7 +37,7 @@ class PlainPrecision(Precision):
     @property
     def setting(self) -> PrecisionSetting:
         return PrecisionSetting(
-            self._weights if self.has_half_weights else self._autocast or torch.float32, self._layers
+            self._weights if self.has_half_weights else self._autocast or torch.float32, self._layers, self._modules
         )
 
     @property
@@ -52,16 +54,25 @@ class PlainPrecision(Precision):
     def scaler(self) -> GradScaler | None:
         return self._scaler if self._scaler is not None and self._scaler.is_enabled() else None
 
+    def half_modules(self) -> tuple[str, ...]:
+        """The loop's own DDP wrapper would stop reducing the gradients of weights that change their dtype."""
+        names = () if self.has_half_weights else tuple(upcast.half_modules(self._module))
+        weights = (param for module in upcast.modules_named(self._module, names) for param in module.parameters())
+        return () if self._is_wrapped and any(param.requires_grad for param in weights) else names
+
     def switch(self, setting: PrecisionSetting) -> None:
         self.close()
-        if setting.dtype != self._autocast:
+        setting = setting.with_modules(self._modules)
+        self._modules = setting.modules
+        upcast.widen_weights(upcast.modules_named(self._module, setting.modules), [self._optimizer])
+        if setting.dtype != (self._autocast or torch.float32):
             self._scaler = None
             if self._fabric is not None:
                 self._plug_in(self._plugin_for(setting))
         self._autocast, self._layers = None if setting.dtype == torch.float32 else setting.dtype, setting.layers
-        if setting.layers:
+        if setting.layers or setting.modules:
             torch.compiler.reset()  # compiled code would not notice a module's new forward
-        upcast.widen_layers(self._layer_patches, self._module, setting.layers, self._device)
+        upcast.widen_layers(self._layer_patches, self._module, setting, self._device)
 
     def close(self) -> None:
         self._layer_patches.close()
@@ -85,7 +96,7 @@ class PlainPrecision(Precision):
             patches.callback(self._plug_in, self._fabric.strategy.precision)
             self._plug_in(self._plugin_for(setting))
         if setting is not None:
-            upcast.widen_layers(patches, self._module, setting.layers, self._device)
+            upcast.widen_for_a_replay(patches, self._module, setting, self._device)
             if self.has_half_weights:
                 patches.enter_context(upcast.wide_buffers(self._module))
             patches.set(self, "_autocast", None if setting.dtype == torch.float32 else setting.dtype)

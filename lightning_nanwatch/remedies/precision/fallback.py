@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lightning_nanwatch.base import errors
+from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.diagnosis.other_faults import is_another_fault
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.guard.clock import Backoff, RecentEvents
@@ -16,11 +17,11 @@ from lightning_nanwatch.guard.plugins import Findings, Policy
 from lightning_nanwatch.guard.results import Decline, Failure, Plan, Priority
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.numerics import eps as eps_rules
-from lightning_nanwatch.numerics.value_range import dtype_name
+from lightning_nanwatch.numerics.value_range import HALF_DTYPES, dtype_name
 from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.loop import HOOKS, Loop
 from lightning_nanwatch.replay.replayer import Replay
-from lightning_nanwatch.replay.upcast import PrecisionSetting
+from lightning_nanwatch.replay.upcast import PrecisionSetting, modules_named
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.state.recorded_batch import RecordedBatch
 from lightning_nanwatch.summary import Finding
@@ -58,14 +59,18 @@ class WidenPrecision(Policy, Findings):
     def is_in_use(self) -> bool:
         return self._is_narrow or self.state.training is not None
 
+    def may_be_needed(self) -> bool:
+        return self.is_in_use() or bool(self._precision.half_modules())
+
     def propose(self, failure: Failure, skip_plan: Plan | None, refusals: Sequence[str]) -> Iterator[Plan | Decline]:
         if failure.is_evaluation:
             yield from self._for_evaluation(failure)
         elif failure.fault is not None and failure.fault.symptom.kind == "vanished":
             # At once, since only sampled steps are looked at, and no skip would help.
-            yield from self._plans(failure, "training goes on in {}", []) if failure.incident.finite_in else ()
-        elif skip_plan is not None and self._is_narrow and failure.is_dropped and not failure.is_damaged:
-            yield from self._for_training(failure, skip_plan, refusals)
+            yield from self._plans(failure, "training goes on in {}", []) if failure.incident.is_of_precision else ()
+        elif skip_plan is not None and failure.is_dropped and not failure.is_damaged:
+            can_help = self._is_narrow or failure.incident.widened
+            yield from self._for_training(failure, skip_plan, refusals) if can_help else ()
 
     def recover_from(self, error: Exception, stage: str) -> bool:
         """A step can reach code that our bfloat16 breaks only later: another branch, or ``.numpy()`` in validation."""
@@ -82,18 +87,23 @@ class WidenPrecision(Policy, Findings):
         return True
 
     def idle_for(self, step: int) -> float:
-        return math.inf if step else 0
+        return math.inf if step and not self._precision.setting.modules else 0
+
+    def before_batch(self, recorded: RecordedBatch, patches: Patches) -> None:
+        if recorded.position.stage != "train":
+            self._keep_modules_wide()
 
     def before_step(self, recorded: RecordedBatch) -> None:
+        self._keep_modules_wide()
         if not recorded.number and self._precision.name == "16-true" and self._has_unsafe_eps():
             self.loop.ranks.all_ranks(self._take_master_weights, recorded)
 
     def evaluation_ended(self, stage: str) -> None:
         """Each rank has decided alone, and all go on in the widest that any needed."""
-        if self._is_narrow:
-            chosen = filter(None, self.loop.ranks.gather(self._precision.evaluation))
-            self._precision.evaluation = max(chosen, key=lambda setting: setting.dtype.itemsize, default=None)
-            self.state.evaluation = self._precision.evaluation or self.state.evaluation
+        if self.may_be_needed() and (chosen := [*filter(None, self.loop.ranks.gather(self._precision.evaluation))]):
+            widest = max(chosen, key=lambda setting: setting.dtype.itemsize)
+            modules = [name for setting in chosen for name in setting.modules]
+            self._precision.evaluation = self.state.evaluation = widest.with_modules(modules)
 
     def counters(self) -> dict[str, float]:
         return {"nanwatch/fallback": float(self.state.training is not None)} if self.is_in_use() else {}
@@ -109,7 +119,11 @@ class WidenPrecision(Policy, Findings):
 
     def _for_training(self, failure: Failure, skip_plan: Plan, refusals: Sequence[str]) -> Iterator[Plan | Decline]:
         incident, fault, is_unconfirmed = failure.incident, failure.fault, failure.replay is None
-        if "float32" in incident.fails_in or incident.phase in ("input", "parameter", "buffer"):
+        if (
+            "float32" in incident.fails_in
+            and not incident.widened
+            or incident.phase in ("input", "parameter", "buffer")
+        ):
             yield Decline(skip_plan.adding("this is no precision problem, so the precision stays"))
         # Without replays, the evidence is a scale that has collapsed, or would have if a GradScaler had seen the steps.
         # An infinite loss whose gradients are finite may be an overflow too, and is about to be let through for good.
@@ -142,6 +156,10 @@ class WidenPrecision(Policy, Findings):
         is_float16 = current.dtype == torch.float16
         if is_float16 and (self.to == "bf16" or self.to == "auto" and self._precision.has_native_bfloat16):
             yield plan(_BFLOAT16)
+        if failure.incident.widened:
+            yield plan(current.with_modules(failure.incident.widened))
+        if not self._is_narrow:
+            return
         if (self.to == "layers" or self.to == "auto" and is_float16) and failure.replay is not None:
             if setting := _with_float32_layers(failure.replay, current, failure.incident):
                 yield plan(setting, is_confirmed=True)
@@ -151,10 +169,20 @@ class WidenPrecision(Policy, Findings):
     def _for_evaluation(self, failure: Failure) -> Iterator[Plan]:
         """At once, since one such batch ruins the epoch's value, and a wider evaluation costs training nothing."""
         wanted = [_BFLOAT16] if self.to in ("auto", "bf16") and self._precision.has_native_bfloat16 else []
-        for setting in (*wanted, _FLOAT32):
-            if failure.may_retry and dtype_name(setting.dtype) in failure.incident.cured_in:
-                action = f"this batch was run again in {setting}, as evaluation is from now on; training is unchanged"
-                yield Plan("fallback", action, Change(setting), True, self._note_evaluation, True, removes_cause=True)
+        incident, current = failure.incident, self._precision.evaluation or self._precision.setting
+        cures = [wide.with_modules(current.modules) for wide in (*wanted, _FLOAT32)]
+        cures = [setting for setting in cures if dtype_name(setting.dtype) in incident.cured_in]
+        cures += [current.with_modules(incident.widened)] if incident.widened else []
+        for setting in cures if failure.may_retry else ():
+            action = f"this batch was run again in {setting}, as evaluation is from now on; training is unchanged"
+            yield Plan("fallback", action, Change(setting), True, self._note_evaluation, True, removes_cause=True)
+
+    def _keep_modules_wide(self) -> None:
+        """A hook of the user's may cast a widened module again, which would then refuse its float32 arguments."""
+        setting = self._precision.setting
+        modules = modules_named(self.loop.module, setting.modules)
+        if any(param.dtype in HALF_DTYPES for module in modules for param in module.parameters()):
+            self._precision.switch(setting)
 
     def _take_master_weights(self, recorded: RecordedBatch) -> None:
         replay = self.diagnoser.replay_of([recorded])

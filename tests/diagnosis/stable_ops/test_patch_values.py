@@ -46,6 +46,8 @@ CASES = {
     "log2 of a sum": ("return (a.exp() + 0.5).log2()", BIG, 1),
     "mean of exp": ("return torch.stack([a, b])[None].exp().mean((0, 1)).log()", BIG, 1),
     "log1mexp": ("return (1 - (-a.abs()).exp()).log()", 1e-10, 1),
+    "log1mexp by log1p": ("return torch.log1p(-torch.exp(-a.abs()))", 0.0, 1),
+    "log1mexp by expm1": ("return (-torch.expm1(-a.abs())).log()", 0.0, 1),
     "dropout before a sigmoid": ("p = torch.sigmoid(F.dropout(a, 0.01) + torch.rand_like(a))\nreturn p.log()", -BIG, 1),
     "sample before a tanh": ("action = torch.tanh(a + torch.rand_like(a))\nreturn (1 - action**2).log()", BIG, 1),
     "noise inside a tanh": ("return (1 - torch.tanh(a + torch.rand_like(a)) ** 2).log()", BIG, 1),
@@ -53,7 +55,7 @@ CASES = {
 }
 SECOND_ORDER = {"norm", "vector norm", "std"}
 THROUGH_A_ROUNDED_PROBABILITY = {
-    *("softplus", "log2 of a sum", "mean of exp", "log1mexp"),
+    *("softplus", "log2 of a sum", "mean of exp", "log1mexp", "log1mexp by log1p"),
     *(name for name in CASES if " a sigmoid" in name or " a tanh" in name or " a softmax" in name),
 }
 NEED_COLUMNS = {"two roots", "saturated exp", "masked log"}
