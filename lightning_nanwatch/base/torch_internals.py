@@ -208,6 +208,18 @@ def in_compiled_code() -> bool:
     return callback is not None
 
 
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """``set_stance`` takes effect when it is made, not when it is entered."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def saved_target(node: Any) -> Tensor | None:
+    """That of a loss's node, unless it went through a hook: to read it would have a checkpoint computed again."""
+    return node._saved_target if getattr(node._raw_saved_target, "unpack_hook", True) is None else None
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Whether the module, its ``forward`` or a function that it keeps has been through ``torch.compile``."""
     if vars(module).get(CALL_OVERRIDE) is not None or "_orig_mod" in module._modules:

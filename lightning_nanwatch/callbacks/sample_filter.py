@@ -12,6 +12,7 @@ from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.plugins import Plugin
 from lightning_nanwatch.remedies.bad_samples.policy import FilterSamples, FilterState, RecentShare
 from lightning_nanwatch.remedies.bad_samples.prefilter import Prefilter
+from lightning_nanwatch.remedies.redraw import DrawAgain
 from lightning_nanwatch.remedies.skip.policy import ImplicitSkip
 from lightning_nanwatch.replay.loop import Loop
 
@@ -64,6 +65,7 @@ class SampleFilter(NanWatchCallback):
 
     def _plugins(self, guard: Guard, stage: str, *, asked_for: bool) -> Iterator[Plugin]:
         parts = guard.loop, guard.reporter, self._filter, RecentShare(self.max_share)
+        yield DrawAgain(stage == "fit")
         yield FilterSamples(*parts, stage == "fit")
         yield Prefilter(*parts, guard.incidents.filtered, partial(guard.hooks.call, "left_out"))
         if asked_for:  # whoever has taken StepSkipper out of NanWatch wants no skips

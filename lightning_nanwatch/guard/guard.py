@@ -183,6 +183,8 @@ class Guard:
             # A copy, since the next run of a CUDA graph overwrites its outputs.
             step.losses.append((len(step.batches) - 1, loss.detach().clone()))
             step.had_backward, step.is_checked = True, False
+            if self.hooks.due["before_backward"]:
+                self.hooks.call("before_backward", loss)
 
     # Check
 

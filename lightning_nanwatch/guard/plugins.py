@@ -45,6 +45,9 @@ class Plugin:
     def before_batch(self, recorded: RecordedBatch, patches: Patches) -> None:
         """A batch of any stage is about to run. ``patches`` come off as soon as it has, before any replay."""
 
+    def before_backward(self, loss: Tensor) -> None:
+        """With the loss's graph, which is only to be looked at."""
+
     def after_backward(self) -> None:
         """The gradients are still scaled, and no hook of the user's has seen them."""
 
@@ -174,7 +177,7 @@ class Findings(Plugin):
 
 
 STEP_HOOKS = (
-    *("before_step", "before_batch", "after_backward", "before_check", "before_update"),
+    *("before_step", "before_batch", "before_backward", "after_backward", "before_check", "before_update"),
     *("objects_to", "after_update", "detect", "after_step"),
 )
 _DEFAULTS = {

@@ -161,6 +161,7 @@ class Recorder:
             id(micro_batch.batch),
             self._clock.step,
             outside,
+            micro_batch.redraw,
         )
 
     def learn_weights(self, step: OpenStep) -> None:

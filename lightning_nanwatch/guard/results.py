@@ -237,6 +237,8 @@ class Failure:
     is_data_fault: bool = False
     """Whether the failing value is known not to depend on the weights."""
     bad_samples: BadSamples | None = None
+    redraw: Change | None = None
+    """The step with other random numbers, if that is rid of this fault."""
     onset: Onset | None = None
     """If it comes of a divergence."""
     default_plan: Plan | None = None

@@ -14,15 +14,20 @@ from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.plugins import Plugin
 from lightning_nanwatch.guard.report import DetectorSettings
 from lightning_nanwatch.monitors.avoided_faults import AvoidedFaults
+from lightning_nanwatch.monitors.empty_selections import EmptySelections
 from lightning_nanwatch.monitors.model_health import EvaluationHealth, ModelHealth
 from lightning_nanwatch.monitors.non_finite_buffers import NonFiniteBuffers
+from lightning_nanwatch.monitors.target_ranges import TargetRanges
+from lightning_nanwatch.monitors.uninitialised_weights import UninitialisedWeights
 from lightning_nanwatch.remedies.bad_samples.dropped import DroppedSamples
 from lightning_nanwatch.remedies.bad_samples.extreme_inputs import ExtremeTrainingInputs, ExtremeValidationInputs
 from lightning_nanwatch.remedies.bad_samples.search import SampleSearch
 from lightning_nanwatch.remedies.divergence.analyzer import DivergenceAnalyzer
 from lightning_nanwatch.remedies.divergence.detector import DivergenceDetector
 from lightning_nanwatch.remedies.divergence.lr_cap import LrCap
+from lightning_nanwatch.remedies.optimizer_state import BrokenOptimizerState
 from lightning_nanwatch.remedies.precision.silent_overflow import SilentOverflowDetector
+from lightning_nanwatch.remedies.redraw import DrawSearch
 from lightning_nanwatch.remedies.skip.harmless_faults import HarmlessFaults
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting import resuming
@@ -120,6 +125,7 @@ def standard_plugins(guard: Guard, options: RunOptions, *, fits: bool) -> Iterat
     yield (divergence := DivergenceAnalyzer(loop, history, guard.diagnoser.replayer, known["train"], snapshots))
     yield DivergenceDetector(divergence, guard.diagnoser, options.reports_finite_divergence)
     extreme_inputs = ExtremeValidationInputs(guard.local_diagnoser, known["validate"])
+    yield from (UninitialisedWeights(guard.inventory, guard.weight_check.non_finite), DrawSearch(filters))
     yield SampleSearch(known, extreme_inputs.usual_peaks)
     if fits and filters:
         yield extreme_inputs
@@ -127,5 +133,7 @@ def standard_plugins(guard: Guard, options: RunOptions, *, fits: bool) -> Iterat
     if fits:
         yield ModelHealth(guard.ledger, history, guard.weight_check.non_finite, guard.diagnoser)
         yield from (AvoidedFaults(guard.ledger), DroppedSamples(loop.ranks, guard.clock))
+        yield from (EmptySelections(guard.ledger), TargetRanges(guard.clock, guard.diagnoser, guard.reporter))
+        yield BrokenOptimizerState(loop, guard.inventory, guard.respond, guard.rescues)
     if guard.rescues:
         yield HarmlessFaults(guard.loop, guard.tracker, guard.inventory)

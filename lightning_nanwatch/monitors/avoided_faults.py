@@ -15,6 +15,7 @@ LEAST_FAILURES, LEAST_SHARE = 3, 0.01
 NEARLY_ALL = 0.9
 """Likewise for one that does not: a selection may rightly be empty in many steps, but not in all."""
 _AVOIDED = {"skipped": "skipping those steps", "filtered": "leaving samples out", "reported": "ignoring that loss"}
+_AVOIDED["redrawn"] = "drawing other random numbers"
 
 
 class _Fault(NamedTuple):

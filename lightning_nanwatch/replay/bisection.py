@@ -33,6 +33,11 @@ Positions = Sequence[SamplePosition]
 MOST_TRIALS = 120
 """For one step. A trial that fails ends at its first non-finite loss, and most have few samples."""
 _SMALLEST_BATCH = 2  # batch norm raises on less
+_Naming = tuple[SampleId, bool, int | None]
+_BY_CHANCE = (
+    "none is named: fetched again, the same samples are finite. Look for a random draw in the dataset's __getitem__ or "
+    "its transforms, such as an augmentation or a sampled window"
+)
 _UNMATCHED = "the batch was changed after the loader gave it, and its rows could not be matched to the dataset's"
 
 
@@ -93,16 +98,22 @@ class StepSamples:
     def name(self, bad: Positions, incident: Incident) -> dict[SamplePosition, BadSample]:
         """Those that can be named. Any that are the same when fetched again become known: that was no chance."""
 
-        def look(at: int, recorded: RecordedBatch, rows: list[int]) -> dict[int, tuple[SampleId, bool, int | None]]:
+        def look(at: int, recorded: RecordedBatch, rows: list[int]) -> dict[int, _Naming | None]:
             samples, batch = recorded.samples, recorded.copy.batch
             ids = samples.named(batch, rows)
             new = {row: found for row, found in ids.items() if (self.replay.rank, at, row) not in self.failed_before}
             lasting = samples.reproducible(batch, new) if new else []
             fingerprints = samples.fingerprints(batch, lasting)
-            return {row: (found, row in lasting, fingerprints.get(row)) for row, found in ids.items()}
+            by_chance = new.keys() - lasting if incident.phase == "input" else ()
+            answers = {row: (found, row in lasting, fingerprints.get(row)) for row, found in ids.items()}
+            return {row: None if row in by_chance else answer for row, answer in answers.items()}
 
         named = {}
-        for position, (sample_id, is_lasting, fingerprint) in self._ask(bad, look).items():
+        for position, answer in self._ask(bad, look).items():
+            if answer is None:
+                self.why_unnamed = _BY_CHANCE
+                continue
+            sample_id, is_lasting, fingerprint = answer
             if is_lasting:
                 self.known.add(sample_id, fingerprint)
             flaw = self.flaw_in(position, incident.tensor)

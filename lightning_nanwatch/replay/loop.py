@@ -108,6 +108,10 @@ class Precision:
         """Why it cannot be switched, and what to do."""
         return "this loop has one precision"
 
+    def half_modules(self) -> tuple[str, ...]:
+        """The submodules that have 16-bit weights in a model that has not, if they can be widened."""
+        return ()
+
     def ask_devices(self, ranks: Ranks) -> None:
         """At a time when all ranks are there."""
         self.has_native_bfloat16 = all(ranks.gather(upcast.has_native_bfloat16(ranks.device)))

@@ -19,6 +19,7 @@ from lightning_nanwatch.base.nesting import copy_nested, leaves_in, stored_bytes
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.base.rng import RngState
 from lightning_nanwatch.incident import Incident
+from lightning_nanwatch.state.redraw import Redraw
 from lightning_nanwatch.state.undo_point import UndoPoint
 from lightning_nanwatch.state.write_journal import is_dense
 
@@ -72,6 +73,8 @@ class MicroBatch:
     """Which of the dataset's samples it holds."""
     is_placeholder: bool = False
     """Whether it only replaces one whose samples were all dropped: its loss counts zero, and all else is undone."""
+    redraw: Redraw | None = None
+    """If it is to run with other random numbers."""
 
 
 @dataclass  # not frozen, which would slow its construction on every step
@@ -156,6 +159,7 @@ class RecordedBatch:
     """How many training steps this run had begun before the batch's own."""
     outside: UndoPoint | None = None
     """Of the objects outside the model that steps change. They go back for a replay or a retry, but not for a skip."""
+    redraw: Redraw | None = None
 
     def offloaded(self) -> "RecordedBatch":
         """The same, with its batch off the accelerator until it is run again."""
@@ -170,7 +174,7 @@ class RecordedBatch:
             self.undo_point.replace_references(self.batch_id, self.copy.kept)
 
     def again(self, convert: Callable[[Tensor], Tensor] | None = None) -> MicroBatch:
-        return MicroBatch(self.copy.fresh(convert), self.samples, self.is_placeholder)
+        return MicroBatch(self.copy.fresh(convert), self.samples, self.is_placeholder, self.redraw)
 
     def rewind(self) -> None:
         self.undo_point.restore()

@@ -239,7 +239,10 @@ def test_a_record_that_a_random_augmentation_spoils_is_not_banned(spoil):
             return x, y
 
     run(Undropped(), DataLoader(Augmented(), 16), own := SampleFilter(), watch := NanWatch(), max_epochs=4)
-    assert len(own.records) <= 1 and len(watch.incidents[0].records) > 8
+    assert len(own.records) <= 1 and watch.incidents[0].count > 8
+    if spoil is missing:
+        assert watch.incidents[0].records == tuple(own.records)
+        assert "a random draw in the dataset's __getitem__" in watch.incidents[0].about_records
 
 
 @pytest.mark.parametrize("spoil", [missing, blank])

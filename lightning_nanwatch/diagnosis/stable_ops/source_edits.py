@@ -173,6 +173,8 @@ def logarithm(edit: Edit) -> str:
     op = edit.call.op
     require(op == edit.seen.op and edit.call.operands)
     writer = _LogWriter(edit)
+    if op == "log1p" and (negated := writer.negated(edit.call.operands[0])):
+        return writer.log(negated, complement=True)
     value = writer.log(edit.call.operands[0])
     if op == "log1p":
         return writer.softplus(value)
@@ -190,7 +192,10 @@ class _LogWriter:
         source, node = self._source, self._source.definition(node)
         if isinstance(node, ast.Subscript) and self._may_repeat(node.slice):
             return source.spliced(node, {node.value: self.log(node.value, complement=complement, is_summed=is_summed)})
-        if (call := source.as_call(node)) is None or not call.operands:
+        negated = None if complement else self.negated(node)
+        if negated and (inner_call := source.as_call(source.definition(negated))) and inner_call.op == "expm1":
+            return self._log1mexp(inner_call)
+        if (call := source.as_call(node)) is None or not call.operands or call.op == "expm1":
             raise Unwritable
         if call.op in ("add", "mul", "div") and len(call.operands) == 2 and not call.keywords and not complement:
             return self._of_arithmetic(call, is_summed)
@@ -204,19 +209,36 @@ class _LogWriter:
             return self.log(call.operands[1], complement=not complement, is_summed=is_summed)
         return self._of_tanh_squared(call) if complement else self._of_reduction(call)
 
+    def negated(self, node: ast.expr) -> ast.expr | None:
+        """``x``, if the expression is ``-x``."""
+        node = self._source.definition(node)
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+            return node.operand
+        call = self._source.as_call(node)
+        return call.operands[0] if call and call.op == "neg" and call.operands else None
+
     def softplus(self, value: str) -> str:
         """It is linear above a threshold, and the default is too low for float64."""
         threshold = ", threshold=40" if self._is_double else ""
         return f"{self._source.torch_name('torch.nn.functional.softplus')}({_bare(value)}{threshold})"
 
     def _of_source(self, call: SourceCall, complement: bool) -> str:
+        if call.op == "exp" and complement:
+            return self._log1mexp(call)
         x = self._operand(call.operands[0], "logits")
         if call.op == "exp":
-            return f"{x}.expm1().neg().log()" if complement else x
+            return x
         if call.op == "sigmoid":
             return f"{self._source.torch_name('torch.nn.functional.logsigmoid')}({'-' + x if complement else _bare(x)})"
         require(call.op == "softmax" and not complement)
         return f"{x}.log_softmax({self._source.other_arguments(call)})"
+
+    def _log1mexp(self, call: SourceCall) -> str:
+        if call.operands[0] in self._replaced:
+            first, x = self._source.named(call.operands[0], "log_p")
+        else:
+            first = x = self._operand(call.operands[0], "log_p")
+        return f"{first}.masked_fill({x} == 0, {log_space.BELOW_ZERO!r}).expm1().neg().log()"
 
     def _of_tanh_squared(self, call: SourceCall) -> str:
         require(call.op == "square" or call.op == "pow" and _number(call.operands[-1]) == 2)

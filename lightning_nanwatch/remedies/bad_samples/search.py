@@ -93,7 +93,7 @@ class SampleSearch(Analyzer):
         if incident.kind in ("divergence", "outlier") or failure.fault is None:
             return failure
         failure = replace(failure, is_data_fault=diagnoser.is_data_fault(incident))
-        if incident.phase not in ("input", "forward", "backward"):
+        if incident.phase not in ("input", "forward", "backward") or incident.draw:
             return failure
         replay = failure.replay or diagnoser.replayer.of(failure.batches)
         samples, culprit = StepSamples(replay, incident, self.known[stage_of(incident)]), self._culprit(incident)
@@ -110,11 +110,15 @@ class SampleSearch(Analyzer):
         if found is not None and found.is_own and found.change is not None and incident.phase != "input":
             samples.learn_patterns(found.positions, incident)
         culprit.had_whole_step = found is not None and found.left_out == found.size
+        if incident.about_records is not None:  # the diagnosis has shown why no sample is to blame
+            return replace(failure, bad_samples=found and replace(found, named=()))
         if found is not None and found.is_own and not culprit.has_preview:
             incident, culprit.has_preview = replace(incident, sample_values=samples.preview(found.positions[0])), True
         named = found.named if found else ()
         note = _describe(named[0]) if named else None
-        if found is not None and not found.is_own and not failure.is_data_fault:
+        if found is not None and not found.is_own and incident.kind == "overflow":
+            note = "none is named: the value is too large for its dtype, and no sample is far larger than the others"
+        elif found is not None and not found.is_own and not failure.is_data_fault:
             note = "none is named: the failing value is computed from the weights, so it is not a sample's own"
         elif not named and (found and found.is_own or incident.samples and samples.why_no_ids):
             note = samples.why_unnamed

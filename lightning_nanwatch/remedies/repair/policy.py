@@ -1,13 +1,11 @@
 """Use a stable form at a line for the rest of the run, once its culprit recurs and a replay has confirmed the form."""
 
-import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-import torch
-
+from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.patches import Patches, shared
 from lightning_nanwatch.base.text import quoted
 from lightning_nanwatch.diagnosis.diagnose import prove
@@ -57,7 +55,7 @@ class RepairOperator(Policy, Findings):
         if not self._repairs:
             return
         if any(repair.is_compiled for repair in self._repairs):
-            patches.enter_context(shared("uncompiled", _uncompiled()))
+            patches.enter_context(shared("uncompiled", torch_internals.uncompiled()))
         mode = patches.enter_context(RepairMode(self._repairs, on_error=partial(self._reporter.failed, "a repair")))
         if recorded.position.stage == "train":
             self._scope.begin_batch(mode, patches)
@@ -82,7 +80,7 @@ class RepairOperator(Policy, Findings):
             return
         # One line serves all the layers of a class, and so the failures of all count together.
         line, now = candidates[0].spots[0], self._diagnoser.now
-        if skip_plan is not None and not skip_plan.gives_up:
+        if skip_plan is not None and not skip_plan.gives_up and not failure.is_a_retry:
             failures, refuted = (set(events.steps(now, line)) - {now} for events in (self._failures, self._refuted))
             if len(failures) + 1 < FAILURES or len(refuted) >= _MOST_REFUTED:
                 return
@@ -130,13 +128,6 @@ class RepairOperator(Policy, Findings):
     def _apply(self, confirmed: Sequence[Repair]) -> None:
         self._repairs[:] = superseded(self._repairs, confirmed)
         self._scope.reset(self._repairs)
-
-
-@contextlib.contextmanager
-def _uncompiled() -> Iterator[None]:
-    """``set_stance`` takes effect when it is made, not when it is entered."""
-    with torch.compiler.set_stance("force_eager"):
-        yield
 
 
 def _action(failure: Failure, repairs: Sequence[Repair]) -> str:
