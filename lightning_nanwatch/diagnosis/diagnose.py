@@ -19,8 +19,8 @@ from lightning_nanwatch.diagnosis.other_faults import is_another_fault
 from lightning_nanwatch.diagnosis.replay_protocol import Outcome, Replay, Symptom
 from lightning_nanwatch.diagnosis.stable_ops import table
 from lightning_nanwatch.diagnosis.stable_ops.mode import Trial
-from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, patch_of
-from lightning_nanwatch.diagnosis.stable_ops.source import ReplacedCall
+from lightning_nanwatch.diagnosis.stable_ops.patching import with_patches
+from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, edits_of, patch_of
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.diagnosis.wider_dtypes import try_wider_dtypes, wider_setting
 from lightning_nanwatch.incident import Incident, listed
@@ -103,7 +103,8 @@ def diagnose(replay: Replay, original: OriginalStep, blank: Incident, known: Fin
     candidates = from_owner(lambda it: table.candidates(it.context(incident.cured_in)))
     proven = () if known(explained) else prove(replay, candidates, explained, goes_on=True)
     advice = fix_line(explained, proven, fields)
-    return Diagnosis(replace(explained, advice=advice, patch=patch_of(proven)), candidates, is_data_fault, draws)
+    advised = replace(explained, advice=advice, patch=patch_of(proven), edits=edits_of(proven))
+    return Diagnosis(advised, candidates, is_data_fault, draws)
 
 
 def _trace(replay: Replay, original: OriginalStep) -> tuple[Tracer, Outcome]:
@@ -213,12 +214,8 @@ def prove(
     The step may still fail with them, on another fault. If it ``goes_on`` and those have repairs that make the step
     finite, they are added. A repair counts only if it leaves what was finite at its line within rounding.
     """
-
-    def with_patches(replaced: dict[Repair, set[ReplacedCall]]) -> tuple[Repair, ...]:
-        return replay.ranks.gather(tuple(table.with_patch(repair, replaced, incident) for repair in replaced))[0]
-
     chosen: tuple[Repair, ...] = ()
-    enough: dict[Repair, set[ReplacedCall]] = {}
+    enough: tuple[Repair, ...] = ()
     trials = 0
     while candidates and len(chosen) < _MAX_REPAIRED_LINES:
         sound = []
@@ -230,20 +227,20 @@ def prove(
             if not replaced[candidate] or any(candidate.key in rank.disagrees for rank in ranks):
                 continue
             if outcome.finite:
-                return with_patches(replaced)
-            sound.append(replaced)
+                return with_patches(replay, repairs, incident)
+            sound.append(candidate)
         if not sound:
             break
-        chosen = tuple(sound[0])
+        chosen = (*chosen, sound[0])
         outcome = replay.run(observer=(tracer := Tracer(replay.module)), repairs=chosen)
         if not enough and is_another_fault(replay, incident, tracer, outcome, may_move=False):
-            enough = sound[0]
+            enough = chosen
         if enough and not goes_on:
             break
         finding, _ = _find(replay, tracer, outcome, outcome.symptom or Symptom("exception", ""))
         found = replay.ranks.first(table.candidates(finding.context()) if finding and not outcome.finite else None)
         candidates = [repair for repair in found or () if all(repair.spots[0] != done.spots[0] for done in chosen)]
-    return with_patches(enough) if enough else ()
+    return with_patches(replay, enough, incident) if enough else ()
 
 
 def fix_line(incident: Incident, proven: Sequence[Repair] = (), fields: Sequence[str] | None = None) -> str | None:

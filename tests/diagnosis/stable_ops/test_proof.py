@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from failing_formulas import FORMULAS
 from kit import NAN, Toy, batches, diagnose, fit, fp16, is_finite, marked_line, put
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_nanwatch import NanDetector, OperatorRepair
@@ -51,12 +52,8 @@ def patched(incident):
 def losses_of(objective, precision, *callbacks):
     """Of a run that meets the same bad batch in every step."""
     losses = []
-
-    def noting(model, x, y):
-        losses.append(objective(model, x, y))
-        return losses[-1]
-
-    fit(model := toy(noting), batches(zero_row, bad=[0], count=1) * 12, *callbacks, precision=precision)
+    noting = LambdaCallback(on_train_batch_end=lambda trainer, model, outputs, *_: losses.append(outputs["loss"]))
+    fit(model := toy(objective), batches(zero_row, bad=[0], count=1) * 12, *callbacks, noting, precision=precision)
     assert is_finite(model)
     return [loss.item() for loss in losses]
 
@@ -244,3 +241,14 @@ def test_where_python_gives_no_columns_a_patch_is_written_only_for_a_line_withou
     monkeypatch.setattr("lightning_nanwatch.diagnosis.stable_ops.mode._end_of_the_call", lambda frame: None)
     incident = diagnose(toy(getattr(failing_formulas, name)), batches(zero_row, bad=[0], count=1))
     assert incident.advice.startswith("tried in a replay") and (incident.patch is not None) == is_clear
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e-14])
+def test_a_suggested_eps_is_far_below_the_values_under_the_root(scale):
+    def objective(model, x, y):
+        square = scale * (model.body(x).sigmoid() * y).square()
+        with torch._C.DisableTorchFunction():  # which hides the call from every stable form
+            return square.sqrt().mean()
+
+    advice = diagnose(Toy(objective), batches(zero_row)).advice
+    assert 1e-16 * scale < float(re.search(r"sqrt\(x \+ (.*?)\)", advice)[1]) < 1e-12 * scale
