@@ -25,7 +25,7 @@ KINDS = {
     "ctc_lengths": "a CTC target too long for its input",
     "constant": "a non-finite constant",
     "bad_data": "bad data",
-    "bad_state": "a non-finite value",
+    "bad_state": "a bad value",
     "outside_torch": "a value computed outside torch",
     "not_reproduced": "a fault that did not recur",
     "spike": "far outside its recent range",

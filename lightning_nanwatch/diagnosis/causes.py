@@ -124,8 +124,6 @@ class MatchContext:
         forward, kind = self.forward, self.explanation.kind
         if kind == "overflow" and self.value.dtype.itemsize < 4:  # the dtype is at fault, or else an extreme sample
             return False
-        if forward.kernel == "lift_fresh" and self.origin.carried_by:  # a constant, which some mask has put in place
-            return not any(self.origin.carried_by[0].from_weights)
         if kind in ("empty_reduction", "ctc_lengths", "masked_softmax"):  # a mask, a label or a length is what fails
             mask = self.origin.misused_mask.value if self.origin.misused_mask else forward
             return not (forward.weights_select or mask.weights_select)
@@ -134,6 +132,8 @@ class MatchContext:
     def deciding(self) -> Lineage:
         """That of the arguments on which it depends whether the operator fails."""
         forward = self.forward
+        if forward.kernel == "lift_fresh":  # a constant, which some mask may have put in place
+            forward = next((value for value in self.origin.carried_by if value.kernel == "index_put"), forward)
         if forward.kernel == "div" and self.explanation.kind != "overflow":
             if self.evidence.divides_by_a_number and not self.is_derivative:
                 return Lineage()
@@ -309,7 +309,7 @@ def _empty_reduction(ctx: MatchContext) -> Explanation | None:
     elif selection is not None and selection.fields:
         fields = listed(sorted(selection.fields), most=3)
         why += f"; the selection comes from {fields}"
-        advice = f"check that {fields} selects something in other batches. Only if it does, {advice}"
+        advice = f"check {fields}. Only if other batches do select something, {advice}"
     return Explanation("empty_reduction", f"{ctx.op} is {ctx.evidence.worst}: {why}", advice)
 
 

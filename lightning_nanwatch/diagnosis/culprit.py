@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import nn
 
 from lightning_nanwatch.diagnosis import causes
-from lightning_nanwatch.diagnosis.graph import Draw, Lineage, Origin, Value, owner_of
+from lightning_nanwatch.diagnosis.graph import Draw, Origin, Value, owner_of
 from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.diagnosis.tracer import CUSTOM_KERNEL, Tracer
 from lightning_nanwatch.incident import Incident, listed
@@ -94,9 +94,7 @@ class Finding:
         """The random numbers on which the failing value may depend."""
         if self.origin.value.name is not None:
             return ()
-        ctx = self.context()
-        lineage = ctx.deciding() if ctx.forward.lineages else Lineage.joined(self._carriers[:2][-1].lineages)
-        return (*sorted(lineage.draws, key=str), *self._tracer.host_draws.found.values())
+        return (*sorted(self.context().deciding().draws, key=str), *self._tracer.host_draws.found.values())
 
     def batch_fields(self) -> list[str] | None:
         """The tensors of the batch that the failing value descends from, nearest first, unless it is the model's."""

@@ -247,7 +247,7 @@ def fix_line(incident: Incident, proven: Sequence[Repair] = (), fields: Sequence
     """The ``fix`` line: what a replay has confirmed, told apart from what is only a suggestion."""
     general = f"{CONFIRMED}: {table.describe_repairs(proven)}" if proven else suggestion(incident.advice)
     wider = (setting := wider_setting(incident)) and f"{CONFIRMED}: {setting}"
-    parts = [wider, general] if incident.widened else [general, wider]
+    parts = [wider, None] if incident.widened and not proven else [general, wider]
     if incident.caller is not None:  # the line is not the user's to edit
         check = f"check what the model gives to the call at {incident.caller}, and that call's settings"
         if fields is not None:

@@ -30,10 +30,12 @@ class Lineages:
         found = next(filter(None, map(self._by_storage.get, storages([tensor]))), _UNKNOWN)
         return replace(found, from_weights=True) if isinstance(tensor, nn.Parameter) else found
 
-    def add_weights(self, tensors: Iterable[Tensor]) -> None:
+    def add_weights(self, tensors: Iterable[Tensor], *, with_data: bool = False) -> None:
+        """``with_data``: they are no weights, but were made out of sight, perhaps from weights and samples both."""
+        added = replace(_OF_WEIGHTS, from_data=True) if with_data else _OF_WEIGHTS
         for storage in storages(tensors):
             known = self._by_storage.get(storage)
-            self._by_storage[storage] = _OF_WEIGHTS if known is None else replace(known, from_weights=True)
+            self._by_storage[storage] = added if known is None else Lineage.joined([known, added])
 
     def add_batch(self, batch: Any) -> None:
         for name, tensor in nesting.tensors_in(batch, "batch"):

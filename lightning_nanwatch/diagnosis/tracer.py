@@ -129,7 +129,7 @@ class Tracer(torch_internals.DispatchMode):
                 value = self._value(self._phase, floats[0], ValueRange(), kernel, self._locator.here(None, kernel))
                 value.lineages = (Lineage(True, True),)  # whatever the other ranks have sent is not this batch's own
                 self._received.add(value)
-                self._lineages.add_weights(floats)
+                self._lineages.add_weights(floats, with_data=True)
                 for values, labels in zip(floats, self.origins.from_ranks(value, floats, sent), strict=True):
                     self._provenance.write(values, value, labels, is_measured=False)
 
@@ -236,7 +236,7 @@ class Tracer(torch_internals.DispatchMode):
             return
         floats = [local for local in real_values_of(in_scope) if local.numel()]
         if any(self._lineages.of(local).from_weights for local in floats):
-            self._lineages.add_weights([values])
+            self._lineages.add_weights([values], with_data=True)
         # An earlier result of the same kernel has not been written yet.
         known = [local for local in floats if self._provenance.read(local)[0] or self._input_at(local)]
         site = self._locator.here(CUSTOM_KERNEL, "")

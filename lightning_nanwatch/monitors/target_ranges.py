@@ -103,7 +103,7 @@ class TargetRanges(Detector, Findings):
         wanted, source = f"{loss.low:g} to {loss.high:g}", f" from {fields}" if fields else ""
         reach = quoted(number(least if least < loss.low - MARGIN else greatest))
         cause = f"{loss.op} takes targets from {wanted}, but those{source} reach {reach}"
-        advice = f"map {fields or 'the targets'} to {wanted}: divide a mask by 255, and leave ignored labels out"
+        advice = f"bring {fields or 'the targets'} into that range: divide a mask by 255, and leave ignored labels out"
         self._doubt = Finding("doubt", f"{cause}, so the model is trained toward infinite scores", "targets")
         incident = replace(incident, cause=f"{cause}, so the loss has no floor", advice=suggestion(advice))
         return Failure(incident, default_plan=_REPORTED, ask_only=())

@@ -11,7 +11,7 @@ from lightning_nanwatch.diagnosis.diagnose import CONFIRMED
 from lightning_nanwatch.diagnosis.graph import owner_of
 from lightning_nanwatch.guard.diagnose import Diagnoser
 from lightning_nanwatch.guard.plugins import Analyzer
-from lightning_nanwatch.guard.results import Failure
+from lightning_nanwatch.guard.results import Failure, with_notes
 from lightning_nanwatch.guard.weight_check import NonFiniteWeights, looks_uninitialised
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics.value_range import dtype_name, range_of
@@ -45,6 +45,8 @@ class UninitialisedWeights(Analyzer):
         suspects = {name: tensors[name] for name in diagnoser.ranks.union(own)}
         replay = None if diagnoser.replayer.loop.traits.shards_the_model else failure.replay
         is_tried = replay is not None and incident.tensor not in suspects
+        if incident.phase in ("parameter", "buffer") and incident.tensor not in suspects:
+            return failure
         if incident.tensor in suspects:
             names = sorted(suspects, key=lambda name: name != incident.tensor)
         elif replay is None:  # a buffer may be meant to start at a huge value, as a best loss is
@@ -58,15 +60,16 @@ class UninitialisedWeights(Analyzer):
         return replace(failure, incident=self._blaming(incident, names, suspects[names[0]], is_tried=is_tried))
 
     def _blaming(self, incident: Incident, names: list[str], first: Tensor, *, is_tried: bool) -> Incident:
+        advice = _ADVICE.format(listed(names, most=3))
+        if incident.phase in ("parameter", "buffer"):
+            note = "it held such values before the first step"
+            return with_notes(replace(incident, advice=suggestion(advice)), note)
         cause = (
             f"{names[0]} held huge or non-finite values from the start: it was never initialised, or was loaded so. "
             f"Input: {dtype_name(first.dtype)}{list(first.shape)} {range_of(first)}"
         )
-        advice = _ADVICE.format(listed(names, most=3))
         line = f" at {incident.file}:{incident.line}" if incident.file else ""
         notes = [f"the operator that failed on it was {incident.culprit}{line}"] if incident.op else []
-        if incident.phase == "parameter":
-            cause, notes = f"{incident.cause}. They were there before the first update", list(incident.notes)
         self._symptom = self._symptom or incident.symptom  # the ledger keeps a parameter's symptoms apart
         kept = ("step", "stage", "rank", "ranks", "epoch", "batch_idx", "dataloader_idx", "host", "device", "path")
         return Incident(

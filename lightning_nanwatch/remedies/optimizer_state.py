@@ -18,6 +18,7 @@ from lightning_nanwatch.base import torch_internals
 from lightning_nanwatch.base.errors import NoEffect
 from lightning_nanwatch.diagnosis.graph import owner_of
 from lightning_nanwatch.diagnosis.operator_call import counted
+from lightning_nanwatch.guard.clock import FIRST_STEPS
 from lightning_nanwatch.guard.plugins import Findings
 from lightning_nanwatch.guard.results import Failure, Plan
 from lightning_nanwatch.numerics.host_transfer import to_host
@@ -68,6 +69,13 @@ class BrokenOptimizerState(Findings):
 
     def findings(self) -> list[Finding]:
         return [self._finding] if self._finding else []
+
+    def advice_for_divergence(self, onset: int) -> str | None:
+        """For one that began with the updates from the broken state, at whatever learning rate."""
+        doubt = self._finding if self._finding is not None and self._finding.kind == "doubt" else None
+        if doubt is None or onset >= doubt.since + FIRST_STEPS:
+            return None
+        return f"it began with the first updates from the broken optimizer state, so {_ADVICE}"
 
     def _check(self, recorded: RecordedBatch) -> None:
         ranks, broken = self.loop.ranks, self._broken()

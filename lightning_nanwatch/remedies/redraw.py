@@ -109,7 +109,7 @@ def _search(replay: Replay, culprit: Incident, draws: tuple[Draw, ...]) -> Chang
         outcome = trial.run()
         rows = [()] * len(batches) if outcome.finite else [_bad_rows(trial, culprit, at) for at in range(len(batches))]
         has_rows = replay.ranks.any(any(rows))
-        if outcome.finite or not has_rows and not outcome.error and is_left_with_another_fault(trial, culprit):
+        if outcome.finite or not has_rows and not outcome.error and _has_only_other_faults(trial, culprit):
             return Change(micro_batches={at: recorded.again() for at, recorded in enumerate(batches)})
         is_stuck = any(
             len(own.rounds) > 1 and own.rounds[-2:] == (bad, bad) for own, bad in zip(redraws, rows, strict=True)
@@ -121,6 +121,12 @@ def _search(replay: Replay, culprit: Incident, draws: tuple[Draw, ...]) -> Chang
         else:
             redraws = [replace(own, attempt=own.attempt + 1, rounds=()) for own in redraws]
     return None
+
+
+def _has_only_other_faults(trial: Replay, culprit: Incident) -> bool:
+    """A look at the culprit's line is cheaper than a trace, and is mostly enough."""
+    is_still_there = culprit.phase == "forward" and at_a_line.fails_at_the_line(trial, culprit)
+    return not is_still_there and is_left_with_another_fault(trial, culprit)
 
 
 def _first_redraw(replay: Replay, recorded: RecordedBatch, draws: tuple[Draw, ...]) -> Redraw:

@@ -116,7 +116,7 @@ def divided_by_integers(model, x, y):
     return (model.body(x) / (y > 0).long().amax(1, keepdim=True)).mean()  # here
 
 
-@fault(negate, "div", "empty_reduction", "check that batch[1] selects", cause="the selection comes from batch[1]")
+@fault(negate, "div", "empty_reduction", "check batch[1]. Only if other", cause="the selection comes from batch[1]")
 def masked_mean_by_hand(model, x, y):
     mask = y > 0
     return (model.body(x).square() * mask).sum() / mask.sum()  # here

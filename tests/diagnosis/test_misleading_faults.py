@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from kit import BAD, NAN, Toy, assert_same, batches, diagnose, fit, fp16, is_finite, marked_line, put, trainer
 from torch import nn
-from torch.distributions import Normal
+from torch.distributions import Categorical, Normal, kl_divergence
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_nanwatch import NanDetector, NanWatch, NonFiniteError, OperatorRepair
@@ -155,7 +155,7 @@ def with_labels(ignored):
 def test_labels_that_are_all_ignored_in_every_step_are_named_as_the_mistake():
     fit(Labelled(), with_labels(range(8)), watch := NanWatch())
     assert watch.incidents[0].emptied_by == ('batch["labels"]',)
-    assert any('in every step of 8: batch["labels"] never selects' in reason for reason in watch.summary.reasons)
+    assert any('every step of 8: nothing is ever selected by batch["labels"]' in reason for reason in watch.summary.reasons)
     assert any("would only hide that" in step for step in watch.summary.next_steps)
 
 
@@ -262,3 +262,14 @@ def test_a_bad_sample_that_is_alone_in_the_last_batch_is_still_named():
     fit_samples(model, (samples(17, 3), y), watch := NanWatch())
     assert watch.incidents[0].records == (16,)
     assert "drop_last" not in watch.incidents[0].advice
+
+
+def test_an_infinity_that_the_models_own_probabilities_select_is_no_samples_fault():
+    def objective(model, x, y):
+        own, other = (Categorical(logits=model.body(x) * scale + y * (scale - 1)) for scale in (1, 2))
+        return kl_divergence(own, other).mean()
+
+    y = samples(16, 3)
+    y[5, 0] = -300
+    fit_samples(Toy(objective), (samples(16, 3), y), detector := NanDetector(on_incident="stop"))
+    assert (detector.incidents[0].op, detector.incidents[0].records) == ("index_put", ())

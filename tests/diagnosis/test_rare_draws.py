@@ -14,18 +14,18 @@ GENERATORS = pytest.mark.parametrize("draw", [random.random, np.random.rand], id
 
 
 def run(draw, *, draws_at, fails_at):
-    """The numbers that each step drew, in the step and its replays, and the incidents."""
-    drawn = {step: set() for step in draws_at}
+    """The numbers that each step drew, in the step and its first replay, and the incidents. Later replays try others."""
+    drawn = {step: [] for step in draws_at}
 
     def objective(model, x, y):
         if model.global_step in drawn:
-            drawn[model.global_step].add(draw())
+            drawn[model.global_step].append(draw())
         if model.global_step in fails_at:
             y = (y - 100).log()
         return F.mse_loss(model.body(x), y)
 
     fit(Toy(objective), batches(count=60), detector := NanDetector(), StepSkipper())
-    return drawn, detector.incidents
+    return {step: set(numbers[:2]) for step, numbers in drawn.items()}, detector.incidents
 
 
 @GENERATORS

@@ -48,3 +48,12 @@ def test_state_that_is_whole_is_left_alone(dtype):
     resume = saved(dtype)
     assert_same(fit(faint(), batches(), watch := NanWatch(), **resume), fit(faint(), batches(), **resume))
     assert watch.incidents == []
+
+
+def test_a_divergence_that_comes_of_it_is_not_blamed_on_the_learning_rate():
+    resume = saved(torch.float16) | {"max_epochs": 12}
+    model = Toy(lambda model, x, y: 1e-9 * F.mse_loss(model.body(x), y))
+    fit(model, batches(), detector := NanDetector(), **resume)
+    (divergence,) = [incident for incident in detector.incidents if incident.kind == "divergence"]
+    assert "broken optimizer state" in divergence.advice
+    assert not any("peak learning rate" in step for step in detector.summary.next_steps)
