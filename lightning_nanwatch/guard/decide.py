@@ -55,11 +55,10 @@ class Decider:
         for plan in policy.propose(failure, skip_plan, refusals):
             if isinstance(plan, Decline):
                 return plan
-            if plan.change is not None and not plan.is_confirmed and failure.replay is not None:
-                outcome = failure.replay.run(change=plan.change)
-                if not outcome.finite:  # a replay that raises is no cure
-                    refusals.append(f"{plan.change}: {outcome.error or outcome.symptom}")
-                    continue
+            replay = None if plan.is_confirmed else failure.replay
+            if replay and plan.change and (why := replay.why_no_cure(failure.incident, plan.change)):
+                refusals.append(f"{plan.change}: {why}")
+                continue
             try:
                 return self._apply(plan, failure)
             except NoEffect as error:
