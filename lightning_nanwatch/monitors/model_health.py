@@ -65,7 +65,7 @@ class ModelHealth(Findings):
         if outcome.error:
             return False
         in_eval, in_training = statistics.fmean(replay.gather(sum(outcome.losses))), history.steps[-1].loss
-        is_worse = not in_eval <= in_training + max(abs(history.first - history.level) / 2, 2 * history.noise)
+        is_worse = not in_eval <= in_training + max(abs(history.first - history.level) / 2, history.noise)
         is_new = is_worse and (self._worse_in_eval is None or self._worse_in_eval.kind == "cleared")
         self._worse_in_eval = Finding("cleared", topic="eval mode")
         if is_worse:
