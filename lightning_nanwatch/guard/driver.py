@@ -1,6 +1,6 @@
 """The one step driver. For every loop it owns retrying, exceptions, stopping, and holding the schedulers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -50,6 +50,10 @@ class Adapter(Protocol):
 
     def begin_retry(self, first: BatchPosition) -> None:
         """Take back what the loop has counted since the step's first micro-batch."""
+
+    def before_retry(self, micro_batches: Sequence[MicroBatch]) -> None:
+        """With all that are about to run, on all ranks."""
+        return None
 
     def before_retried_batch(self, patches: Patches, position: BatchPosition, batch: Any, is_first: bool) -> None:
         """Put the loop where it stood, until ``patches`` close."""
@@ -167,6 +171,7 @@ class StepDriver:
 
     def _retry(self, retry: Retry) -> MicroBatchResult:
         self._adapter.begin_retry(retry.batches[0][0].position)
+        self._adapter.before_retry([micro_batch for _, micro_batch in retry.batches if micro_batch is not None])
         if self._schedule is not None:
             _restore_schedule(self._loop, self._schedule)
         for at, (recorded, micro_batch) in enumerate(retry.batches):

@@ -88,7 +88,11 @@ class Guard:
         self.hooks = hooks = HookRegistry(reporter, clock)
 
         self.inventory = Inventory(
-            loop.module, lambda: loop.optimizers, loop.keepers, sharded=loop.traits.shards_the_model
+            loop.module,
+            lambda: loop.optimizers,
+            loop.keepers,
+            outside=loop.outside_parameters(),
+            sharded=loop.traits.shards_the_model,
         )
         self.tracker = tracker = MutableStateTracker(self.inventory)
         self.finite_check = FiniteStateCheck(self.inventory, loop.ranks)
@@ -159,7 +163,7 @@ class Guard:
         self.step = step = self.step or self.recorder.open(0, self._dropped_last)
         if clock.micro_batches >= hooks.next_review:
             hooks.review()
-        if not step.retries:
+        if not step.retries and not self.loop.traits.filters_ahead:
             micro_batch = hooks.pass_through("filter_batch", micro_batch, position)
         recorded = self.recorder.add(step, position, micro_batch, args)
         if is_new and hooks.due["before_step"]:

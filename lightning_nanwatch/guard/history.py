@@ -102,6 +102,7 @@ class TrainingHistory:
         self._knows_first = False
         self._loop, self._tracker = loop, tracker
         self._lrs: dict[GroupKey, float | Tensor] = {}
+        self._last_turns: dict[int, Update] = {}
 
     def resume(self, first: float | None, best: float | None) -> None:
         if first is not None and best is not None:
@@ -129,8 +130,12 @@ class TrainingHistory:
         """A step that has passed. Returns whether it has anything to go by."""
         lrs, self._lrs = self._lrs, {}
         loss = norm = buffer_norm = 0.0
-        objectives = 0
-        for update in step.updates:
+        objectives, updates = 0, step.updates
+        if self._loop.traits.optimizers_take_turns and updates and not step.has_bad_loss:
+            # One's loss says nothing beside another's, so a step stands for the last turn of each.
+            self._last_turns |= {update.index: update for update in updates}
+            objectives, updates, self._lrs = 1, list(self._last_turns.values()), dict(lrs)
+        for update in updates:
             loss += update.loss or 0.0
             norm, buffer_norm = max(update.norm, norm), max(update.buffer_norm, buffer_norm)
             objectives += update.loss is not None
@@ -157,7 +162,7 @@ class TrainingHistory:
     def roll_back_to(self, step: int) -> int:
         """Returns how many updates that takes back."""
         lost = max((self.steps[0].step if self.steps else self._loop.step) - step, 0)
-        self.taken_back, self.rolled_back_to = [], step
+        self.taken_back, self.rolled_back_to, self._last_turns = [], step, {}
         while self.steps and self.steps[-1].step >= step:
             self.taken_back.insert(0, self.steps.pop())
         while self.weight_norms and self.weight_norms[-1].step > step:

@@ -90,9 +90,8 @@ class SnapshotSchedule(Plugin):
         if room:
             # Whether a step writes to its weights is learnt from the first few.
             overlaps = step >= FIRST_STEPS and not self.early_writes.moves_weights
-            self._copying = store.take(
-                loop.step, [*loop.schedulers, *filter(None, [loop.scaler])], room, overlaps=overlaps
-            )
+            others = [*loop.schedulers, *filter(None, [loop.scaler]), *loop.also_restored()]
+            self._copying = store.take(loop.step, others, room, overlaps=overlaps)
             return
         store.free()
         self.reporter.say_once(

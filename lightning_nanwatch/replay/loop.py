@@ -52,6 +52,10 @@ class Traits:
     """Whether the whole step runs in compiled code."""
     hooks_touch_gradients: bool = False
     """Whether code that a replay does not run may change gradients before the check."""
+    optimizers_take_turns: bool = False
+    """Whether each has a loss and a step of its own, as in a GAN."""
+    filters_ahead: bool = False
+    """Whether the adapter calls ``filter_batch`` itself, for all of a step's micro-batches before the first runs."""
 
     @property
     def can_retry(self) -> bool:
@@ -244,3 +248,11 @@ class Loop(Protocol):
     def keepers(self) -> Mapping[str, object]:
         """The objects beside the model that may keep an average of its weights, by name."""
         return {}
+
+    def outside_parameters(self) -> Mapping[str, Tensor]:
+        """Those that an optimizer trains and the model does not hold, by name."""
+        return {}
+
+    def also_restored(self) -> Sequence[Any]:
+        """Further objects with a ``state_dict``, which a snapshot holds."""
+        return ()

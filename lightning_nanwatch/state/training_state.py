@@ -48,10 +48,15 @@ class Inventory:
         optimizers: Callable[[], Sequence[Optimizer]] = list,
         keepers: Callable[[], Mapping[str, object]] = dict,
         *,
+        outside: Mapping[str, Tensor] | None = None,
         sharded: bool = False,
     ) -> None:
-        """``keepers`` gives the objects beside the model that may keep an average of it, by name."""
+        """``keepers`` gives the objects beside the model that may keep an average of it, by name.
+
+        The parameters ``outside`` the model count as its own.
+        """
         self.module, self._optimizers, self._keepers = module, optimizers, keepers
+        self._outside = dict(outside or {})
         self._shards: dict[str, Tensor] | None = None
         self._cache: dict[object, Any] | None = None
         if sharded:
@@ -70,7 +75,7 @@ class Inventory:
     @_cached_walk
     def parameters(self) -> dict[str, Tensor]:
         """After a pass without gradients, a sharded model shows gathered weights, whose memory it frees later."""
-        return dict(self.module.named_parameters() if self._shards is None else self._shards)
+        return dict(self.module.named_parameters() if self._shards is None else self._shards) | self._outside
 
     def reshard(self) -> None:
         """Have FSDP2 drop its gathered weights, so that its next pass reads the shards."""
