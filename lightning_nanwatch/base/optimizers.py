@@ -62,6 +62,15 @@ def reset_state(optimizer: Optimizer) -> None:
         state["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
 
 
+def is_scheduler_of(scheduler: Any, optimizer: Optimizer) -> bool:
+    """It may have been made for a wrapper that shows the same parameter groups, as accelerate's does."""
+    groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+    return groups is not None and any(
+        scheduler.optimizer is member or groups is getattr(member, "param_groups", None)
+        for member in with_inner_optimizers(optimizer)
+    )
+
+
 def hold_schedulers(patches: Patches, schedulers: Iterable[Any]) -> None:
     for scheduler in schedulers:
         patches.set(scheduler, "step", lambda *args, **kwargs: None)

@@ -178,9 +178,11 @@ class LoaderTap:
 
 
 def _name_on_this_rank(loader: DataLoader, name: LoaderName) -> LoaderName:
-    """Without a ``DistributedSampler``, each rank may number a shard of its own from 0."""
+    """Without a ``DistributedSampler`` or accelerate's like, each rank may number a shard of its own from 0."""
     has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)
-    if not has_peers or any(isinstance(sampler, DistributedSampler) for sampler in samplers):
+    batch_samplers = loader.batch_sampler, getattr(loader.batch_sampler, "batch_sampler", None)
+    is_accelerates = any(type(sampler).__name__ == "BatchSamplerShard" for sampler in batch_samplers)
+    if not has_peers or is_accelerates or any(isinstance(sampler, DistributedSampler) for sampler in samplers):
         return name
     return f"rank {dist.get_rank()}" if name is None else f"{name}, rank {dist.get_rank()}"

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nanwatch.base.optimizers import with_inner_optimizers
+from lightning_nanwatch.base.optimizers import is_scheduler_of, with_inner_optimizers
 from lightning_nanwatch.state.training_state import SavedSchedule, keeping_lr_tensors, state_of
 from lightning_nanwatch.state.undo_point import refill_table
 
@@ -47,7 +47,7 @@ def edits_for(
             settings = {key: value for key, value in group.items() if key != "params"}
             edits += _scaled(settings, ["optimizer_states", index, "param_groups", position], [own[position]])
         for at, scheduler in enumerate(schedulers):
-            if any(getattr(scheduler, "optimizer", None) is member for member in with_inner_optimizers(optimizer)):
+            if is_scheduler_of(scheduler, optimizer):
                 edits += _scaled(state_of(scheduler), ["lr_schedulers", at], own)
     peaks = _peaks(optimizers, schedulers, edits) if edits else peaks
     return edits, all(peaks.get(key, 0) <= cap * _ROUNDING for key, cap in caps.items())
