@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_nanwatch.integrations import ddp
+from lightning_nanwatch.integrations import ddp, fsdp
 from lightning_nanwatch.integrations.deepspeed import engine
 from lightning_nanwatch.integrations.lightning import internals
 from lightning_nanwatch.integrations.lightning.flavours import Callback, is_a
@@ -62,15 +62,8 @@ def recover(trainer: Trainer) -> bool:
 
 
 def _recoverable_roots(trainer: Trainer) -> list[Any] | None:
-    """Only FSDP2 has a way out of a pass that was cut short, and only in recent releases of torch."""
-    if not is_a(trainer.strategy, "ModelParallelStrategy"):
-        return None
-    roots, inside = [], set()
-    for module in trainer.lightning_module.modules():
-        if id(module) not in inside and any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__):
-            roots.append(module)
-            inside |= set(map(id, module.modules()))
-    return roots if all(hasattr(root, "reset_iter_state") for root in roots) else None
+    """Only FSDP2 has a way out of a pass that was cut short."""
+    return fsdp.recoverable_roots(trainer.lightning_module) if is_a(trainer.strategy, "ModelParallelStrategy") else None
 
 
 def can_go_on_after(trainer: Trainer, phase: str) -> bool:
