@@ -52,7 +52,8 @@ class IsfiniteLoop(pl.Callback):
                 return
 
 
-OURS = [name for name in lightning_nanwatch.__all__ if issubclass(getattr(lightning_nanwatch, name), pl.Callback)]
+CLASSES = [name for name in lightning_nanwatch.__all__ if isinstance(getattr(lightning_nanwatch, name), type)]
+OURS = [name for name in CLASSES if issubclass(getattr(lightning_nanwatch, name), pl.Callback)]
 CONTENDERS = {
     "bare": pl.Callback,
     **{peer.__name__: peer for peer in (DetectAnomaly, DebugUnderflowOverflow, GradNormRecipe, IsfiniteLoop)},

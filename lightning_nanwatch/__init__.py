@@ -5,6 +5,7 @@ from lightning_nanwatch.integrations.lightning import flavours  # noqa: F401  (f
 # isort: split
 from lightning_nanwatch.callbacks.adam_eps_tuner import AdamEpsTuner
 from lightning_nanwatch.callbacks.grad_norm_logger import GradNormLogger
+from lightning_nanwatch.callbacks.hf_watch import watch_hf_trainer
 from lightning_nanwatch.callbacks.loop_watch import LoopWatch
 from lightning_nanwatch.callbacks.nan_detector import NanDetector
 from lightning_nanwatch.callbacks.nan_watch import NanWatch
@@ -32,4 +33,5 @@ __all__ = [
     "RunSummary",
     "SampleFilter",
     "StepSkipper",
+    "watch_hf_trainer",
 ]

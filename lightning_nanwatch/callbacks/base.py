@@ -32,6 +32,16 @@ class NanWatchCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.enter(Session.of(trainer), stage, callbacks_of(trainer), is_new=stage == "fit" and not trainer.global_step)
 
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
+        """Only Hugging Face's Trainer calls this, and the next."""
+        name = type(self).__name__
+        raise TypeError(
+            f"{name} is no callback for a transformers.Trainer, whose callbacks cannot stop an update. Take it out of "
+            f"callbacks=, and call lightning_nanwatch.watch_hf_trainer(trainer, callbacks=[{name}()]) before train()."
+        )
+
+    on_train_begin = on_init_end
+
     def enter(self, run: Setup, stage: str, given: Sequence[object], *, is_new: bool) -> None:
         """Internal. ``given`` are the run's callbacks. ``is_new``: it trains from its first step, or a checkpoint."""
         name, reason, asked_for = type(self).__name__, self._why_not(run.loop), self not in run.hosted
@@ -113,3 +123,12 @@ class NanWatchCallback(Callback):
         vars(self).update(stored["attributes"], _is_loaded=stored.get("is_loaded", True))
         if stored["state"]:
             self._load(stored["state"])
+
+
+def checked_callbacks(callbacks: object) -> list[NanWatchCallback]:
+    """For a loop that is given them as an argument."""
+    if not isinstance(callbacks, list | tuple) or not all(isinstance(one, NanWatchCallback) for one in callbacks):
+        raise ValueError(f"callbacks must be a list of callbacks of lightning_nanwatch, but is {callbacks!r}")
+    if any(getattr(callback, "save", None) == "replay" for callback in callbacks):
+        raise ValueError("nanwatch replay needs a LightningModule. Here, set NanDetector(save='report').")
+    return list(callbacks)

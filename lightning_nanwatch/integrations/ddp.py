@@ -73,6 +73,11 @@ def broadcast_buffers(wrapper: DistributedDataParallel | None) -> None:
                 dist.broadcast(buffer.data, 0)
 
 
+def rebuild_reducer(wrapper: DistributedDataParallel) -> None:
+    """After its parameters have changed dtype, DDP stops reducing them. Unpickling makes a new reducer, in place."""
+    wrapper.__setstate__(wrapper.__getstate__())
+
+
 def takes_a_placeholder(wrapper: DistributedDataParallel) -> bool:
     return not wrapper.static_graph and not _sparse_weights(wrapper.module)
 

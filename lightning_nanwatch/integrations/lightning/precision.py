@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_nanwatch.base import memory
 from lightning_nanwatch.base.nesting import copy_nested
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.integrations.lightning import strategies
 from lightning_nanwatch.integrations.lightning.flavours import is_a, package_of
 from lightning_nanwatch.integrations.lightning.patch_table import replace
-from lightning_nanwatch.numerics.value_range import HALF_DTYPES
+from lightning_nanwatch.integrations.master_weights import master_weights_fit
 from lightning_nanwatch.replay import upcast
 from lightning_nanwatch.replay.loop import Precision
 from lightning_nanwatch.replay.upcast import PrecisionSetting, widened
@@ -27,7 +26,6 @@ STEP_CONTEXTS = {
     "predict_step": "predict_step_context",
 }
 _DTYPES = {"16": torch.float16, "bf16": torch.bfloat16}
-_MASTER_BYTES = 14  # more for each weight: 2 for itself, 4 for its gradient, 8 for Adam's moments
 
 
 class TrainerPrecision(Precision):
@@ -108,13 +106,8 @@ class TrainerPrecision(Precision):
             return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
 
     def master_weights_fit(self) -> bool:
-        if not self.has_half_weights:
-            return True
-        parameters = [param for param in self._trainer.lightning_module.parameters() if param.dtype in HALF_DTYPES]
-        needed = sum(param.numel() * (_MASTER_BYTES if param.requires_grad else 2) for param in parameters)
-        device = self._trainer.strategy.root_device
-        sharing = self._trainer.num_devices if device.type == "cpu" else 1
-        return all(self._ranks.gather(needed * sharing <= memory.free_bytes(device)))
+        module, sharing = self._trainer.lightning_module, self._trainer.num_devices
+        return not self.has_half_weights or master_weights_fit(module, self._ranks, sharing)
 
     def switch(self, setting: PrecisionSetting) -> None:
         """Between two steps, or before the model is set up."""

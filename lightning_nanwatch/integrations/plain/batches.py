@@ -10,18 +10,25 @@ from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.data.batch_samples import BatchSamples, LoaderBatch
 from lightning_nanwatch.data.fingerprints import LoadedBatch
 from lightning_nanwatch.data.loader_tap import LoaderTap
-from lightning_nanwatch.integrations.plain.loop_arguments import is_fabrics
+from lightning_nanwatch.integrations.plain.loop_arguments import is_accelerates, is_fabrics
 
 _NOT_GIVEN = "LoopWatch was not given the loop's dataloader="
 _NOT_RECOGNISED = (
     "the batch is not the one that the dataloader gave last; pass it as it comes, and change it in loss_fn"
 )
+_DISPATCHED = "accelerate deals out the batches of one process, as it does for an iterable dataset"
 
 
 class Batches:
-    def __init__(self, dataloader: Any, patches: Patches, id_key: str | int | None) -> None:
-        self._is_moved = is_fabrics(dataloader)
+    def __init__(self, dataloader: Any, patches: Patches, id_key: str | int | None, why_none: str = _NOT_GIVEN) -> None:
+        self._is_moved, self._why_none = is_fabrics(dataloader), why_none
         self._loader = vars(dataloader)["_dataloader"] if self._is_moved else dataloader
+        self._prepared: Any = None
+        if type(dataloader).__name__ == "DataLoaderDispatcher":
+            self._loader, self._why_none = None, _DISPATCHED
+        elif is_accelerates(dataloader):
+            self._loader, self._prepared = dataloader.base_dataloader, dataloader
+        self._last: tuple[Any, BatchSamples] | None = None
         if not isinstance(self._loader, DataLoader | None):
             raise ValueError(f"dataloader must be a torch DataLoader or None, but is a {type(dataloader).__name__}")
         self._id_key, self._tap = id_key, None
@@ -37,10 +44,22 @@ class Batches:
         delivery, earlier = self._delivery(batch)
         return BatchSamples((LoaderBatch.of(batch, self._loader, delivery, id_key=self._id_key, earlier=earlier),))
 
+    def is_repeated(self, batch: Any) -> bool:
+        """Whether ``samples_again`` was last given the same one."""
+        return self._last is not None and (batch is self._last[0] or _is_repacked(batch, self._last[0]))
+
+    def samples_again(self, batch: Any) -> BatchSamples:
+        """For a loop in which several optimizers take their turn on one batch."""
+        if self._tap is None:
+            return self.samples(batch)
+        if self._last is None or not self.is_repeated(batch):
+            self._last = batch, self.samples(batch)
+        return self._last[1]
+
     def _delivery(self, batch: Any) -> tuple[LoadedBatch | str, list[LoadedBatch]]:
         """The most likely one, and any others that the batch may come of."""
         if self._tap is None:
-            return _NOT_GIVEN if self._loader is None else "an iterable dataset has no indices", []
+            return self._why_none if self._loader is None else "an iterable dataset has no indices", []
         waiting = list(reversed(self._tap.waiting))
         for delivery in waiting:
             if delivery.batch is batch or _is_repacked(batch, delivery.batch):
@@ -48,6 +67,9 @@ class Batches:
         # A loop that fetches ahead, or skips batches, has several waiting. Stacked rows are found by their values.
         if waiting and waiting[0].tensors and self._id_key is None:
             return (self._tap.claim(waiting[0].batch), []) if len(waiting) == 1 else (waiting[0], waiting[1:])
+        if self._prepared is not None:  # it moves each batch, and is one ahead until its last
+            ahead = 0 if self._prepared.end_of_dataloader else 1
+            return self._tap.claim(waiting[ahead].batch) if ahead < len(waiting) else _NOT_RECOGNISED, []
         if len(waiting) == 1:
             only = self._tap.claim(waiting[0].batch)
             return only if self._is_moved else _NOT_RECOGNISED, []

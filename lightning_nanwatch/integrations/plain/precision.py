@@ -27,7 +27,8 @@ class PlainPrecision(Precision):
         self._autocast, self._scaler, self._layers = given.autocast, given.scaler, tuple[str, ...]()
         weights = sorted(module.parameters(), key=lambda param: not param.requires_grad)
         self._layer_patches, self._weights, self._modules = Patches(), weights[0].dtype, tuple[str, ...]()
-        self._optimizer, self._is_wrapped = given.bare_optimizer, given.wrapper is not None
+        self._optimizers, self._is_wrapped = given.bare_optimizers, bool(given.wrappers)
+        self._is_sharded = given.is_sharded
         if fabric is not None:
             name = str(fabric.strategy.precision.precision)
             self._autocast = _BY_PREFIX[name.partition("-")[0]] if name.endswith("mixed") else None
@@ -45,6 +46,11 @@ class PlainPrecision(Precision):
         return self._weights in HALF_DTYPES and self._autocast is None
 
     @property
+    def can_widen(self) -> bool:
+        """A sharded model has no place for float32 copies of its weights."""
+        return super().can_widen and not (self._is_sharded and self.has_half_weights)
+
+    @property
     def why_fixed(self) -> str | None:
         if self.has_half_weights:
             return "this loop's weights are 16-bit, and stay so. Keep them in float32, with mixed precision"
@@ -56,7 +62,7 @@ class PlainPrecision(Precision):
 
     def half_modules(self) -> tuple[str, ...]:
         """The loop's own DDP wrapper would stop reducing the gradients of weights that change their dtype."""
-        names = () if self.has_half_weights else tuple(upcast.half_modules(self._module))
+        names = () if self.has_half_weights or self._is_sharded else tuple(upcast.half_modules(self._module))
         weights = (param for module in upcast.modules_named(self._module, names) for param in module.parameters())
         return () if self._is_wrapped and any(param.requires_grad for param in weights) else names
 
@@ -64,7 +70,7 @@ class PlainPrecision(Precision):
         self.close()
         setting = setting.with_modules(self._modules)
         self._modules = setting.modules
-        upcast.widen_weights(upcast.modules_named(self._module, setting.modules), [self._optimizer])
+        upcast.widen_weights(upcast.modules_named(self._module, setting.modules), self._optimizers)
         if setting.dtype != (self._autocast or torch.float32):
             self._scaler = None
             if self._fabric is not None:
@@ -83,11 +89,11 @@ class PlainPrecision(Precision):
             return contextlib.nullcontext()
         return torch.autocast(self._device.type, self._autocast)
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, **options: Any) -> None:
         if self._fabric is not None:
-            self._fabric.backward(loss)
+            self._fabric.backward(loss, **options)
         else:
-            (loss if self.scaler is None else self.scaler.scale(loss)).backward()
+            (loss if self.scaler is None else self.scaler.scale(loss)).backward(**options)
 
     def override(self, patches: Patches, setting: PrecisionSetting | None) -> None:
         """For a replay, until ``patches`` close: this setting or the present one, and no GradScaler."""
