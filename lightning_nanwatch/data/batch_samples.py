@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from operator import attrgetter, is_
@@ -230,8 +231,12 @@ class LoaderBatch:
         for name, axis in axes.items():
             if axis is not None:
                 bad = map_stored(non_finite[name].detach().movedim(axis, 0), lambda values: ~values.isfinite())
-                for position in bad.unsqueeze(-1).any(tuple(range(1, bad.dim() + 1))).nonzero().flatten().tolist():
-                    yield position, NonFiniteField(name, _columns(bad[position]))
+                has_columns, columns = bad.dim() > 1, defaultdict(list)
+                by_column = bad.any(tuple(range(1, bad.dim() - 1))) if bad.dim() > 2 else bad.reshape(len(bad), -1)
+                for position, column in by_column.nonzero().tolist():
+                    columns[position].append(column)
+                for position, own in columns.items():
+                    yield position, NonFiniteField(name, tuple(own[:MOST_COLUMNS]) if has_columns else ())
         without_axis = [name for name, axis in axes.items() if axis is None]
         for position, single in enumerate(self._singles(path) if without_axis else []):
             for name in without_axis:
@@ -475,15 +480,15 @@ class BatchSamples:
         return found
 
     def _kept(self, positions: Collection[int]) -> list[tuple[LoaderBatch, list[int]]]:
-        dropped = set(positions)
         found = []
         for start, part in self._starts():
-            rows = range(part.size or 0)
-            kept = [at for at in rows if start + at not in dropped]
+            rows = list(range(part.size or 0))
+            dropped = sorted({at - start for at in positions}.intersection(rows))
+            kept = sorted(set(rows).difference(dropped))
             if kept and part.keeps_size:
-                repeats = itertools.cycle(kept)
-                kept = [next(repeats) if start + at in dropped else at for at in rows]
-            found.append((part, kept))
+                for at, repeated in zip(dropped, itertools.cycle(kept), strict=False):
+                    rows[at] = repeated
+            found.append((part, rows if kept and part.keeps_size else kept))
         return found
 
     def _options(self, batch: Any, part: LoaderBatch, kept: list[int], recollate: bool) -> list[Candidate]:

@@ -197,7 +197,7 @@ class HookRegistry:
         self.policies: list[Policy] = []
         self._reporter = reporter
         self._clock = clock
-        self._plugins: list[Plugin] = []
+
         self._by_hook: dict[str, list[Plugin]] = dict.fromkeys(_DEFAULTS, [])
         self.due = self._by_hook
         """By hook, the plugins that are to be called now."""
@@ -205,8 +205,9 @@ class HookRegistry:
         """The micro-batch at which some plugin's pause ends."""
 
     def add(self, plugin: Plugin) -> None:
-        self._plugins.insert(0 if plugin.runs_first else len(self._plugins), plugin)
-        self._by_hook = {hook: [other for other in self._plugins if _overrides(other, hook)] for hook in _DEFAULTS}
+        for hook in [hook for hook in _DEFAULTS if _overrides(plugin, hook)]:
+            others = self._by_hook[hook]
+            self._by_hook[hook] = [plugin, *others] if plugin.runs_first else [*others, plugin]
         self.wake()
         if isinstance(plugin, Policy):
             self.policies = sorted([*self.policies, plugin], key=lambda policy: policy.priority)

@@ -60,7 +60,7 @@ class TracedFailures:
 
     def allows(self, signature: Hashable, now: int) -> bool:
         seen = self._seen.get(signature)
-        if seen and seen.is_settled and now - seen.last < WINDOW:
+        if seen and seen.is_settled and now - seen.last < (10 * WINDOW if seen.incident.phase == "input" else WINDOW):
             return False
         return len(self._recent) < MOST_IN_WINDOW or now - self._recent[0] >= WINDOW
 

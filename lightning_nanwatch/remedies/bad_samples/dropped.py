@@ -1,5 +1,6 @@
 """Whether the samples that were left out of training are few, and a fair sample of the data."""
 
+import bisect
 import itertools
 import math
 from collections import Counter, defaultdict, deque
@@ -124,8 +125,9 @@ class DroppedSamples(Findings):
             for group in _groups(values, others[name]) if name in others and name not in self._faulty_fields else ():
                 of_dropped, of_kept = group.dropped / len(values), group.kept / len(others[name])
                 lost = of_dropped * share / (of_dropped * share + of_kept * (1 - share) or 1)
-                evidence = _evidence(group.dropped, len(values), group.kept, len(others[name]))
-                if group.dropped >= LEAST_SAMPLES and of_dropped > of_kept and lost >= MUCH and evidence >= EVIDENCE:
+                if group.dropped < LEAST_SAMPLES or of_dropped <= of_kept or lost < MUCH:
+                    continue
+                if (evidence := _evidence(group.dropped, len(values), group.kept, len(others[name]))) >= EVIDENCE:
                     text = (
                         f"the samples that were left out are no fair sample of the data: {name} {group.words} in "
                         f"{of_dropped:.0%} of them, and in {of_kept:.0%} of the others. The model has missed about "
@@ -150,14 +152,13 @@ def _groups(dropped: Sequence[Any], kept: Sequence[Any]) -> Iterator[_Group]:
     for value, count in Counter(dropped).most_common(20):
         yield _Group(f"is {quoted(repr(value))}", count, counts[value])
     if not isinstance(dropped[0], str):
-        ordered = sorted(kept)
+        both = _, ordered = sorted(dropped), sorted(kept)
         for bound in {ordered[0], ordered[-1], *(ordered[int(share * len(ordered))] for share in _QUANTILES)}:
-            above, below = (
-                [sum(sign * (value - bound) > 0 for value in own) for own in (dropped, kept)] for sign in (1, -1)
-            )
-            yield from (
-                _Group(f"is above {quoted(f'{bound:g}')}", *above),
-                _Group(f"is below {quoted(f'{bound:g}')}", *below),
+            shown = quoted(f"{bound:g}")
+            yield _Group(f"is above {shown}", *(len(own) - bisect.bisect_right(own, bound) for own in both))
+            yield _Group(
+                f"is below {shown}",
+                *(bisect.bisect_left(own, bound) for own in both),
             )
 
 

@@ -74,9 +74,10 @@ class _ExtremeInputs(Detector):
         replay: Replay,
         fields: list[_Field],
         usual: Mapping[str, float],
-        matters: Callable[[Outcome, Outcome], bool] | None,
+        matters: Callable[[Outcome, Outcome], bool],
     ) -> tuple[Incident, BadSamples] | None:
-        """``matters`` is given the step with the extreme samples and without them. ``None`` if that is known."""
+        """``matters`` is given the step with the extreme samples and without them, until a field is trusted."""
+        is_trusted = all(self._fruitless[field] <= -_TRUSTED_AFTER for field in fields)
         self._fruitless.update(fields)
         outlier = as_outlier(replay.batches[-1].position.blank_incident(replay.ranks, self.symptom), "")
         samples = StepSamples(replay, outlier, self._known)
@@ -88,7 +89,7 @@ class _ExtremeInputs(Detector):
         rows = samples.subsets.arranged(kept, evenly=evenly)
         if (change := samples.subsets.change(rows)) is None and kept:
             return None
-        if change is not None and matters is not None:
+        if change is not None and not is_trusted:
             whole, without = replay.run(looking_for="spike"), replay.run(looking_for="spike", change=change)
             if whole.error or without.error or not replay.ranks.any(matters(whole, without)):
                 return None
@@ -106,7 +107,7 @@ class _ExtremeInputs(Detector):
             samples=own_rows,
             rank=replay.gather(replay.ranks.rank)[first.rank],
             batch_idx=replay.batches[first.batch].position.batch_idx,
-            sample_values=None if self._fruitless[fields[0]] < -1 else samples.preview(first),
+            sample_values=None if is_trusted else samples.preview(first),
         )
         named = tuple(
             replace(sample, field=extreme[at].field, columns=extreme[at].columns)
@@ -227,5 +228,4 @@ class ExtremeTrainingInputs(_ExtremeInputs, Analyzer, Findings):
         fields = list(dict.fromkeys(field for own in self._diagnoser.ranks.gather(fields) for field in own))
         if not fields or (replay := self._diagnoser.replay_of(batches)) is None:
             return None
-        is_trusted = all(self._fruitless[field] <= -_TRUSTED_AFTER for field in fields)
-        return self._confirmed(replay, fields, self.usual_peaks(0), None if is_trusted else matters)
+        return self._confirmed(replay, fields, self.usual_peaks(0), matters)

@@ -147,7 +147,9 @@ class _Search:
         """If they account for it."""
         known = list(filter(self._is_known, self._samples.positions))
         kept = self._samples.all_but(known)
-        if not known or kept and not self._trials.is_finite(kept):
+        # A validation meets the same samples every time, and its retry is the trial.
+        needs_trial = not self._failure.is_evaluation or self._failure.is_a_retry or not self._trials.is_plain(kept)
+        if not known or kept and needs_trial and not self._trials.is_finite(kept):
             return None
         return self._result(self._fitting(known), kept, is_own=True)
 
