@@ -94,6 +94,8 @@ class TrainingHistory:
         """Above these, the next step's gradients or buffers have jumped. The first has nothing to go by, and counts."""
         self.at_doublings: list[tuple[int, float, float]] = []
         """After 8, 16, 32... updates: their count, the level of the loss, and the gradient norm."""
+        self.without_loss: StepStats | None = None
+        """The last that was applied although its loss was not finite. It is not among the ``steps``."""
         self.taken_back: list[StepStats] = []
         """By the last rollback."""
         self.rolled_back_to = 0
@@ -136,6 +138,8 @@ class TrainingHistory:
             objectives += update.loss is not None
         if step.updates:
             self.jump_norm, self.jump_buffer_norm = JUMP * norm, JUMP * buffer_norm
+        if step.updates and step.has_bad_loss:
+            self.without_loss = StepStats(step.batches[0].position.step, math.nan, norm, lrs)
         if not step.updates or step.has_bad_loss or not math.isfinite(loss + norm):
             return False
         stats = StepStats(step.batches[0].position.step, loss, norm, lrs, objectives)

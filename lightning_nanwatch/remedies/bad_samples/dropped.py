@@ -156,10 +156,7 @@ def _groups(dropped: Sequence[Any], kept: Sequence[Any]) -> Iterator[_Group]:
         for bound in {ordered[0], ordered[-1], *(ordered[int(share * len(ordered))] for share in _QUANTILES)}:
             shown = quoted(f"{bound:g}")
             yield _Group(f"is above {shown}", *(len(own) - bisect.bisect_right(own, bound) for own in both))
-            yield _Group(
-                f"is below {shown}",
-                *(bisect.bisect_left(own, bound) for own in both),
-            )
+            yield _Group(f"is below {shown}", *(bisect.bisect_left(own, bound) for own in both))
 
 
 def _evidence(hits: int, total: int, other_hits: int, other_total: int) -> float:

@@ -55,7 +55,7 @@ class DivergenceAnalyzer(Analyzer):
             if replay is not None and (norm := gradient_norm(replay, {})) is not None:
                 found = find_outliers(replay, {}, norm, incident, self.known)
             return replace(failure, incident=found[0], bad_samples=found[1]) if found else failure
-        if not steps or incident.phase in ("input", "buffer", "setup") or incident.kind == "spike":
+        if not steps or incident.phase == "buffer" or incident.kind == "spike":
             return failure
         if steps[-1].step == self._cleared or diagnoser.is_data_fault(incident):
             return failure
@@ -100,7 +100,7 @@ class DivergenceAnalyzer(Analyzer):
             return None
         if math.isinf(growth.factor) and not (rise and rise.has_exploded):  # anything may have written a NaN
             return None
-        if not growth.could_be_the_updates(
+        if not self._since_the_last_loss(steps) and not growth.could_be_the_updates(
             [stats for stats in steps if stats.step >= growth.since], self.loop.optimizers
         ):
             return None
@@ -135,13 +135,18 @@ class DivergenceAnalyzer(Analyzer):
             return None
 
         self._usual_norm = min(self._usual_norm, statistics.median_low(stats.norm for stats in steps[: at + 1]))
-        best, around = steps[best_at], steps[at : at + 2]
+        best, around = steps[best_at], steps[at : at + 2] + self._since_the_last_loss(steps)
         lrs = {key: max(other.lrs.get(key, -math.inf) for other in around) for stats in around for key in stats.lrs}
         caps = safe_lrs(self.loop.optimizers, steps[: best_at + 1], lrs, self._usual_norm, growth, trial)
         best_step = best.step
         if self._unhealed is not None and best.loss > self._unhealed[1]:  # that one has gone on ever since
             best_step = min(self._unhealed[0], best.step)
         return Onset(steps[at].step, best_step, caps, max((lrs.get(key, 0.0) for key in caps or lrs), default=0.0))
+
+    def _since_the_last_loss(self, steps: Sequence[StepStats]) -> list[StepStats]:
+        """The newest step, if the history lacks it and others for their loss."""
+        newest = self.history.without_loss
+        return [newest] if newest is not None and newest.step > steps[-1].step else []
 
     def _earlier_weights(self, step: int, growth: Growth) -> tuple[int | None, _Weights]:
         """With their step, unless they are stand-ins. A network that no optimizer trains is part of the task."""
