@@ -50,7 +50,13 @@ def test_one_flag_adds_it(run):
 def test_all_arguments_lists_every_argument_at_its_default():
     listed = yaml.safe_load((CONFIGS / "all_arguments.yaml").read_text())["trainer"]["callbacks+"]
     found = {each["class_path"].rpartition(".")[2]: each["init_args"] for each in listed}
-    for name in set(lightning_nanwatch.__all__) - {"Incident", "LoopWatch", "NonFiniteError", "RunSummary"}:
+    for name in set(lightning_nanwatch.__all__) - {
+        "Incident",
+        "LoopWatch",
+        "NonFiniteError",
+        "RunSummary",
+        "watch_hf_trainer",
+    }:
         parameters = inspect.signature(getattr(lightning_nanwatch, name)).parameters
         assert found[name] == {key: [] if each.default == () else each.default for key, each in parameters.items()}
 

@@ -171,4 +171,5 @@ def test_the_exports_are_the_documented_interface():
         "LoopWatch",
         "NonFiniteError",
         "RunSummary",
+        "watch_hf_trainer",
     }

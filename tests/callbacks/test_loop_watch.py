@@ -206,7 +206,7 @@ def test_what_was_forgotten_is_named(mistake, named):
 
 
 @pytest.mark.parametrize("is_wrapped_again", [False, True])
-def test_an_optimizer_that_obeys_an_accelerator_is_refused(is_wrapped_again):
+def test_an_optimizer_that_obeys_an_accelerator_is_refused_without_it(is_wrapped_again):
     class Outer(torch.optim.Optimizer):
         def __init__(self, inner):
             self.inner, self.param_groups = inner, inner.param_groups
@@ -214,5 +214,5 @@ def test_an_optimizer_that_obeys_an_accelerator_is_refused(is_wrapped_again):
     model = Net(None)
     accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True, gradient_accumulation_steps=3)
     optimizer = accelerator.prepare(torch.optim.SGD(model.parameters(), 0.1))
-    with pytest.raises(ValueError, match="Take the accelerator out of this loop"):
+    with pytest.raises(ValueError, match="Pass accelerator= too"):
         LoopWatch(model, Outer(optimizer) if is_wrapped_again else optimizer)

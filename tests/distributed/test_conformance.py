@@ -5,18 +5,26 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from hugging_face import DictNet, language, new_accelerator, on_digits, over_batches
 from jobs import Started, assert_equal, own_batches, spread
 from kit import BAD, NAN, Toy, fit, put
 from lightning.fabric import Fabric
 from retries import cleaning
 from test_deepspeed_engine import OnCpu, weights
 from test_deepspeed_engine import pytestmark as needs_deepspeed
+from test_sharded_state import needs_fsdp2
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_nanwatch import LoopWatch, NanDetector, NonFiniteError, Rollback, StepSkipper
+from lightning_nanwatch import LoopWatch, NanDetector, NonFiniteError, Rollback, StepSkipper, watch_hf_trainer
 from lightning_nanwatch.callbacks.base import NanWatchCallback
 
 LEAP = 40
+
+
+def leap(step):
+    return 1 if step < LEAP else 500
 
 
 class Model(Toy):
@@ -27,7 +35,7 @@ class Model(Toy):
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), 2e-2)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 if step < LEAP else 500)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, leap)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
@@ -73,6 +81,45 @@ def by_hand_with_ddp(data, callbacks):
     return by_hand(data, callbacks, wrap=DistributedDataParallel)
 
 
+def with_two_optimizers(data, callbacks, shard=False):
+    model = Model()
+    if shard:
+        Fabric(accelerator="cpu", plugins=[Started()], devices=2, strategy="ddp").launch()
+        for module in (model.body[0], model):
+            fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    optimizers = [torch.optim.Adam(layer.parameters(), 2e-2) for layer in model.body[::2]]
+    schedulers = [torch.optim.lr_scheduler.LambdaLR(optimizer, leap) for optimizer in optimizers]
+    with LoopWatch(model, optimizers, scheduler=schedulers, callbacks=callbacks) as watch:
+        for batch in data:
+            watch.step(model, batch)
+            if watch.should_stop:
+                break
+    return [param.full_tensor() if shard else param for param in model.parameters()]
+
+
+def with_accelerate(data, callbacks):
+    (optimizer,), (config,) = (bare := Model()).configure_optimizers()
+    accelerator = new_accelerator(split_batches=True)  # or each rank's step would count for the scheduler
+    model, optimizer, scheduler = accelerator.prepare(bare, optimizer, config["scheduler"])
+    with LoopWatch(model, optimizer, accelerator=accelerator, scheduler=scheduler, callbacks=callbacks) as watch:
+        for batch in data:
+            with accelerator.accumulate(model):
+                watch.step(model, batch)
+            if watch.should_stop:
+                break
+    return list(bare.parameters())
+
+
+def with_hugging_face(data, callbacks):
+    (optimizer,), (config,) = (model := Model()).configure_optimizers()
+    trainer = over_batches(model, optimizer, config["scheduler"], data)
+    if callbacks:
+        watch_hf_trainer(trainer, callbacks)
+    trainer.train()
+    assert isinstance(trainer.model_wrapped, DistributedDataParallel) == (trainer.args.world_size > 1)
+    return list(model.parameters())
+
+
 class Case(NamedTuple):
     train: object
     ranks: int = 1
@@ -85,6 +132,12 @@ ADAPTERS = {
     "manual optimization": Case(functools.partial(with_a_trainer, model=Manual)),
     "plain loop": Case(by_hand),
     "fabric": Case(lambda *args: by_hand(*args, fabric=Fabric(accelerator="cpu"))),
+    "two optimizers": Case(with_two_optimizers),
+    "accelerate": Case(with_accelerate),
+    "hugging face": Case(with_hugging_face),
+    "two optimizers with fsdp2": Case(functools.partial(with_two_optimizers, shard=True), 2),
+    "accelerate with ddp": Case(with_accelerate, 2),
+    "hugging face with ddp": Case(with_hugging_face, 2),
     "trainer with ddp": Case(lambda *args: with_a_trainer(*args, **spread("ddp")), 2),
     "plain loop with ddp": Case(by_hand_with_ddp, 2),
     "deepspeed 0": Case(functools.partial(with_deepspeed, stage=0), 2, ENGINE),
@@ -93,7 +146,11 @@ ADAPTERS = {
 }
 
 
-@pytest.fixture(params=[pytest.param(name, marks=[needs_deepspeed] * ("deepspeed" in name)) for name in ADAPTERS])
+def marks_of(name):
+    return [mark for word, mark in (("deepspeed", needs_deepspeed), ("fsdp2", needs_fsdp2)) if word in name]
+
+
+@pytest.fixture(params=[pytest.param(name, marks=marks_of(name)) for name in ADAPTERS])
 def hold(request, job):
     """Runs a check on each of the adapter's ranks."""
     name = request.param
@@ -171,3 +228,35 @@ def diverges(rank, name):
 
 def test_a_finite_divergence_is_reported_by_the_detector_alone_and_rolled_back_on_request(hold):
     hold(diverges)
+
+
+# These two are here for the processes, which have imported transformers by now.
+
+
+def counts_tokens(rank):
+    bad = (1, 3, 9, 14, 16, 29, 34, 39, 44)
+    watch = watch_hf_trainer(trainer := language(bad, gradient_accumulation_steps=1))
+    trainer.train()
+    mended = language(bad, without_bad=True, gradient_accumulation_steps=1)
+    mended.train_dataset = mended.train_dataset[16:]
+    mended.train()
+    assert watch.incidents[0].records == bad
+    torch.testing.assert_close(trainer.model.state_dict(), mended.model.state_dict())
+
+
+def test_hugging_face_counts_the_tokens_that_are_left_on_all_ranks(job):
+    job.run(counts_tokens)
+
+
+def takes_master_weights(rank):
+    model = DictNet(None).half()
+    optimizers = torch.optim.AdamW(model.parameters(), 1e-2), None
+    trainer = on_digits(None, model, optimizers=optimizers, eval_strategy="epoch", save_strategy="epoch")
+    watch = watch_hf_trainer(trainer)
+    trainer.train()
+    assert [incident.outcome for incident in watch.incidents] == ["fallback"]
+    return list(model.parameters())
+
+
+def test_hugging_face_goes_on_reducing_gradients_after_it_has_widened_the_weights(job):
+    assert_equal(*job.run(takes_master_weights))
