@@ -99,7 +99,7 @@ def with_two_optimizers(data, callbacks, shard=False):
 
 def with_accelerate(data, callbacks):
     (optimizer,), (config,) = (bare := Model()).configure_optimizers()
-    accelerator = new_accelerator(split_batches=True)  # or each rank's step would count for the scheduler
+    accelerator = new_accelerator(step_scheduler_with_optimizer=False)  # or it would take a step for each rank
     model, optimizer, scheduler = accelerator.prepare(bare, optimizer, config["scheduler"])
     with LoopWatch(model, optimizer, accelerator=accelerator, scheduler=scheduler, callbacks=callbacks) as watch:
         for batch in data:

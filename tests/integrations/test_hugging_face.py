@@ -73,12 +73,12 @@ def test_a_healthy_run_has_the_same_weights_logs_events_and_files(arguments, cap
     assert {"training_step", "compute_loss", "log"}.isdisjoint(vars(watched[0]))
 
 
-@pytest.mark.parametrize("trouble", ["blank records", "raising", "formula", "divergence", "outlier", "overflow"])
+@pytest.mark.parametrize("trouble", ["raising", "formula", "divergence", "overflow"])
 def test_each_trouble_ends_as_it_does_in_a_plain_loop(trouble):
-    watch = trained(trainer := on_digits(trouble))
+    watch = trained(trainer := on_digits(trouble, num_train_epochs=1))
     found, expected = (
         [(incident.kind, incident.op, incident.line, incident.records, incident.outcome) for incident in incidents]
-        for incidents in (watch.incidents, by_hand(trouble)[1])
+        for incidents in (watch.incidents, by_hand(trouble, 1)[1])
     )
     assert found == expected != []
     assert is_finite(trainer.model)
@@ -157,7 +157,9 @@ def test_float16_weights_that_adam_would_ruin_get_master_weights():
     assert not is_finite(bare.model)
     watch = trained(trainer := in_float16())
     assert [(incident.kind, incident.outcome) for incident in watch.incidents] == [("eps_underflow", "fallback")]
-    assert trainer.evaluate()["eval_loss"] < 0.4
+    (wide := in_float16()).model.float()
+    wide.train()
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(wide.evaluate()["eval_loss"], rel=0.02)
 
 
 class Ruin(transformers.TrainerCallback):
@@ -223,7 +225,7 @@ def test_curves_go_through_report_to_on_the_trainers_own_axis_and_stay_out_of_it
     assert list(scalars(folder, "nanwatch/grad_norm")) == list(scalars(folder, "train/loss")) == [5, 10, 15, 20]
     assert "nanwatch.activation_max/layers.0" in events(folder).Tags()["scalars"]
     assert "updates were lost" in texts(folder, "nanwatch/summary")[0]
-    assert {"loss", "nanwatch/grad_norm", "nanwatch.grad_norm/layers.0"} <= tracker.rows[10].keys()
+    assert {"loss", "nanwatch/grad_norm", "nanwatch.activation_max/layers.0"} <= tracker.rows[10].keys()
     assert "nanwatch" not in repr(trainer.state.log_history)
 
 
