@@ -11,6 +11,7 @@ ifeq ($(shell uname -s),Linux)
 EXTRAS_dev := dev,deepspeed
 test: export NANWATCH_REQUIRE_DEEPSPEED := 1
 endif
+EXTRAS_models := $(EXTRAS_dev),models
 
 .PHONY: demo test test-draws test-models test-versions lint bench screenshot constraints
 
@@ -23,13 +24,14 @@ test: $(VENV)/.dev
 test-draws: $(VENV)/.dev
 	NANWATCH_DRAWS=300 $(BIN)/pytest -n 2 -k test_drawn
 
-test-models: $(VENV)/.dev
+test-models: $(VENV)/.models
 	$(BIN)/pytest -m download tests
 
 bench: $(VENV)/.dev
 	for workload in small tiny300 transformer convnet distilgpt2; do \
 		$(BIN)/python benchmarks/step_time.py $$workload $(STEPS) || exit; \
 	done
+	$(BIN)/python benchmarks/hf_trainer.py transformer $(STEPS)
 	$(BIN)/python benchmarks/repair.py $(STEPS)
 	$(BIN)/python benchmarks/simulated_device.py tiny300 transformer
 	$(BIN)/python benchmarks/counts.py tiny300
@@ -60,19 +62,19 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-cache
 
 # A local tag such as +cpu is not on PyPI. An older Python may lack these releases, and gets only the pin of torch.
-constraints: $(VENV)/.dev
+constraints: $(VENV)/.models
 	$(BIN)/python -m pip list --format=freeze --exclude lightning-nanwatch --exclude pip > $(VENV)/installed.txt
 	echo '# What CI installs. To change it, upgrade in the environment, then run `make test constraints`.' > constraints.txt
 	echo '# For development only. The package itself has no upper pins.' >> constraints.txt
 	python=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())') && \
 		sed -e 's/+.*//' -e "/^torch==/!s/$$/; python_version >= '$$python'/" $(VENV)/installed.txt >> constraints.txt
-	touch $(VENV)/.dev
+	touch $(VENV)/.dev $(VENV)/.models
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # pip would compile on one core. As with pip, a file that does not compile is no error: some are for a newer Python.
-$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.models: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt torch -e ".[$(EXTRAS_$*)]"
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' $(VENV)/lib lightning_nanwatch || true
 	touch $@

@@ -85,10 +85,13 @@ class Contender(threading.Thread):
                 torch.cuda.synchronize()
             self.seconds.append(time.perf_counter() - start)
 
+    def fit(self):
+        callbacks = [] if self.label == "bare" else [CONTENDERS[self.label]()]
+        workloads.trainer(callbacks, self.folder, precision=self.precision).fit(self.module, self)
+
     def run(self):
         try:
-            callbacks = [] if self.label == "bare" else [CONTENDERS[self.label]()]
-            workloads.trainer(callbacks, self.folder, precision=self.precision).fit(self.module, self)
+            self.fit()
         except BaseException as error:
             self.error = error
         self.finished.release()
@@ -99,21 +102,28 @@ class Contender(threading.Thread):
             raise self.error
 
 
+def take_turns(everyone, steps):
+    """Each contender's seconds, for so many steps after the warm-up."""
+    for contender in everyone:
+        contender.start()
+        contender.wait()
+    gc.collect()
+    gc.freeze()  # or one contender would pay for a collection of everyone's objects
+    order = random.Random(0)
+    for _ in range(WARM_UP + steps + 1):
+        for contender in order.sample(everyone, len(everyone)):
+            contender.turn.release()
+            contender.wait()
+    return [sum(contender.seconds[WARM_UP : WARM_UP + steps]) for contender in everyone]
+
+
 def measure(workload, steps, names, precision="32-true"):
     with tempfile.TemporaryDirectory() as root:
-        everyone = []
-        for index, name in enumerate(["bare", *names]):
-            everyone.append(Contender(name, workload, WARM_UP + steps, f"{root}/{index}", precision))
-            everyone[-1].start()
-            everyone[-1].wait()
-        gc.collect()
-        gc.freeze()  # or one contender would pay for a collection of everyone's objects
-        order = random.Random(0)
-        for _ in range(WARM_UP + steps + 1):
-            for contender in order.sample(everyone, len(everyone)):
-                contender.turn.release()
-                contender.wait()
-        totals = [sum(each.seconds[WARM_UP : WARM_UP + steps]) for each in everyone]
+        everyone = [
+            Contender(name, workload, WARM_UP + steps, f"{root}/{index}", precision)
+            for index, name in enumerate(["bare", *names])
+        ]
+        totals = take_turns(everyone, steps)
         print(f"{workload}: {steps} steps on {workloads.DEVICE}, bare step {totals[0] / steps * 1e3:.1f} ms")
         for contender, total in zip(everyone[1:], totals[1:], strict=True):
             events = sum(file.stat().st_size for file in Path(contender.folder).rglob("events*"))

@@ -8,8 +8,11 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import torch
+from hugging_face import forget_accelerate, on_digits
 from kit import NAN, Toy, batches, fit, loader, put
 from lightning.pytorch import Trainer
+from loops import records_for
 
 import lightning_nanwatch
 from lightning_nanwatch import cli
@@ -17,11 +20,13 @@ from lightning_nanwatch.incident import KINDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OTHER_LOOPS = [ROOT / "docs" / "loops.md", ROOT / "docs" / "huggingface.md"]
+EXPORTED = {name: getattr(lightning_nanwatch, name) for name in lightning_nanwatch.__all__}
 
 
-def blocks(language):
+def blocks(language, pages=PAGES):
     pattern = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
-    return [block for page in PAGES for block in pattern.findall(page.read_text())]
+    return [block for page in pages for block in pattern.findall(page.read_text())]
 
 
 def commands(program):
@@ -29,12 +34,31 @@ def commands(program):
     return [words[1:] for words in lines if words[0] == program]
 
 
-@pytest.mark.parametrize("code", blocks("python"), ids=range(len(blocks("python"))))
+def snippets(pages):
+    found = blocks("python", pages)
+    return pytest.mark.parametrize("code", found, ids=range(len(found)))
+
+
+@snippets([page for page in PAGES if page not in OTHER_LOOPS])
 def test_a_python_snippet_trains(code):
-    exported = {name: getattr(lightning_nanwatch, name) for name in lightning_nanwatch.__all__}
-    names = exported | {"Trainer": Trainer, "model": Toy(), "data": loader(batches(put(NAN), bad=[7]))}
+    names = EXPORTED | {"Trainer": Trainer, "model": Toy(), "data": loader(batches(put(NAN), bad=[7]))}
     exec(code, names)
     assert names["model"].trainer.state.finished
+
+
+@snippets(OTHER_LOOPS)
+def test_a_snippet_of_another_loop_meets_its_bad_samples(code):
+    model, data = torch.nn.Linear(64, 10), torch.utils.data.Subset(records_for("missing values"), range(32, 96))
+    names = EXPORTED | {"torch": torch, "F": torch.nn.functional, "loader": torch.utils.data.DataLoader(data, 16)}
+    names |= {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+    names |= {"generator": torch.nn.Linear(8, 64), "critic": torch.nn.Linear(64, 1)}
+    if "trainer" in code:
+        names["trainer"] = on_digits("missing values", max_steps=1)
+    try:
+        exec(code, names)
+    finally:
+        forget_accelerate()
+    assert [incident.kind for incident in names["watch"].incidents] == ["bad_data"]
 
 
 @pytest.mark.parametrize("words", commands("python"), ids=" ".join)
@@ -80,9 +104,9 @@ def test_every_kind_and_field_is_documented():
     ] == []
 
 
-def test_importing_the_package_pulls_in_no_plotting_library():
+def test_importing_the_package_pulls_in_no_optional_library():
     code = (
         "import sys, lightning.pytorch; before = set(sys.modules); import lightning_nanwatch;"
-        "assert not {'PIL', 'matplotlib'} & (sys.modules.keys() - before)"
+        "assert not {'PIL', 'matplotlib', 'accelerate', 'transformers', 'trl'} & (sys.modules.keys() - before)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
