@@ -167,6 +167,7 @@ class TrainingHistory:
         while self.weight_norms and self.weight_norms[-1].step > step:
             self.weight_norms.pop()
         self.spikes, self.at_doublings, self.needs_weight_norms = [], [], True
+        self.without_loss = None
         self.jump_norm = self.jump_buffer_norm = -math.inf
         return lost + len(self.taken_back)
 
