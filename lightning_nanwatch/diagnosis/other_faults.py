@@ -40,7 +40,8 @@ def is_another_fault(replay: Replay, culprit: Incident, tracer: Tracer, outcome:
     elif (origin := tracer.culprit()) is not None and tracer.symptom is not None:
         symptom = outcome.symptom or Symptom("exception", "")
         ctx = Finding(tracer, origin, symptom, frozenset()).context()
-        has_moved = may_move and ctx.explanation.kind == culprit.kind and not table.candidates(ctx)
+        is_alike = ctx.explanation.kind == culprit.kind and not ctx.is_independent_of_weights()
+        has_moved = may_move and is_alike and not table.candidates(ctx)
         indices = replay.batch_indices
         micro_batch = indices.index(culprit.batch_idx) if culprit.batch_idx in indices else 0
         verdict = not has_moved and _has_passed(culprit, micro_batch, tracer, tracer.symptom)

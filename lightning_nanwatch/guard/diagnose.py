@@ -206,11 +206,7 @@ class Diagnoser:
             incident = inspect(str(reason))
         else:
             if incident.phase == "input":  # it may have arisen in a hook, after the loader gave it
-                own = (
-                    hooks_and_updates.blame_transfer_hook(incident, replay)
-                    if incident.rank == self.ranks.rank
-                    else None
-                )
+                own = hooks_and_updates.blame_transfer(incident, replay) if incident.rank == self.ranks.rank else None
                 incident = self.ranks.first(own) or incident
         self._budget.spend(signature, self.now, incident)
         return incident

@@ -23,7 +23,13 @@ from lightning_nanwatch.guard.results import Failure, UndoResult, with_notes
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.numerics import norms
 from lightning_nanwatch.numerics.norms import SumOfSquares
-from lightning_nanwatch.numerics.value_range import bad_rows, count_non_finite, non_finite_kind, range_of, real_values_of
+from lightning_nanwatch.numerics.value_range import (
+    bad_rows,
+    count_non_finite,
+    non_finite_kind,
+    range_of,
+    real_values_of,
+)
 from lightning_nanwatch.replay import hooks_and_updates
 from lightning_nanwatch.replay.hooks_and_updates import UpdateCopy
 from lightning_nanwatch.replay.loop import Loop

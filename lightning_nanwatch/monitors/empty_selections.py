@@ -23,5 +23,7 @@ class EmptySelections(Findings):
             return Finding("cleared", topic=topic)
         selector = listed(entry.emptied_by, most=3) or "its mask"
         text = f"the {entry.op} at {entry.file}:{entry.line} had nothing to reduce in every step of {steps}"
-        advice = f"find out why nothing is selected by {selector}; an eps or a floor under the count would only hide that"
+        advice = (
+            f"find out why nothing is selected by {selector}; an eps or a floor under the count would only hide that"
+        )
         return Finding("doubt", f"{text}: nothing is ever selected by {selector}", topic, advice=advice)

@@ -31,7 +31,7 @@ _NOT_THE_SAMPLES = "none is named: the same samples pass with other random numbe
 class _Culprit:
     failures: int = 0
     is_of_a_draw: bool = False
-    searches: Backoff = field(default_factory=lambda: Backoff(2))
+    searches: Backoff = field(default_factory=lambda: Backoff(1))
 
 
 @dataclass(eq=False)
@@ -126,7 +126,7 @@ def _search(replay: Replay, culprit: Incident, draws: tuple[Draw, ...]) -> Chang
 def _has_only_other_faults(trial: Replay, culprit: Incident) -> bool:
     """A look at the culprit's line is cheaper than a trace, and is mostly enough."""
     is_still_there = culprit.phase == "forward" and at_a_line.fails_at_the_line(trial, culprit)
-    return not is_still_there and is_left_with_another_fault(trial, culprit)
+    return not is_still_there and is_left_with_another_fault(trial, culprit, may_move=False)
 
 
 def _first_redraw(replay: Replay, recorded: RecordedBatch, draws: tuple[Draw, ...]) -> Redraw:

@@ -26,7 +26,8 @@ from lightning_nanwatch.diagnosis.replay_protocol import Symptom
 from lightning_nanwatch.diagnosis.source_location import run_as_step
 from lightning_nanwatch.diagnosis.tracer import Tracer
 from lightning_nanwatch.incident import Incident
-from lightning_nanwatch.numerics.value_range import non_finite, non_finite_kind, real_values
+from lightning_nanwatch.numerics.norms import is_plain
+from lightning_nanwatch.numerics.value_range import non_finite, non_finite_kind, number, range_of, real_values
 from lightning_nanwatch.replay import confinement
 from lightning_nanwatch.replay.confinement import Confinement, Refused
 from lightning_nanwatch.replay.lockstep import Lockstep, PeerLeft
@@ -102,11 +103,36 @@ class SamplesBeforeHooks(BatchSamples):
     collated: CollatedBatch | None = None
 
 
-def blame_transfer_hook(incident: Incident, replay: Replay) -> Incident | None:
-    """``incident`` blames a tensor of this rank's batch. It stays a fault of the input, and gets the hook's line."""
+def blame_transfer(incident: Incident, replay: Replay) -> Incident | None:
+    """``incident`` blames a tensor of this rank's batch, which may have been finite when the loader gave it."""
     recorded = next((other for other in replay.batches if other.position.batch_idx == incident.batch_idx), None)
-    collated = recorded.samples.collated if recorded and isinstance(recorded.samples, SamplesBeforeHooks) else None
-    if recorded is None or collated is None or not collated.copy.is_intact():
+    return recorded and (_blame_cast(incident, recorded) or _blame_hook(incident, recorded, replay))
+
+
+def _blame_cast(incident: Incident, recorded: RecordedBatch) -> Incident | None:
+    """In 16-true, Lightning casts each batch to float16."""
+    cast = dict(tensors_in(recorded.copy.batch, "batch")).get(incident.tensor or "")
+    if cast is None or cast.dtype != torch.float16 or not is_plain(cast) or recorded.samples is None:
+        return None
+    loaded = [source.batch for part in recorded.samples.parts for source in part.sources[:1]]
+    finite = (tensor for _, tensor in tensors_in(loaded) if is_plain(tensor) and not non_finite_kind(tensor))
+    if (given := next((tensor for tensor in finite if torch.equal(tensor.cpu().half(), cast.cpu())), None)) is None:
+        return None
+    cause = f"the loader gave {incident.tensor} finite, with values up to {number(range_of(given).peak)}"
+    return dataclasses.replace(
+        incident,
+        **dict.fromkeys(["op", "module", "file", "line", "source", "caller"]),
+        kind="overflow",
+        cause=f"{cause}. It was then cast to float16, which ends at 65,504",
+        advice=causes.suggestion(f"normalise {incident.tensor} in the dataset, or set precision='bf16-mixed'"),
+        about_records="none is named: the samples are finite",
+    )
+
+
+def _blame_hook(incident: Incident, recorded: RecordedBatch, replay: Replay) -> Incident | None:
+    """It stays a fault of the input, and gets the hook's line."""
+    collated = recorded.samples.collated if isinstance(recorded.samples, SamplesBeforeHooks) else None
+    if collated is None or not collated.copy.is_intact():
         return None
     batch, name = collated.copy.fresh(whole=True), incident.tensor or ""
 

@@ -155,7 +155,9 @@ def with_labels(ignored):
 def test_labels_that_are_all_ignored_in_every_step_are_named_as_the_mistake():
     fit(Labelled(), with_labels(range(8)), watch := NanWatch())
     assert watch.incidents[0].emptied_by == ('batch["labels"]',)
-    assert any('every step of 8: nothing is ever selected by batch["labels"]' in reason for reason in watch.summary.reasons)
+    assert any(
+        'every step of 8: nothing is ever selected by batch["labels"]' in reason for reason in watch.summary.reasons
+    )
     assert any("would only hide that" in step for step in watch.summary.next_steps)
 
 

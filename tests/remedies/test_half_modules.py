@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import Toy, batches, diagnose, fit, fp16, is_finite, put
+from kit import Toy, batches, diagnose, fit, fp16, is_finite, put, trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_nanwatch import LoopWatch, NanDetector, NanWatch, PrecisionFallback
 
@@ -99,3 +100,13 @@ def test_an_overflow_of_ordinary_samples_is_not_called_a_fault_of_the_data():
     model = Toy(lambda model, x, y: F.mse_loss(model.body((y * 1000).half().float() / 1000), x))
     incident = diagnose(model, batches(put(70.0, into="y")))
     assert (incident.kind, incident.records, incident.sample_values) == ("overflow", (), None)
+
+
+def test_data_that_only_the_cast_to_true_float16_makes_infinite_is_not_called_bad():
+    x = torch.rand(48, 3, generator=torch.Generator().manual_seed(0)) * 1e5
+    model = Toy(lambda model, x, y: F.mse_loss(model.body(x / 1e5), y), lambda weights: torch.optim.SGD(weights, 1e-2))
+    finished = trainer(watch := NanWatch(), precision="16-true")
+    finished.fit(model, DataLoader(TensorDataset(x, x / 1e5), 6))
+    (incident,) = watch.incidents
+    assert (incident.kind, incident.records, incident.count, incident.outcome) == ("overflow", (), 2, "fallback")
+    assert "the loader gave batch[0] finite" in incident.cause

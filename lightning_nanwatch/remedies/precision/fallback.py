@@ -119,11 +119,8 @@ class WidenPrecision(Policy, Findings):
 
     def _for_training(self, failure: Failure, skip_plan: Plan, refusals: Sequence[str]) -> Iterator[Plan | Decline]:
         incident, fault, is_unconfirmed = failure.incident, failure.fault, failure.replay is None
-        if (
-            "float32" in incident.fails_in
-            and not incident.widened
-            or incident.phase in ("input", "parameter", "buffer")
-        ):
+        was_there_before = incident.phase in ("input", "parameter", "buffer") and not _is_of_the_cast(incident)
+        if was_there_before or "float32" in incident.fails_in and not incident.widened:
             yield Decline(skip_plan.adding("this is no precision problem, so the precision stays"))
         # Without replays, the evidence is a scale that has collapsed, or would have if a GradScaler had seen the steps.
         # An infinite loss whose gradients are finite may be an overflow too, and is about to be let through for good.
@@ -147,6 +144,7 @@ class WidenPrecision(Policy, Findings):
 
         def plan(setting: PrecisionSetting, is_confirmed: bool = False) -> Plan:
             words = str(setting).join(action.rsplit("{}", 1))
+            is_confirmed |= _is_of_the_cast(failure.incident)
             return Plan("fallback", words, Change(setting), is_confirmed, self._note_training, removes_cause=True)
 
         current = self._precision.setting
@@ -214,6 +212,11 @@ class WidenPrecision(Policy, Findings):
 
     def _note_evaluation(self) -> None:
         self.state.evaluation = self._precision.evaluation
+
+
+def _is_of_the_cast(incident: Incident) -> bool:
+    """The batch has overflowed on its way to the step. A wider setting spares it that, though no replay can show it."""
+    return incident.phase == "input" and incident.kind == "overflow" and incident.op is None
 
 
 def _with_float32_layers(replay: Replay, current: PrecisionSetting, culprit: Incident) -> PrecisionSetting | None:
