@@ -125,7 +125,9 @@ def standard_plugins(guard: Guard, options: RunOptions, *, fits: bool) -> Iterat
             guard.diagnoser, known["train"], history, lambda: guard.step, guard.reporter, drops=filters
         )
     snapshots = partial(guard.hooks.first, "earlier_weights")
-    yield (divergence := DivergenceAnalyzer(loop, history, guard.diagnoser.replayer, known["train"], snapshots))
+    yield (optimizer_state := BrokenOptimizerState(loop, guard.inventory, guard.respond, guard.rescues))
+    parts = guard.diagnoser.replayer, known["train"], snapshots, optimizer_state.advice_for_divergence
+    yield (divergence := DivergenceAnalyzer(loop, history, *parts))
     yield DivergenceDetector(divergence, guard.diagnoser, options.reports_finite_divergence)
     extreme_inputs = ExtremeValidationInputs(guard.local_diagnoser, known["validate"])
     yield from (UninitialisedWeights(guard.inventory, guard.weight_check.non_finite), DrawSearch(filters))
@@ -137,6 +139,5 @@ def standard_plugins(guard: Guard, options: RunOptions, *, fits: bool) -> Iterat
         yield ModelHealth(guard.ledger, history, guard.weight_check.non_finite, guard.diagnoser)
         yield from (AvoidedFaults(guard.ledger), DroppedSamples(loop.ranks, guard.clock))
         yield from (EmptySelections(guard.ledger), TargetRanges(guard.clock, guard.diagnoser, guard.reporter))
-        yield BrokenOptimizerState(loop, guard.inventory, guard.respond, guard.rescues)
     if guard.rescues:
         yield HarmlessFaults(guard.loop, guard.tracker, guard.inventory)

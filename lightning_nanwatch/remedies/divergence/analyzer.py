@@ -39,6 +39,8 @@ class DivergenceAnalyzer(Analyzer):
     known: KnownBadSamples
     snapshot_before: Callable[[int], tuple[int, _Weights] | None]
     """The weights from no later than a step, and their own step, if someone keeps any."""
+    other_advice: Callable[[int], str | None]
+    """For a divergence from this step on, if it is known to have another cause than the learning rate."""
     _cleared: int | None = None
     """The last update before a look that found nothing."""
     _usual_norm: float = math.inf
@@ -213,7 +215,7 @@ class DivergenceAnalyzer(Analyzer):
             kind="divergence",
             onset=onset.step,
             cause=cause,
-            advice=f"{advice}; a longer warm-up or gradient_clip_val may allow more",
+            advice=self.other_advice(onset.step) or f"{advice}; a longer warm-up or gradient_clip_val may allow more",
         )
 
 
