@@ -180,6 +180,8 @@ STEP_HOOKS = (
     *("before_step", "before_batch", "before_backward", "after_backward", "before_check", "before_update"),
     *("objects_to", "after_update", "detect", "after_step"),
 )
+_WHILE_AWAKE = 4
+"""A plugin that needs its hooks now is asked again after so many micro-batches."""
 _DEFAULTS = {
     name: hook
     for role in (Plugin, Detector, Analyzer, Policy, Findings)
@@ -195,7 +197,7 @@ class HookRegistry:
         self.policies: list[Policy] = []
         self._reporter = reporter
         self._clock = clock
-        self._plugins: list[Plugin] = []
+
         self._by_hook: dict[str, list[Plugin]] = dict.fromkeys(_DEFAULTS, [])
         self.due = self._by_hook
         """By hook, the plugins that are to be called now."""
@@ -203,8 +205,9 @@ class HookRegistry:
         """The micro-batch at which some plugin's pause ends."""
 
     def add(self, plugin: Plugin) -> None:
-        self._plugins.insert(0 if plugin.runs_first else len(self._plugins), plugin)
-        self._by_hook = {hook: [other for other in self._plugins if _overrides(other, hook)] for hook in _DEFAULTS}
+        for hook in [hook for hook in _DEFAULTS if _overrides(plugin, hook)]:
+            others = self._by_hook[hook]
+            self._by_hook[hook] = [plugin, *others] if plugin.runs_first else [*others, plugin]
         self.wake()
         if isinstance(plugin, Policy):
             self.policies = sorted([*self.policies, plugin], key=lambda policy: policy.priority)
@@ -217,7 +220,8 @@ class HookRegistry:
         }
         awake = {hook: [plugin for plugin in self._by_hook[hook] if pauses.get(plugin, 0) <= 0] for hook in STEP_HOOKS}
         self.due = self._by_hook | awake
-        self.next_review = self._clock.micro_batches + min(pauses.values(), default=math.inf)
+        waits = (pause if pause > 0 else _WHILE_AWAKE for pause in pauses.values())
+        self.next_review = self._clock.micro_batches + min(waits, default=math.inf)
 
     def wake(self) -> None:
         """Something unusual has happened. All plugins are called until the next micro-batch, and then reviewed."""
