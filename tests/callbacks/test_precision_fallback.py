@@ -177,7 +177,8 @@ def test_without_memory_it_skips_while_that_is_rare_and_then_stops_with_a_checkp
     finished = fit(Outgrowing(check=out_of_memory), bright([2, 4, 6]), NanWatch(without=["SampleFilter"]), **fp16(1.0))
     assert (finished.precision, updates(finished)) == ("16-mixed", 7)
     with pytest.raises(NonFiniteError) as raised:
-        fit(model := Outgrowing(check=out_of_memory), bright(), NanWatch(), StepSkipper(max_consecutive=4), **fp16(1.0))
+        callbacks = NanWatch(without=["SampleFilter"]), StepSkipper(max_consecutive=4)
+        fit(model := Outgrowing(check=out_of_memory), bright(), *callbacks, **fp16(1.0))
     action = raised.value.incident.action
     assert "nothing wider works" in action
     assert "no room" in action

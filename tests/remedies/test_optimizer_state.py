@@ -51,9 +51,15 @@ def test_state_that_is_whole_is_left_alone(dtype):
 
 
 def test_a_divergence_that_comes_of_it_is_not_blamed_on_the_learning_rate():
-    resume = saved(torch.float16) | {"max_epochs": 12}
-    model = Toy(lambda model, x, y: 1e-9 * F.mse_loss(model.body(x), y))
-    fit(model, batches(), detector := NanDetector(), **resume)
+    def loaded(parameters):
+        optimizer = torch.optim.Adam(parameters, 1e-2)
+        for param in optimizer.param_groups[0]["params"]:
+            moments = {"exp_avg": torch.randn_like(param) * 1e-4, "exp_avg_sq": torch.zeros_like(param)}
+            optimizer.state[param] = {"step": torch.tensor(1000.0), **moments}
+        return optimizer
+
+    model = Toy(lambda model, x, y: 1e-6 * F.mse_loss(model.body(x), y), loaded)
+    fit(model, batches(count=80), detector := NanDetector())
     (divergence,) = [incident for incident in detector.incidents if incident.kind == "divergence"]
     assert "broken optimizer state" in divergence.advice
     assert not any("peak learning rate" in step for step in detector.summary.next_steps)
