@@ -54,7 +54,7 @@ def test_a_divergence_that_comes_of_it_is_not_blamed_on_the_learning_rate():
     def loaded(parameters):
         optimizer = torch.optim.Adam(parameters, 1e-2)
         for param in optimizer.param_groups[0]["params"]:
-            moments = {"exp_avg": torch.randn_like(param) * 1e-4, "exp_avg_sq": torch.zeros_like(param)}
+            moments = {"exp_avg": torch.randn_like(param) * 1e-6, "exp_avg_sq": torch.zeros_like(param)}
             optimizer.state[param] = {"step": torch.tensor(1000.0), **moments}
         return optimizer
 
