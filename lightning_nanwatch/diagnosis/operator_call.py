@@ -39,7 +39,8 @@ class Call:
         self._rng = None
         if torch.Tag.nondeterministic_seeded in func.tags:
             generators = [leaf for leaf in self.live if isinstance(leaf, torch.Generator)]
-            self._rng = TorchRngState([tensor.device for tensor in self.tensors], generators)
+            devices = [leaf for leaf in self.live if isinstance(leaf, torch.device)]  # randint is given no tensor
+            self._rng = TorchRngState([*devices, *(tensor.device for tensor in self.tensors)], generators)
 
     @property
     def arguments(self) -> dict[str, Any]:

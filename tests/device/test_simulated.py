@@ -17,6 +17,7 @@ ALSO = [
     "callbacks/test_grad_norm_logger.py::test_the_loss_scale_is_logged_and_overflowed_steps_are_left_out",
     "diagnosis/test_causes.py::test_the_report_gives_ranges_path_samples_and_wider_dtypes",
     "diagnosis/test_causes.py::test_true_half_is_tried_wider_without_casting_the_parameters",
+    "remedies/test_redraw.py::test_no_update_is_lost_to_a_timestep_even_if_every_batch_draws_it",
 ]
 """Trainer tests whose own models mix no devices."""
 MAY_SKIP = (

@@ -206,7 +206,8 @@ def test_nan_that_lies_only_in_padding_is_blamed_on_the_padding(marked_by):
     class Pooled(Toy):
         def training_step(self, batch, batch_idx):
             tokens, marks = batch
-            real = torch.arange(4) < marks[:, None] if marks.dim() == 1 else marks.bool() == marks.bool()[:, :1]
+            places = torch.arange(4, device=marks.device)
+            real = places < marks[:, None] if marks.dim() == 1 else marks.bool() == marks.bool()[:, :1]
             return (self.body(tokens) * real[..., None]).square().mean()
 
     lengths = torch.tensor([4, 4, 4, 3, 4, 4, 4, 4, 2, 4, 4, 4, 4, 4, 4, 4] * 3)
