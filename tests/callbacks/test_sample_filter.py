@@ -240,7 +240,7 @@ def test_a_record_that_a_random_augmentation_spoils_is_not_banned(spoil):
             return x, y
 
     run(Undropped(), DataLoader(Augmented(), 16), own := SampleFilter(), watch := NanWatch(), max_epochs=4)
-    assert len(own.records) <= 1 and watch.incidents[0].count > 8
+    assert len(own.records) <= 1 and own.filtered_records > 8
     if spoil is missing:
         assert watch.incidents[0].records == tuple(own.records)
         assert "a random draw in the dataset's __getitem__" in watch.incidents[0].about_records

@@ -72,10 +72,12 @@ class Prefilter(Plugin):
         self.recent.lost(len(gone))
         self._news.count += len(gone)
         if new := samples.named(batch, harmful.keys() - still_bad.keys()):
+            lasting = samples.reproducible(batch, new)
             for row, sample_id in new.items():
                 key, name, columns = harmful[row]
-                self._news.named.append((key, BadSample(sample_id, "train", name, position.step, name, columns)))
-            self._news.lasting += [new[row] for row in samples.reproducible(batch, new)]
+                if row in lasting or key is not None:  # else its NaN came of a random draw
+                    self._news.named.append((key, BadSample(sample_id, "train", name, position.step, name, columns)))
+            self._news.lasting += [new[row] for row in lasting]
         return filtered
 
     def idle_for(self, step: int) -> float:
