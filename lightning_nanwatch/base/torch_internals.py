@@ -78,6 +78,7 @@ class _AsKernel:
             return self._op(*args, **kwargs)
 
 
+@functools.lru_cache(maxsize=256)
 def _unwraps_itself(cls: type) -> bool:
     """A sharded tensor, the result of a collective, or another library's wrapper, such as a quantised weight."""
     return cls.__name__ in ("DTensor", "AsyncCollectiveTensor") or cls.__module__.partition(".")[0] != "torch"
@@ -105,16 +106,24 @@ def named_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    names = []
-    if func._schema.is_mutable:
-        names = [item.name for item in func._schema.arguments if item.alias_info and item.alias_info.is_write]
-    elif "batch_norm" in func._schema.name and "backward" not in func._schema.name:
-        # These schemas do not declare that the running statistics change.
-        names = ["running_mean", "running_var"] if named_arguments(func, args, kwargs).get("training", True) else []
-    elif func._schema.name == "aten::_cudnn_rnn":
-        names = ["dropout_state"]
+    names = _written_names(func)
+    if names == _RUNNING_STATISTICS and not named_arguments(func, args, kwargs).get("training", True):
+        return
     for name in names:
         yield from filter(torch.is_tensor, leaves(named_arguments(func, args, kwargs).get(name)))
+
+
+_RUNNING_STATISTICS = "running_mean", "running_var"
+
+
+@functools.lru_cache(maxsize=4096)
+def _written_names(func: Any) -> Collection[str]:
+    schema = func._schema
+    if schema.is_mutable:
+        return [item.name for item in schema.arguments if item.alias_info and item.alias_info.is_write]
+    if "batch_norm" in schema.name and "backward" not in schema.name:
+        return _RUNNING_STATISTICS  # these schemas do not declare that they change
+    return ["dropout_state"] if schema.name == "aten::_cudnn_rnn" else []
 
 
 def is_collective(func: Any) -> bool:

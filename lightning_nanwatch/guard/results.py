@@ -236,6 +236,8 @@ class Failure:
     evaluation: EvaluationContext = EvaluationContext()
     is_data_fault: bool = False
     """Whether the failing value is known not to depend on the weights."""
+    awaits_repair: bool = False
+    """Whether a stable form is confirmed, and will be used if the fault recurs. No other remedy need be sought."""
     bad_samples: BadSamples | None = None
     redraw: Change | None = None
     """The step with other random numbers, if that is rid of this fault."""

@@ -41,6 +41,7 @@ class ModelHealth(Findings):
     diagnoser: Diagnoser
     _has_model_faults: bool = False
     _is_damaged: bool = False
+    _next_probe: int = ENOUGH_STEPS
     _worse_in_eval: Finding | None = None
 
     def decided(self, failure: Failure, plan: Plan | None) -> None:
@@ -57,7 +58,9 @@ class ModelHealth(Findings):
         """The step's loss with the running statistics of its batch norms, beside the loss that it had."""
         history, modules = self.history, self.diagnoser.replayer.loop.module.modules()
         layers = [layer for layer in modules if layer.training and getattr(layer, "running_mean", None) is not None]
-        if not layers or not step.is_in_history or self.diagnoser.replayer.loop.step < ENOUGH_STEPS:
+        now, is_last_batch = self.diagnoser.replayer.loop.step, step.batches[-1].position.is_last_batch
+        is_due = now >= self._next_probe or is_last_batch and now >= ENOUGH_STEPS and self.diagnoser.ranks.size == 1
+        if not layers or not step.is_in_history or not is_due:
             return False
         if (replay := self.diagnoser.replay_of(step.batches)) is None:
             return False
@@ -68,6 +71,7 @@ class ModelHealth(Findings):
         is_worse = not in_eval <= in_training + max(abs(history.first - history.level) / 2, history.noise)
         is_new = is_worse and (self._worse_in_eval is None or self._worse_in_eval.kind == "cleared")
         self._worse_in_eval = Finding("cleared", topic="eval mode")
+        self._next_probe = now if is_worse else now + min(now, 2 * ENOUGH_STEPS)
         if is_worse:
             self._worse_in_eval = Finding(
                 "doubt",

@@ -46,7 +46,7 @@ class DrawSearch(Analyzer):
         incident, replay = failure.incident, failure.replay
         if replay is None or failure.onset is not None or failure.fault is None or replay.suspicion is not None:
             return failure
-        if not (draws := diagnoser.draws(incident)):
+        if failure.awaits_repair or not (draws := diagnoser.draws(incident)):
             return failure
         culprit = self._culprits.get(incident.key) or _Culprit()
         if len(self._culprits) < CAPACITY:

@@ -246,6 +246,8 @@ def bisect_samples(
     note(subset, False)
     tried = set(subset)
     pending = [[position for position in group if position not in tried] for group in (others, suspects)]
+    if are_all_suspected:  # most of them will be bad, so halving would only add trials
+        pending = [[position] for position in reversed(suspects)]
     while pending and trials.left > 0:
         group = pending.pop()
         bad += (known := list(filter(is_known, group)))

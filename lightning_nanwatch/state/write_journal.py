@@ -27,7 +27,7 @@ class WriteJournal(torch_internals.DispatchMode):
         return {key[0] for key in self._saved}
 
     def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch_internals.in_fake_mode():
+        if func.is_view or torch_internals.in_fake_mode():
             return func(*args, **kwargs)
         written = list(torch_internals.written_by(func, args, kwargs))
         for tensor in filter(is_dense, written if torch.Tag.inplace_view not in func.tags else ()):
@@ -37,10 +37,11 @@ class WriteJournal(torch_internals.DispatchMode):
             if protected and key not in self._saved:
                 self._saved[key] = tensor.detach(), tensor.clone()
         returned = func(*args, **kwargs)
-        if not written and not func.is_view:
+        if not written:
+            given = args[0].untyped_storage() if args and is_dense(args[0]) else None
             for result in returned if isinstance(returned, tuple | list) else [returned]:
-                if is_dense(result) and not any(_shares(result, argument) for argument in args[:1]):
-                    self._new_storages.add(result.untyped_storage())
+                if is_dense(result) and (storage := result.untyped_storage()) is not given:
+                    self._new_storages.add(storage)
                     self.dtypes.add(result.dtype)
         return returned
 
@@ -58,10 +59,6 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
 
 def is_dense(value: object) -> bool:
     """Whether it is a tensor whose values lie in one ordinary storage."""
-    if not isinstance(value, Tensor) or torch_internals.is_wrapper(value):
+    if type(value) is not Tensor and (not isinstance(value, Tensor) or torch_internals.is_wrapper(value)):
         return False
     return value.layout == torch.strided and not value.is_nested and not value.is_meta
-
-
-def _shares(result: Tensor, argument: Any) -> bool:
-    return is_dense(argument) and result.untyped_storage() is argument.untyped_storage()

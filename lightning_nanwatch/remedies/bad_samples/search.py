@@ -97,6 +97,8 @@ class SampleSearch(Analyzer):
             return failure
         replay = failure.replay or diagnoser.replayer.of(failure.batches)
         samples, culprit = StepSamples(replay, incident, self.known[stage_of(incident)]), self._culprit(incident)
+        if failure.awaits_repair and not samples.patterns:
+            return failure
         is_of_the_batch = failure.is_data_fault or bool(culprit.fails_with_any_weights)
         is_untried = not is_of_the_batch and incident.kind in ZERO_KINDS and culprit.fails_with_any_weights is None
         # Any other value that is computed from the weights is a sample's own only if that is far larger than the rest.
@@ -167,13 +169,11 @@ class _Search:
         sizes_are_free = samples.replay.ranks.size == 1 or samples.known.sizes_may_differ
         if hinted and (is_trusted or trials.left <= 0) and sizes_are_free and trials.is_plain(others):
             return self._without(hinted, others) if is_trusted else self._result(hinted, others, is_own=False)
-        if (
-            hinted
-            and others
-            and not failure.is_evaluation
-            and (found := self._by_hint(culprit, hinted, others, tries_other_weights))
-        ):
+        if hinted and others and (found := self._by_hint(culprit, hinted, others, tries_other_weights)):
             return found
+        is_whole = incident.phase == "input" and not others and len(hinted) > 2
+        if is_whole and all(trials.fails(pair) for pair in (hinted[:2], hinted[-2:])):
+            return self.by_inspection()
         good, bad, subset = bisect_samples(trials, hinted, others, self._is_known, self._learn)
         culprit.hints.learn(bad)
         if bad:
@@ -203,7 +203,7 @@ class _Search:
         if (others_fail := trials.fails(others)) is None:
             return None
         if not others_fail:
-            if self.may_be_bad or tries_other_weights:
+            if self.may_be_bad or tries_other_weights or self._failure.is_evaluation:
                 return None
             culprit.hints.learn(hinted)
             return self._result(hinted, others, is_own=False)

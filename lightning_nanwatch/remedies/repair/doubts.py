@@ -33,6 +33,7 @@ class RepairDoubts(Findings):
     def __init__(self, repairs: Sequence[Repair], ledger: Ledger, diagnoser: Diagnoser) -> None:
         self._repairs, self._ledger, self._diagnoser = repairs, ledger, diagnoser
         self._non_finite_module: str | None = None
+        self._has_looked = False
         self._probes: defaultdict[Hashable, list[bool]] = defaultdict(list)
 
     def decided(self, failure: Failure, plan: Plan | None) -> None:
@@ -46,7 +47,7 @@ class RepairDoubts(Findings):
         ]
         if not self._repairs or not repaired or (replay := self._diagnoser.replay_of(step.batches)) is None:
             return False
-        if any(map(_is_in_a_forward, repaired)):
+        if not self._has_looked and any(map(_is_in_a_forward, repaired)):  # after a resume
             self._look_at_outputs(replay, None)
         wants_more = False
         for incident in repaired:
@@ -76,6 +77,7 @@ class RepairDoubts(Findings):
 
     def _look_at_outputs(self, replay: Replay, change: Change | None) -> None:
         """Only a fault that goes with the repairs counts: the batch may have another."""
+        self._has_looked = True
         if self._non_finite_module is None:
             found = _non_finite_output(dataclasses.replace(replay, repairs=()), NO_CHANGE)
             if found is not None and _non_finite_output(replay, change or NO_CHANGE) is None:

@@ -14,7 +14,7 @@ from lightning_nanwatch.diagnosis.stable_ops.repair import Repair, edits_of, pat
 from lightning_nanwatch.diagnosis.stable_ops.table import FORMS, describe_repairs
 from lightning_nanwatch.guard.clock import RecentEvents
 from lightning_nanwatch.guard.diagnose import Diagnoser
-from lightning_nanwatch.guard.plugins import Findings, Policy
+from lightning_nanwatch.guard.plugins import Analyzer, Findings, Policy
 from lightning_nanwatch.guard.results import Decline, Failure, Plan, Priority
 from lightning_nanwatch.incident import Incident
 from lightning_nanwatch.remedies.repair.scope import RepairScope
@@ -40,7 +40,7 @@ _STAYS_COMPILED = (
 )
 
 
-class RepairOperator(Policy, Findings):
+class RepairOperator(Policy, Analyzer, Findings):
     priority = Priority.REPAIR
 
     def __init__(
@@ -71,6 +71,15 @@ class RepairOperator(Policy, Findings):
     def after_step(self, recorded: RecordedBatch, *, passed: bool) -> None:
         if self._repairs and passed:
             self._scope.step_passed()
+
+    def analyze(self, failure: Failure, diagnoser: Diagnoser) -> Failure:
+        """A fault of the data is sought among the samples all the same, since the user will want to know them."""
+        incident = failure.incident
+        candidates = () if failure.is_evaluation or not incident.patch else diagnoser.stable_forms(incident)
+        if not candidates or candidates[0].is_compiled or diagnoser.is_data_fault(incident):
+            return failure
+        earlier = self._failures.steps(diagnoser.now, candidates[0].spots[0])
+        return replace(failure, awaits_repair=len(earlier) < FAILURES)
 
     def propose(self, failure: Failure, skip_plan: Plan | None, refusals: Sequence[str]) -> Iterator[Plan | Decline]:
         replay, retries = failure.replay, failure.may_retry
