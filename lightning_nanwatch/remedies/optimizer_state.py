@@ -73,7 +73,7 @@ class BrokenOptimizerState(Findings):
     def advice_for_divergence(self, onset: int) -> str | None:
         """For one that began with the updates from the broken state, at whatever learning rate."""
         doubt = self._finding if self._finding is not None and self._finding.kind == "doubt" else None
-        if doubt is None or onset >= doubt.since + FIRST_STEPS:
+        if doubt is None or onset >= (doubt.since or 0) + FIRST_STEPS:
             return None
         return f"it began with the first updates from the broken optimizer state, so {_ADVICE}"
 

@@ -106,7 +106,9 @@ class SamplesBeforeHooks(BatchSamples):
 def blame_transfer(incident: Incident, replay: Replay) -> Incident | None:
     """``incident`` blames a tensor of this rank's batch, which may have been finite when the loader gave it."""
     recorded = next((other for other in replay.batches if other.position.batch_idx == incident.batch_idx), None)
-    return recorded and (_blame_cast(incident, recorded) or _blame_hook(incident, recorded, replay))
+    if recorded is None:
+        return None
+    return _blame_cast(incident, recorded) or _blame_hook(incident, recorded, replay)
 
 
 def _blame_cast(incident: Incident, recorded: RecordedBatch) -> Incident | None:
@@ -118,10 +120,11 @@ def _blame_cast(incident: Incident, recorded: RecordedBatch) -> Incident | None:
     finite = (tensor for _, tensor in tensors_in(loaded) if is_plain(tensor) and not non_finite_kind(tensor))
     if (given := next((tensor for tensor in finite if torch.equal(tensor.cpu().half(), cast.cpu())), None)) is None:
         return None
+    no_line: dict[str, Any] = dict.fromkeys(["op", "module", "file", "line", "source", "caller"])
     cause = f"the loader gave {incident.tensor} finite, with values up to {number(range_of(given).peak)}"
     return dataclasses.replace(
         incident,
-        **dict.fromkeys(["op", "module", "file", "line", "source", "caller"]),
+        **no_line,
         kind="overflow",
         cause=f"{cause}. It was then cast to float16, which ends at 65,504",
         advice=causes.suggestion(f"normalise {incident.tensor} in the dataset, or set precision='bf16-mixed'"),

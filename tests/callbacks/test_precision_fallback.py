@@ -176,8 +176,8 @@ def out_of_memory(model, h):
 def test_without_memory_it_skips_while_that_is_rare_and_then_stops_with_a_checkpoint():
     finished = fit(Outgrowing(check=out_of_memory), bright([2, 4, 6]), NanWatch(without=["SampleFilter"]), **fp16(1.0))
     assert (finished.precision, updates(finished)) == ("16-mixed", 7)
+    callbacks = NanWatch(without=["SampleFilter"]), StepSkipper(max_consecutive=4)
     with pytest.raises(NonFiniteError) as raised:
-        callbacks = NanWatch(without=["SampleFilter"]), StepSkipper(max_consecutive=4)
         fit(model := Outgrowing(check=out_of_memory), bright(), *callbacks, **fp16(1.0))
     action = raised.value.incident.action
     assert "nothing wider works" in action

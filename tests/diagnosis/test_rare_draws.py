@@ -14,7 +14,7 @@ GENERATORS = pytest.mark.parametrize("draw", [random.random, np.random.rand], id
 
 
 def run(draw, *, draws_at, fails_at):
-    """The numbers that each step drew, in the step and its first replay, and the incidents. Later replays try others."""
+    """The numbers that each step drew, in the step and its first replay, and the incidents."""
     drawn = {step: [] for step in draws_at}
 
     def objective(model, x, y):
