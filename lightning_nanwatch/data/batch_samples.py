@@ -231,12 +231,12 @@ class LoaderBatch:
         for name, axis in axes.items():
             if axis is not None:
                 bad = map_stored(non_finite[name].detach().movedim(axis, 0), lambda values: ~values.isfinite())
-                has_columns, columns = bad.dim() > 1, defaultdict(list)
+                has_columns, columns = bad.dim() > 1, defaultdict[int, list[int]](list)
                 by_column = bad.any(tuple(range(1, bad.dim() - 1))) if bad.dim() > 2 else bad.reshape(len(bad), -1)
                 for position, column in by_column.nonzero().tolist():
                     columns[position].append(column)
-                for position, own in columns.items():
-                    yield position, NonFiniteField(name, tuple(own[:MOST_COLUMNS]) if has_columns else ())
+                for position, found in columns.items():
+                    yield position, NonFiniteField(name, tuple(found[:MOST_COLUMNS]) if has_columns else ())
         without_axis = [name for name, axis in axes.items() if axis is None]
         for position, single in enumerate(self._singles(path) if without_axis else []):
             for name in without_axis:

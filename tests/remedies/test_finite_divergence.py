@@ -157,7 +157,7 @@ def test_a_divergence_is_reported_once():
 
 def test_wrecked_weights_are_seen_behind_a_loss_that_overflows_harmlessly():
     def objective(model, x, y):
-        return entropy(model, x, y) + (model(x).detach().half().abs() + 2).mul(6e4 * (model.global_step > 9)).mean()
+        return entropy(model, x, y) + 1e-9 * (model(x).detach().half().abs() * 6e4).float().mean()
 
     make = with_schedule(lambda step: 5e-3 if step < 40 else 1.0, objective)
     learn(make, watch := NanWatch(without=["OperatorRepair", "PrecisionFallback"]), max_epochs=5)

@@ -311,7 +311,12 @@ def test_repeats_are_counted_but_not_all_replayed():
 
     data = batches(negative_label, bad=range(0, 90, 3), count=90)
     data[80][0][0, 0] = NAN
-    fit(Toy(objective), data, watch := NanWatch())
+    for index in range(0, 90, 3):
+        data[index] = (*data[index], torch.zeros(1))  # its rows cannot be told, so no search adds replays
+    model = Toy(objective)
+    model.training_step = lambda batch, _: model.loss(*batch[:2])
+    data[80] = (*data[80], torch.zeros(1))
+    fit(model, data, watch := NanWatch())
     assert [(incident.phase, incident.count) for incident in watch.incidents] == [("forward", 30), ("input", 1)]
     assert len(calls) == 90 + 5 + 1
     assert "not replayed" in watch.incidents[0].notes[0]
