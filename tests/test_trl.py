@@ -69,7 +69,7 @@ def test_sft_with_bad_samples_ends_as_its_mended_run(example):
 
 
 def test_sft_in_float16_ends_as_its_float32_run(example):
-    arguments = {"kind": example.SFTTrainer, "max_steps": 10, "per_device_train_batch_size": 2}
+    arguments = {"kind": example.SFTTrainer, "max_steps": 10, "per_device_train_batch_size": 2, "optim": "adamw_torch"}
     (bare := example.make_trainer(dtype=torch.float16, **arguments | {"max_steps": 1})).train()
     assert not all(param.isfinite().all() for param in trained(bare).values())
     watch = watch_hf_trainer(trainer := example.make_trainer(dtype=torch.float16, **arguments))

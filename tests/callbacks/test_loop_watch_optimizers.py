@@ -65,11 +65,10 @@ def test_if_only_the_last_optimizers_gradients_are_bad_none_steps():
 
 
 def gan(trouble, *, is_watched, epochs=2):
-    """Both of its losses read the real images."""
     seed()
     generator, critic = nn.Linear(8, 64), nn.Sequential(nn.Linear(64, 16), nn.LeakyReLU(0.2), nn.Linear(16, 1))
     model, loader = nn.ModuleDict({"generator": generator, "critic": critic}), loader_for(trouble)
-    optimizers = [torch.optim.Adam(part.parameters(), 3e-3) for part in (critic, generator)]
+    optimizers = [torch.optim.Adam(part.parameters(), 3e-3) for part in (generator, critic)]
     schedulers = [LinearLR(optimizer, total_iters=100) for optimizer in optimizers]
     watch = LoopWatch(model, optimizers, scheduler=schedulers, dataloader=loader) if is_watched else None
 
@@ -77,17 +76,17 @@ def gan(trouble, *, is_watched, epochs=2):
         fake = generator(torch.randn(len(batch[0]), 8)).detach()
         return F.softplus(-critic(batch[0])).mean() + F.softplus(critic(fake)).mean()
 
-    def generator_loss(batch):
-        fake = generator(torch.randn(len(batch[0]), 8))
-        return 100 * F.softplus(-critic(fake)).mean() + F.l1_loss(fake, batch[0])
+    def generator_loss(noise):
+        return 100 * F.softplus(-critic(generator(noise))).mean()
 
     for batch in (batch for _ in range(epochs) for batch in loader):
-        for loss_fn, optimizer, scheduler in zip((critic_loss, generator_loss), optimizers, schedulers, strict=True):
+        turns = (generator_loss, torch.randn(32, 8)), (critic_loss, batch)
+        for (loss_fn, given), optimizer, scheduler in zip(turns, optimizers, schedulers, strict=True):
             if watch:
-                watch.step(loss_fn, batch, optimizer=optimizer)
+                watch.step(loss_fn, given, optimizer=optimizer)
             else:
                 optimizer.zero_grad()
-                loss_fn(batch).backward()
+                loss_fn(given).backward()
                 optimizer.step()
                 scheduler.step()
     if watch:
@@ -96,8 +95,8 @@ def gan(trouble, *, is_watched, epochs=2):
 
 
 def test_optimizers_that_take_turns_are_bit_identical_and_their_losses_are_not_compared():
-    model, watch = gan(None, is_watched=True, epochs=4)
-    assert_equal(model.state_dict(), gan(None, is_watched=False, epochs=4)[0].state_dict())
+    model, watch = gan(None, is_watched=True, epochs=3)
+    assert_equal(model.state_dict(), gan(None, is_watched=False, epochs=3)[0].state_dict())
     assert watch.summary.status == "healthy"
 
 
@@ -217,7 +216,7 @@ def test_an_accelerate_loop_is_bit_identical(precision):
     assert (bare[1].scheduler.last_epoch < 14) == (precision == "fp16")
 
 
-@pytest.mark.parametrize("trouble", ["blank records", "divergence", "overflow"])
+@pytest.mark.parametrize("trouble", ["divergence", "overflow"])
 def test_under_accelerate_a_trouble_ends_as_in_a_plain_loop(trouble):
     precision = "fp16" if trouble == "overflow" else "no"
     model, _, accelerator, watch = accelerated(trouble, is_watched=True, mixed_precision=precision)

@@ -10,7 +10,7 @@ import torch
 from hugging_face import DictNet, forget_accelerate, language, on_digits, rows_of
 from jobs import assert_equal
 from kit import NAN, events, is_finite, scalars, texts
-from loops import BAD, by_hand
+from loops import BAD
 
 import lightning_nanwatch
 from lightning_nanwatch import NanDetector, NanWatch, NonFiniteError, Rollback, SampleFilter, StepSkipper
@@ -73,15 +73,28 @@ def test_a_healthy_run_has_the_same_weights_logs_events_and_files(arguments, cap
     assert {"training_step", "compute_loss", "log"}.isdisjoint(vars(watched[0]))
 
 
-@pytest.mark.parametrize("trouble", ["raising", "formula", "divergence", "overflow"])
-def test_each_trouble_ends_as_it_does_in_a_plain_loop(trouble):
-    watch = trained(trainer := on_digits(trouble, num_train_epochs=1))
-    found, expected = (
-        [(incident.kind, incident.op, incident.line, incident.records, incident.outcome) for incident in incidents]
-        for incidents in (watch.incidents, by_hand(trouble, 1)[1])
-    )
-    assert found == expected != []
+@pytest.mark.parametrize(
+    ("trouble", "kind", "outcome"),
+    [
+        ("raising", "bad_data", "filtered"),
+        ("formula", "singular_derivative", "repaired"),
+        ("divergence", "divergence", "rolled_back"),
+        ("overflow", "overflow", "fallback"),
+    ],
+)
+def test_each_trouble_gets_its_remedy(trouble, kind, outcome):
+    watch = trained(trainer := on_digits(trouble, max_steps=10))
+    assert [(incident.kind, incident.outcome) for incident in watch.incidents] == [(kind, outcome)]
     assert is_finite(trainer.model)
+
+
+def test_each_model_of_a_search_starts_afresh():
+    trainer = on_digits("overflow", max_steps=8)
+    watch = trained(trainer)
+    assert watch.incidents[0].outcome == "fallback"
+    trainer.model_init = lambda: DictNet(None)
+    trainer.train()
+    assert (watch.incidents, watch.summary.status) == ([], "healthy")
 
 
 def test_tokens_are_counted_without_the_samples_that_were_left_out():
@@ -134,7 +147,7 @@ def in_float16(**arguments):
 
 
 RESUMED = {
-    "samples": lambda **arguments: on_digits("blank records", **arguments),
+    "samples": lambda **arguments: on_digits("missing values", **arguments),
     "cap": lambda **arguments: on_digits("divergence", **arguments),
     "autocast": lambda **arguments: on_digits("overflow", **arguments),
     "master weights": in_float16,

@@ -1,7 +1,7 @@
 """Fetch the micro-batches of a Trainer's step: which samples they hold, and those that are left of them."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -94,6 +94,8 @@ def as_counted(micro_batches: Sequence[MicroBatch]) -> list[Any]:
     return [_without_labels(own.batch) if own.is_placeholder else own.batch for own in micro_batches]
 
 
-def _without_labels(batch: Any) -> dict[str, Any]:
+def _without_labels(batch: Any) -> Any:
+    if not isinstance(batch, Mapping):
+        return batch
     names = [name for name in ("labels", "shift_labels") if isinstance(batch.get(name), Tensor)]
     return {**batch, **{name: torch.full_like(batch[name], _IGNORED) for name in names}}

@@ -20,8 +20,8 @@ class HfSink(Loggers):
 
     @property
     def axis(self) -> int:
-        """The Trainer logs a step when it has counted it."""
-        return max(self.step + 1, self._trainer.state.global_step) if self._trainer.model.training else self.step
+        """The Trainer logs a step when it has counted it, and an evaluation with the step before."""
+        return self.step + 1 if self._trainer.model.training else self.step
 
     @property
     def every_n_steps(self) -> int:

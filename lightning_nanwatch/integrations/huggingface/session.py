@@ -41,6 +41,8 @@ class Session:
             self._run.close()
             # Not sooner: a model with float32 layers among 16-bit ones runs only with these patches.
             self._run.loop.precision.close()
+            if stage == "fit" and self._trainer.model_init is not None:  # another model, as in a search
+                self._run_id = uuid.uuid4().hex
         self._run = HfRun(self._trainer, model, self._callbacks, stage, self._run_id)
         return self._run
 

@@ -28,7 +28,9 @@ class Batches:
             self._loader, self._why_none = None, _DISPATCHED
         elif is_accelerates(dataloader):
             self._loader, self._prepared = dataloader.base_dataloader, dataloader
-        self._last: tuple[Any, BatchSamples] | None = None
+        self._first_turn: list[LoadedBatch] = []
+        """What was waiting when an optimizer first had the present batch."""
+        self._was_at_the_end = False
         if not isinstance(self._loader, DataLoader | None):
             raise ValueError(f"dataloader must be a torch DataLoader or None, but is a {type(dataloader).__name__}")
         self._id_key, self._tap = id_key, None
@@ -44,17 +46,19 @@ class Batches:
         delivery, earlier = self._delivery(batch)
         return BatchSamples((LoaderBatch.of(batch, self._loader, delivery, id_key=self._id_key, earlier=earlier),))
 
-    def is_repeated(self, batch: Any) -> bool:
-        """Whether ``samples_again`` was last given the same one."""
-        return self._last is not None and (batch is self._last[0] or _is_repacked(batch, self._last[0]))
-
-    def samples_again(self, batch: Any) -> BatchSamples:
-        """For a loop in which several optimizers take their turn on one batch."""
+    def begin_turn(self) -> bool:
+        """For optimizers that take turns. Whether the loader has given a new batch; if not, the last waits again."""
         if self._tap is None:
-            return self.samples(batch)
-        if self._last is None or not self.is_repeated(batch):
-            self._last = batch, self.samples(batch)
-        return self._last[1]
+            return True
+        waiting, is_at_the_end = self._tap.waiting, getattr(self._prepared, "end_of_dataloader", False)
+        has_fetched = bool(waiting) and not (self._first_turn and waiting[-1] is self._first_turn[-1])
+        is_new = has_fetched or is_at_the_end and not self._was_at_the_end or not self._first_turn
+        if is_new:
+            self._first_turn, self._was_at_the_end = list(waiting), is_at_the_end
+        else:
+            waiting.clear()
+            waiting.extend(self._first_turn)
+        return is_new
 
     def _delivery(self, batch: Any) -> tuple[LoadedBatch | str, list[LoadedBatch]]:
         """The most likely one, and any others that the batch may come of."""
@@ -69,11 +73,19 @@ class Batches:
             return (self._tap.claim(waiting[0].batch), []) if len(waiting) == 1 else (waiting[0], waiting[1:])
         if self._prepared is not None:  # it moves each batch, and is one ahead until its last
             ahead = 0 if self._prepared.end_of_dataloader else 1
-            return self._tap.claim(waiting[ahead].batch) if ahead < len(waiting) else _NOT_RECOGNISED, []
+            is_it = ahead < len(waiting) and _has_the_same_shapes(batch, waiting[ahead].batch)
+            return self._tap.claim(waiting[ahead].batch) if is_it else _NOT_RECOGNISED, []
         if len(waiting) == 1:
             only = self._tap.claim(waiting[0].batch)
-            return only if self._is_moved else _NOT_RECOGNISED, []
+            return only if self._is_moved and _has_the_same_shapes(batch, waiting[0].batch) else _NOT_RECOGNISED, []
         return _NOT_RECOGNISED, []
+
+
+def _has_the_same_shapes(batch: Any, delivered: Any) -> bool:
+    own, theirs = (
+        [(path, tensor.is_nested or tensor.shape) for path, tensor in tensors_in(value)] for value in (batch, delivered)
+    )
+    return own == theirs
 
 
 def _is_repacked(batch: Any, delivered: Any) -> bool:

@@ -61,15 +61,14 @@ class PlainRun(HostedRun):
         self._check_the_callers_side(update_now)
         if self._evaluation is not None and not loop.ranks.has_peers:
             self._end_evaluation(guard)
-        takes_turns, length = loop.traits.optimizers_take_turns, self._batches.in_an_epoch
-        self.batches_seen += not takes_turns or not length or not self._batches.is_repeated(batch)
+        length = self._batches.in_an_epoch
+        self.batches_seen += not loop.traits.optimizers_take_turns or self._batches.begin_turn()
         self._epoch, batch_idx = divmod(self.batches_seen - 1, length) if length else (0, self.batches_seen - 1)
         so_far, self._in_this_step = self._in_this_step + 1, 0  # an exception abandons the whole step
         accelerator = loop.given.accelerator
         last = update_now or so_far == loop.accumulation if accelerator is None else accelerator.sync_gradients
         position = BatchPosition("train", loop.step, self._epoch, batch_idx, 0, batch_idx + 1, batch_idx + 1 == length)
-        describe = self._batches.samples_again if takes_turns else self._batches.samples
-        samples = self.reporter.attempt("telling a batch's samples", describe, batch)
+        samples = self.reporter.attempt("telling a batch's samples", self._batches.samples, batch)
         result = adapter.step(position, MicroBatch(batch, samples), loss_fn, chosen, last=last)
         self._in_this_step = 0 if last else so_far
         if last:
