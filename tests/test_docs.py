@@ -58,6 +58,8 @@ def test_a_snippet_of_another_loop_meets_its_bad_samples(code):
         exec(code, names)
     finally:
         forget_accelerate()
+    if "trainer" not in code:
+        names["watch"].close()
     assert [incident.kind for incident in names["watch"].incidents] == ["bad_data"]
 
 

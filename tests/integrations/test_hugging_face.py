@@ -83,7 +83,7 @@ def test_a_healthy_run_has_the_same_weights_logs_events_and_files(arguments, cap
     ],
 )
 def test_each_trouble_gets_its_remedy(trouble, kind, outcome):
-    watch = trained(trainer := on_digits(trouble, max_steps=10))
+    watch = trained(trainer := on_digits(trouble, max_steps=20 if trouble == "divergence" else 10))
     assert [(incident.kind, incident.outcome) for incident in watch.incidents] == [(kind, outcome)]
     assert is_finite(trainer.model)
 

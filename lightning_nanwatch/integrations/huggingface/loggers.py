@@ -34,7 +34,7 @@ class HfSink(Loggers):
 
     def _outlets(self) -> list[Any]:
         """TensorBoard's callback has a writer only while it is needed."""
-        found = []
+        found: list[Any] = []
         for callback in self._trainer.callback_handler.callbacks:
             if hasattr(callback, "tb_writer"):
                 found += filter(None, [callback.tb_writer])
