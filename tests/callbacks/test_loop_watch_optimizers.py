@@ -203,6 +203,8 @@ def accelerated(trouble, *, is_watched, scale=128.0, **options):
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()
+    if watch:
+        watch.close()
     return bare, scheduler, accelerator, watch
 
 
