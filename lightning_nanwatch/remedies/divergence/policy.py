@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from lightning_nanwatch.guard.history import TrainingHistory, margin_above
+from lightning_nanwatch.guard.history import SMOOTHING, TrainingHistory, margin_above
 from lightning_nanwatch.guard.plugins import Policy
 from lightning_nanwatch.guard.results import Failure, Onset, Plan, Priority
 from lightning_nanwatch.remedies.divergence.lr_cap import ApplyLrCap, LrCap, all_groups, describe_lrs
@@ -65,14 +65,16 @@ class RecoverFromDivergence(Policy):
         if not cap.rates or not passed:
             return
         cap.calm_steps += 1
-        if cap.calm_steps % CALM:
+        if cap.calm_steps % SMOOTHING and cap.calm_steps % CALM:
             return
         is_adaptive = any("eps" in group for group in all_groups(optimizers).values())
-        if (is_adaptive or 4 * max(cap.rates.values()) > cap.diverged_at) and cap.calm_steps % (CAUTION * CALM):
+        wait = CALM * (CAUTION if is_adaptive or 4 * max(cap.rates.values()) > cap.diverged_at else 1)
+        # The run may end long before the next look, so a raise that does harm is taken back at once.
+        is_after_a_raise = cap.before_raise is not None and cap.calm_steps < wait
+        if cap.calm_steps % wait and not (is_after_a_raise and self._has_risen()):
             return
         is_binding, self.applier.is_binding = self.applier.is_binding, False
-        history = self.history
-        if history.level > history.best + margin_above(history.best, history.first, history.noise):
+        if self._has_risen():
             if cap.before_raise is not None:
                 cap.rates, cap.before_raise, cap.is_final = cap.before_raise, None, True
                 lowered = describe_lrs(cap.rates, optimizers)
@@ -83,6 +85,10 @@ class RecoverFromDivergence(Policy):
             self.reporter.action(f"after {cap.calm_steps} calm steps, the cap on the learning rate rises to {raised}.")
             cap.calm_steps, self._went_back_to, self._raised_at = 0, math.inf, self.loop.step
             self.take_snapshot()
+
+    def _has_risen(self) -> bool:
+        history = self.history
+        return history.level > history.best + margin_above(history.best, history.first, history.noise)
 
     def _follows_a_raise(self, onset: Onset) -> bool:
         was_raised = self.cap.is_on_probation and self.cap.before_raise is not None
