@@ -112,7 +112,7 @@ class ModelHealth(Findings):
     def _of_lost_updates(self) -> Iterator[Finding]:
         totals = self.ledger.totals
         skipped, rolled_back, steps = totals.skipped_updates, totals.rolled_back_updates, totals.steps
-        if skipped >= max(MUCH_SKIPPED * steps, LEAST_SKIPPED):
+        if skipped >= max(MUCH_SKIPPED * steps, LEAST_SKIPPED) or 2 * skipped > steps:
             text = f"{skipped} of {steps} steps were skipped, so the model has missed much of its training"
             yield Finding("doubt", text, "missed training", None)
         elif rolled_back >= max(MUCH_ROLLED_BACK * steps, LEAST_SKIPPED):

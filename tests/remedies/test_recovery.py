@@ -130,7 +130,8 @@ def test_the_ceiling_rises_after_a_long_calm_and_falls_back_for_good_if_that_fai
     assert "the cap on the learning rate rises to" in caplog.text
     assert ceiling["rates"][0][2] > 0.05 if is_passing else ceiling["rates"][0][2] < 0.8
     free_rollbacks = sum(each.count for each in watch.incidents) - rollback.rollbacks
-    assert (free_rollbacks, ceiling["is_final"]) == ((0, False) if is_passing else (1, True))
+    assert free_rollbacks + caplog.text.count("goes back to") == (0 if is_passing else 1)
+    assert ceiling["is_final"] is not is_passing
     assert finished.lightning_module.accuracy() > 0.9
 
 

@@ -95,6 +95,11 @@ def test_skipping_much_of_the_run_is_a_reason_for_doubt():
     assert watch.summary.reasons == ("12 of 36 steps were skipped, so the model has missed much of its training.",)
 
 
+def test_a_short_run_without_any_update_is_no_rescue():
+    fit(Toy(), batches(put(NAN), bad=[0, 1], count=2), watch := NanWatch())
+    assert watch.summary.status == "suspect"
+
+
 @pytest.mark.parametrize(("weight", "status"), [(1.0, "suspect"), (0.0, "rescued")])
 def test_a_wrong_formula_that_was_only_avoided_is_a_reason_for_doubt_unless_it_is_switched_off(weight, status):
     def objective(model, x, y):
