@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from lightning_nanwatch.base.nesting import unexpanded
 from lightning_nanwatch.diagnosis.graph import InputPattern
 from lightning_nanwatch.numerics.value_range import non_finite
 
@@ -53,4 +54,5 @@ def _along(bad: Tensor, dims: tuple[int, ...]) -> Tensor:
 
 def _is_plain(tensor: Tensor) -> bool:
     is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    is_dense = is_dense and unexpanded(tensor) is tensor
     return is_dense and not tensor.is_complex() and not tensor.is_meta and tensor.numel() > 0

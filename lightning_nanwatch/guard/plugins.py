@@ -180,8 +180,6 @@ STEP_HOOKS = (
     *("before_step", "before_batch", "before_backward", "after_backward", "before_check", "before_update"),
     *("objects_to", "after_update", "detect", "after_step"),
 )
-_WHILE_AWAKE = 4
-"""A plugin that needs its hooks now is asked again after so many micro-batches."""
 _DEFAULTS = {
     name: hook
     for role in (Plugin, Detector, Analyzer, Policy, Findings)
@@ -220,8 +218,7 @@ class HookRegistry:
         }
         awake = {hook: [plugin for plugin in self._by_hook[hook] if pauses.get(plugin, 0) <= 0] for hook in STEP_HOOKS}
         self.due = self._by_hook | awake
-        waits = (pause if pause > 0 else _WHILE_AWAKE for pause in pauses.values())
-        self.next_review = self._clock.micro_batches + min(waits, default=math.inf)
+        self.next_review = self._clock.micro_batches + min(pauses.values(), default=math.inf)
 
     def wake(self) -> None:
         """Something unusual has happened. All plugins are called until the next micro-batch, and then reviewed."""

@@ -270,7 +270,7 @@ def rescue(rank, what, strategy="ddp"):
 @pytest.mark.parametrize(
     ("what", "strategy", "expected"),
     [
-        ("fallback", "ddp", ("bf16-mixed", 1e-8, ["fallback"])),
+        ("fallback", "ddp", ("bf16-mixed", 1e-8, ["fallback", "filtered"])),
         ("true half", "ddp", ("16-mixed", 1e-8, ["fallback"])),
         ("eps", "ddp", ("32-true", 1e-12, [])),
         ("rollback", "ddp", ("32-true", 1e-8, ["rolled_back"])),

@@ -42,7 +42,7 @@ def with_a_broken_part(rank, part, broken_rank):
         "guard.check.Check._sums",
         "guard.check.Check._symptoms",
         "state.recorded_batch.BatchCopier.copy",
-        "state.undo_point.UndoPoint.restore_poisoned",
+        "state.undo_point.UndoPoint.restore_non_finite",
         "diagnosis.tracer.Tracer.culprit",
         "state.snapshot.Snapshot.__init__",
         "reporting.reporter.Reporter.incident",

@@ -40,7 +40,8 @@ class Standalone(pl.LightningModule):
 
 def test_its_trainer_plugins_loggers_and_checkpoints_and_the_replay_command(monkeypatch):
     plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
-    callbacks = [watch := NanWatch(), NanDetector(save="replay"), pl.callbacks.ModelCheckpoint(monitor="score")]
+    watch = NanWatch(without=["SampleFilter"])
+    callbacks = [watch, NanDetector(save="replay"), pl.callbacks.ModelCheckpoint(monitor="score")]
     trainer = pl.Trainer(callbacks=callbacks, plugins=[plugin], log_every_n_steps=2, **QUIET)
     trainer.fit(Standalone(), loader(batches(put(1e5), bad=range(3, 8))))
     assert [(each.stage, each.outcome) for each in watch.incidents] == [("train", "fallback"), ("validate", "reported")]

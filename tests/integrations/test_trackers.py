@@ -1,6 +1,7 @@
 """W&B and MLflow, with their real clients on local files, and what any logger but TensorBoard's is sent."""
 
 import csv
+import dataclasses
 import logging
 from collections import Counter
 from pathlib import Path
@@ -37,7 +38,8 @@ def test_mlflow_has_the_report_the_verdict_and_the_pictures(monkeypatch, tmp_pat
     client = logger.experiment
     files = [each.path for each in client.list_artifacts(logger.run_id, "nanwatch")]
     (report,) = [path for path in files if path.startswith("nanwatch/step-0000004-train")]
-    assert Path(client.download_artifacts(logger.run_id, report)).read_text() == str(watch.incidents[0])
+    without_values = dataclasses.replace(watch.incidents[0], sample_values=None)
+    assert Path(client.download_artifacts(logger.run_id, report)).read_text() == str(without_values)
     assert {"nanwatch/summary.txt", "nanwatch/headroom_map.png", "nanwatch/exponents.png"} <= set(files)
     data = client.get_run(logger.run_id).data
     assert "1 of 8 updates were lost" in data.tags["nanwatch/summary"] and data.metrics["nanwatch/skipped_steps"] == 1

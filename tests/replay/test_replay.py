@@ -314,7 +314,7 @@ def test_repeats_are_counted_but_not_all_replayed():
     for index in range(0, 90, 3):
         data[index] = (*data[index], torch.zeros(1))  # its rows cannot be told, so no search adds replays
     model = Toy(objective)
-    model.training_step = lambda batch, _: model.loss(*batch[:2])
+    model.training_step = lambda batch, *_: model.loss(*batch[:2])
     data[80] = (*data[80], torch.zeros(1))
     fit(model, data, watch := NanWatch())
     assert [(incident.phase, incident.count) for incident in watch.incidents] == [("forward", 30), ("input", 1)]
