@@ -88,6 +88,17 @@ def test_callback_state_of_version_2_finds_its_repaired_line_by_the_digest():
     assert [(each.op, each.file) for each in repair.repairs] == [("sqrt", "sample.py")]
 
 
+def test_callback_state_of_version_3_resumes_with_its_totals():
+    trainer(watch := NanWatch(), max_epochs=2).fit(troubled(), ckpt_path=STORED / "state-v3.ckpt")
+    assert any(" of 60 updates were lost" in line for line in watch.summary.details)
+    assert torch.load(STORED / "state-v3.ckpt")["callbacks"]["NanDetector"]["version"] == 3
+
+
+def test_a_summary_of_version_1_is_checked(capsys):
+    assert main(["check", str(STORED / "summary-v1")]) == 0
+    assert "NanWatch summary: rescued" in capsys.readouterr().out
+
+
 def test_state_of_version_1_loses_its_secrets_when_it_is_saved_again():
     watch, *parts = pickle.loads((STORED / "callbacks-v1.pkl").read_bytes())
     first, again = watch.incidents[0], pickle.dumps([watch, *parts])

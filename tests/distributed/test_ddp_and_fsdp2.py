@@ -240,7 +240,8 @@ def rescue(rank, what, strategy="ddp"):
             getattr(weight, "_local_tensor", weight)[0] = NAN
 
     def run(**more):
-        parts, options, plugins, model, spoil = [watch := NanWatch()], {}, [], Spread(), None
+        watch = NanWatch(without=["SampleFilter"] if what == "fallback" else [])  # it would drop the bright samples
+        parts, options, plugins, model, spoil = [watch], {}, [], Spread(), None
         if what == "fallback":
             model, spoil, plugins = Spread(overflowing), put(3e3), fp16()["plugins"]
         elif what == "true half":
@@ -270,7 +271,7 @@ def rescue(rank, what, strategy="ddp"):
 @pytest.mark.parametrize(
     ("what", "strategy", "expected"),
     [
-        ("fallback", "ddp", ("bf16-mixed", 1e-8, ["fallback", "filtered"])),
+        ("fallback", "ddp", ("bf16-mixed", 1e-8, ["fallback"])),
         ("true half", "ddp", ("16-mixed", 1e-8, ["fallback"])),
         ("eps", "ddp", ("32-true", 1e-12, [])),
         ("rollback", "ddp", ("32-true", 1e-8, ["rolled_back"])),

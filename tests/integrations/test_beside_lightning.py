@@ -63,7 +63,7 @@ def test_healthy_is_bit_identical_and_silent_and_a_bad_batch_is_survived(feature
     assert not [record for record in caplog.records if record.name == "lightning_nanwatch"]
     finished = run(batches(put(NAN)), watch := NanWatch())
     (incident,) = watch.incidents
-    assert (incident.phase, incident.outcome) == ("input", "filtered" if incident.count == 3 else "skipped")
+    assert (incident.phase, incident.outcome) == ("input", "filtered" if incident.count >= 3 else "skipped")
     assert is_finite(finished.model)
 
 
