@@ -135,7 +135,8 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_raises_no_alarm_and_stays_bit_identical(kind, number, caplog):
     make, options = KINDS[kind]
-    watched = learn(make, NanWatch(), Rollback(on_divergence="rollback"), number=number, **options())
+    watched = learn(make, watch := NanWatch(), Rollback(on_divergence="rollback"), number=number, **options())
+    assert watch.summary.status == "healthy"
     assert not caplog.text
     bare = learn(make, number=number, **options())
     torch.testing.assert_close(watched.model.state_dict(), bare.model.state_dict(), rtol=0, atol=0)
