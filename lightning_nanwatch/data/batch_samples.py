@@ -190,8 +190,8 @@ class LoaderBatch:
     def peaks(self, batch: Any, path: str) -> dict[str, list[float]]:
         """For each floating-point field, each sample's largest magnitude."""
         if self.stacked:
-            found = fingerprints.row_peaks(batch, path).items()
-            return {name: peaks.tolist() for name, peaks in found if len(peaks) == self.size}
+            found = fingerprints.row_peaks(batch, path, self.size).items()
+            return {name: peaks.tolist() for name, peaks in found}
         singles = [fingerprints.row_peaks(self.alone(batch, position), path) for position in range(self.size or 0)]
         names = dict.fromkeys(name for single in singles for name in single)
         return {name: [single[name].max().item() if name in single else 0.0 for single in singles] for name in names}
@@ -321,6 +321,16 @@ class BatchSamples:
         """Whether other samples of the batch are repeated in place of those that are left out."""
         return any(part.keeps_size for part in self.parts)
 
+    @property
+    def rows_are_assumed(self) -> bool:
+        """Whether no loader has batched them, so that the first axis may run over something else than samples."""
+        return all(getattr(part.loader, "batch_sampler", None) is None and not part.indices for part in self.parts)
+
+    @property
+    def common_size(self) -> int | None:
+        """The length of the tensors whose rows are the samples, if that is known and the same for all."""
+        return self.size if len(self.parts) == 1 and self.parts[0].stacked else None
+
     def without_repeats(self) -> "BatchSamples":
         return dataclasses.replace(self, parts=tuple(dataclasses.replace(part, loader=None) for part in self.parts))
 
@@ -359,7 +369,7 @@ class BatchSamples:
         """By position, for the samples that are rows of the batch's tensors."""
         found: dict[int, list[Pattern]] = {}
         for start, part in self._starts():
-            rows = fingerprints.patterns_in(part_at(batch, part.key_path), _path_of(batch, part), fields)
+            rows = fingerprints.patterns_in(part_at(batch, part.key_path), _path_of(batch, part), part.size, fields)
             for row, pattern in rows if part.stacked else ():
                 found.setdefault(start + row, []).append(pattern)
         return found

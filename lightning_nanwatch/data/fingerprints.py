@@ -107,25 +107,28 @@ def fingerprint(sample: Any) -> int:
     return int.from_bytes(digest.digest(), "big", signed=True)
 
 
-def row_peaks(batch: Any, path: str = "batch") -> dict[str, Tensor]:
-    """For each floating-point tensor, the largest magnitude in each row. It waits for no device."""
+def row_peaks(batch: Any, path: str = "batch", size: int | None = None) -> dict[str, Tensor]:
+    """For each floating-point tensor, or each with ``size`` rows, the largest magnitude in each. It does not wait."""
     peaks = {}
     for name, tensor in tensors_in(batch, path):
-        if _has_float_rows(tensor):
+        if _has_float_rows(tensor) and size in (None, len(tensor)):
             stored = unexpanded(tensor.detach()).unsqueeze(-1)
             within = tuple(range(1, stored.dim()))
             peaks[name] = torch.maximum(stored.amax(within), -stored.amin(within)).expand(len(tensor))
     return peaks
 
 
-def patterns_in(batch: Any, path: str, fields: Collection[str] | None) -> Iterator[tuple[int, Pattern]]:
+def patterns_in(
+    batch: Any, path: str, size: int | None, fields: Collection[str] | None
+) -> Iterator[tuple[int, Pattern]]:
     """The rows of floating-point tensors that are extreme, or hold one value throughout, as a blank image does.
 
-    >>> list(patterns_in([torch.tensor([[1.0, 2], [0, 0], [2, 3], [1, 1e9]])], "batch", None))
+    >>> list(patterns_in([torch.tensor([[1.0, 2], [0, 0], [2, 3], [1, 1e9]])], "batch", 4, None))
     [(3, Pattern(field='batch[0]', constant=None)), (1, Pattern(field='batch[0]', constant=0.0))]
     """
     for name, tensor in tensors_in(batch, path):
-        if (fields is None or name in fields) and _has_float_rows(tensor) and unexpanded(tensor) is tensor:
+        is_wanted = (fields is None or name in fields) and _has_float_rows(tensor) and len(tensor) == size
+        if is_wanted and unexpanded(tensor) is tensor:
             lows, highs = torch.stack(tensor.detach().reshape(len(tensor), -1).aminmax(dim=1)).tolist()
             yield from ((row, Pattern(name)) for row in extreme_rows(list(map(max, highs, map(neg, lows)))))
             if tensor.numel() > len(tensor):

@@ -123,3 +123,20 @@ def test_all_replays_together_keep_to_their_budget():
     ]
     fit(Toy(objective), data, NanWatch())
     assert len(calls) < SAVED_REPLAYS + 100
+
+
+def test_the_same_row_of_every_ready_made_batch_is_no_sample():
+    with pytest.raises(NonFiniteError) as raised:
+        fit(Toy(), batches(put(NAN), bad=range(3, 40), count=40), NanWatch())
+    assert "hardly samples" in raised.value.incident.action
+
+
+def test_a_burst_may_outlast_an_epoch():
+    class Delivering(Toy):
+        def training_step(self, batch, batch_idx):
+            return self.loss(*batch)
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return (batch[0] * NAN, batch[1]) if 30 <= self.global_step < 50 else batch
+
+    assert fit(Delivering(), batches(), NanWatch(), max_epochs=8).global_step == 64

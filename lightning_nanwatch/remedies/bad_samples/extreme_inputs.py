@@ -126,7 +126,7 @@ class ExtremeValidationInputs(_ExtremeInputs):
     symptom = Symptom("spike", "watched value")
 
     def values_to_read(self, values: dict[str, Tensor], recorded: RecordedBatch) -> dict[str, Tensor]:
-        return values if recorded.samples is None else values | fingerprints.row_peaks(recorded.copy.batch)
+        return values | _row_peaks(recorded)
 
     def detect_in_evaluation(
         self, recorded: RecordedBatch, values: Mapping[str, Tensor], context: EvaluationContext
@@ -223,9 +223,17 @@ class ExtremeTrainingInputs(_ExtremeInputs, Analyzer, Findings):
 
         fields: list[_Field] = []
         for recorded in batches:
-            if recorded.samples is not None and (peaks := fingerprints.row_peaks(recorded.copy.batch)):
+            if peaks := _row_peaks(recorded):
                 fields += self._with_extreme_rows(0, dict(zip(peaks, to_host(list(peaks.values())), strict=True)))
         fields = list(dict.fromkeys(field for own in self._diagnoser.ranks.gather(fields) for field in own))
         if not fields or (replay := self._diagnoser.replay_of(batches)) is None:
             return None
         return self._confirmed(replay, fields, self.usual_peaks(0), matters)
+
+
+def _row_peaks(recorded: RecordedBatch) -> dict[str, Tensor]:
+    """A batch may refer to a large array that is none of its samples'."""
+    samples = recorded.samples
+    if samples is None or not samples.size:
+        return {}
+    return fingerprints.row_peaks(recorded.copy.batch, size=samples.common_size)

@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from lightning_nanwatch.data.bad_samples import KnownBadSamples
+from lightning_nanwatch.data.batch_samples import BatchSamples
 from lightning_nanwatch.guard.clock import RecentEvents
 from lightning_nanwatch.guard.plugins import Findings, Policy
 from lightning_nanwatch.guard.results import BadSamples, Decline, Failure, Plan, Priority
@@ -20,6 +21,8 @@ RECENT = 2_000
 """How many samples are recent, on each rank."""
 FAILURES = 3
 """A culprit recurs when it fails for the third time within ``WINDOW`` steps, and from then on."""
+SAME_ROWS = 32
+"""If the same rows are bad in so many ready-made batches running, they are a channel or a time step, and no samples."""
 _SURE_SIGMAS = 3
 _OF_THE_WHOLE_BATCH = ("bad_data", "empty_reduction")
 _VALIDATION = ("validate", "sanity_check")
@@ -43,8 +46,19 @@ class RecentShare:
         self.limit = limit
         self.seen = self.bad = self.total = 0
         self._batches: deque[list[int]] = deque()
+        self.same_rows = 0
+        """In how many batches running the same rows were lost."""
+        self._rows = self._rows_before = frozenset[int]()
+
+    def lost_rows(self, samples: BatchSamples | None, rows: Collection[int]) -> None:
+        """Of the last batch."""
+        if samples is not None and samples.rows_are_assumed and not self._rows:
+            self._rows = frozenset(rows)
+            self.same_rows = self.same_rows + 1 if self._rows and self._rows == self._rows_before else 1
 
     def saw(self, count: int) -> None:
+        self.same_rows = self.same_rows if self._rows else 0
+        self._rows, self._rows_before = frozenset(), self._rows
         self._batches.append([count, 0])
         self.seen += count
         self.total += count
@@ -118,6 +132,8 @@ class FilterSamples(Policy, Findings):
                 self.recent.forget(len(failure.batches))
             else:
                 self.recent.lost(bad.left_out if self.loop.ranks.rank == 0 else 0)
+                own = self.loop.ranks.rank, len(failure.batches) - 1
+                self.recent.lost_rows(failure.batches[-1].samples, [at.row for at in bad.positions if at[:2] == own])
             if bad.left_out == bad.size:
                 if (number := failure.batches[0].number) > self._burst_ends + 1:
                     self._bursts.add(number)
@@ -174,7 +190,10 @@ class FilterSamples(Policy, Findings):
             return
         count, seen = map(sum, zip(*self.loop.ranks.gather((self.recent.bad, self.recent.seen)), strict=True))
         count = min(count + bad.left_out, seen)
-        if self.recent.is_too_high(count, seen) and not is_harmless:
+        if failure.incident.phase == "input" and self.loop.ranks.any(self.recent.same_rows >= SAME_ROWS):
+            seen_so = f"the same rows were bad in the last {SAME_ROWS} batches, so they are hardly samples"
+            yield Plan("skipped", f"{failure.skipped}; but {seen_so}; check the data pipeline", gives_up=True)
+        elif self.recent.is_too_high(count, seen) and not is_harmless:
             share = f"{count} of the last {seen} samples fail, which is more than max_share={self.recent.limit:g}"
             if bad.is_own and failure.incident.kind != "outlier":  # finite values never end a run
                 advice = "too many samples are bad to filter them; check the data pipeline"

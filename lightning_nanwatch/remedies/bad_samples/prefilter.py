@@ -11,7 +11,7 @@ from lightning_nanwatch.data.bad_samples import BadSample
 from lightning_nanwatch.data.batch_samples import BatchSamples
 from lightning_nanwatch.data.sample_id import SampleId
 from lightning_nanwatch.guard.plugins import Plugin
-from lightning_nanwatch.remedies.bad_samples.policy import FilterState, RecentShare
+from lightning_nanwatch.remedies.bad_samples.policy import SAME_ROWS, FilterState, RecentShare
 from lightning_nanwatch.replay import sample_subsets
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.reporting.reporter import Reporter
@@ -70,6 +70,7 @@ class Prefilter(Plugin):
             return micro_batch
         self.on_left_out(micro_batch, gone)
         self.recent.lost(len(gone))
+        self.recent.lost_rows(samples, gone)
         self._news.count += len(gone)
         if new := samples.named(batch, harmful.keys() - still_bad.keys()):
             lasting = samples.reproducible(batch, new)
@@ -148,7 +149,8 @@ class Prefilter(Plugin):
     def _refresh(self) -> None:
         recent, sizes_are_free = self.recent, not self.loop.ranks.has_peers or bool(self.state.known.sizes_may_differ)
         # Beyond the limit a step has to fail, so that the run is ended with a report.
-        self._is_on = self.state.is_active and sizes_are_free and not recent.is_too_high(recent.bad, recent.seen)
+        is_beyond = recent.is_too_high(recent.bad, recent.seen) or recent.same_rows == SAME_ROWS
+        self._is_on = self.state.is_active and sizes_are_free and not is_beyond
 
     def _without(self, position: BatchPosition, batch: Any, samples: BatchSamples, gone: set[int]) -> MicroBatch | None:
         left = (samples.size or 0) - len(gone)

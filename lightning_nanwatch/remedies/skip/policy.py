@@ -216,7 +216,9 @@ def _limit(failure: Failure, streak: _Streak) -> int:
     """How many steps may fail in a row. Once all of an epoch's have, more of the same data would not help."""
     position, began = failure.batches[-1].position, streak.began
     has_lasted_an_epoch = began is not None and (began.epoch < position.epoch or began.batch_idx == 0)
-    if position.is_last_batch and streak.consecutive and has_lasted_an_epoch:
+    # A burst of NaN may outlast a short epoch, whose data has trained well before.
+    is_a_burst = failure.incident.phase == "input" and 2 * streak.consecutive < failure.batches[0].number
+    if position.is_last_batch and streak.consecutive and has_lasted_an_epoch and not is_a_burst:
         return CONSECUTIVE
     least = CONSECUTIVE_FOR_THE_BATCHES if failure.is_data_fault or failure.incident.phase == "input" else CONSECUTIVE
     return min(max(least, streak.longest_by_chance()), MOST_CONSECUTIVE)
