@@ -95,3 +95,9 @@ def pytest_generate_tests(metafunc):
 def _on_a_new_card(request):
     if hardware.IS_SIMULATED:
         hardware.simulator.card.as_new(getattr(request, "param", "cuda"))
+
+
+@pytest.fixture(autouse=True)
+def distributions_validate():
+    """torch.compile turns that off for the whole process, and so for the tests that follow."""
+    torch.distributions.Distribution.set_default_validate_args(True)
