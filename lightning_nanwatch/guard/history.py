@@ -148,9 +148,11 @@ class TrainingHistory:
         if not step.updates or step.has_bad_loss or not math.isfinite(loss + norm):
             return False
         stats = StepStats(step.batches[0].position.step, loss, norm, lrs, objectives)
-        may_be_a_spike = self.spikes or not self.steps or norm > JUMP * self.steps[-1].norm
-        is_a_spike = bool(may_be_a_spike) and self._keep_if_a_spike(stats, step.batches)
+        may_be_a_spike = len(self.steps) < 2 or norm > JUMP * self.steps[-1].norm
+        is_a_spike = may_be_a_spike and self._keep_if_a_spike(stats, step.batches)
         self.steps.append(stats)
+        if self.spikes and self.spikes[0].step < self.steps[0].step:
+            del self.spikes[0]
         self.count = count = self.count + 1
         is_doubling = count.bit_count() == 1
         is_early = is_doubling and count < WEIGHT_NORM_INTERVAL  # weights change fastest at the start
@@ -192,19 +194,15 @@ class TrainingHistory:
         is_second_and_usual = len(before) == 1 and before[0] / JUMP < stats.norm < before[0] * JUMP
         if is_second_and_usual and self.spikes and self.spikes[-1].jump == math.inf:
             self.spikes = []
-        if self.spikes and self.steps and self.spikes[0].step < self.steps[0].step:
-            del self.spikes[0]
         if before and not stats.norm > JUMP * max(before) > 0:
             return False
-        # Of a rise over several steps, the first is the one that tells.
-        if sum(stats.step - spike.step <= SMOOTHING for spike in self.spikes) < 2:
-            if _bytes_of(batches) > MOST_SPIKE_BYTES // MOST_SPIKES:
-                batches = []  # the spike keeps its place, as it does on the other ranks
-            elif self._loop.ranks.device.type != "cpu":
-                batches = [recorded.offloaded() for recorded in batches]
-            spike = Spike(stats.step, stats.norm, stats.norm / max(before) if before else math.inf, list(batches))
-            largest = sorted([*self.spikes, spike], key=lambda other: -other.jump)[:MOST_SPIKES]
-            self.spikes = sorted(largest, key=attrgetter("step"))
+        if _bytes_of(batches) > MOST_SPIKE_BYTES // MOST_SPIKES:
+            batches = []  # the spike keeps its place, as it does on the other ranks
+        elif self._loop.ranks.device.type != "cpu":
+            batches = [recorded.offloaded() for recorded in batches]
+        spike = Spike(stats.step, stats.norm, stats.norm / max(before) if before else math.inf, list(batches))
+        largest = sorted([*self.spikes, spike], key=lambda other: -other.jump)[:MOST_SPIKES]
+        self.spikes = sorted(largest, key=attrgetter("step"))
         return True
 
 

@@ -167,7 +167,7 @@ def test_wrecked_weights_are_seen_behind_a_loss_that_overflows_harmlessly():
 def test_small_weights_that_grow_quickly_make_no_divergence_of_a_formulas_fault():
     def objective(model, x, y):
         loss = entropy(model, x, y) + sum((small - 1).square().sum() for small in model.small)
-        return loss * (model.net[0].bias.abs().sum() * 0 + 0.005 - model.small[0].sum()).sqrt().sign()
+        return loss * (model.net[0].bias.abs().sum() * 0 + 0.0005 - model.small[0].sum()).sqrt().sign()
 
     def make():
         model = with_schedule(lambda step: 1e-3, objective)()
@@ -189,5 +189,5 @@ def test_a_raised_cap_goes_back_if_the_loss_rises(monkeypatch, caplog):
         return entropy(model, x, y if "rises to" not in caplog.text else y[torch.randperm(len(y))])
 
     monkeypatch.setattr(policy, "CALM", 10)
-    learn(with_schedule(lambda step: 1.0, objective), NanWatch(), max_epochs=5)
+    learn(with_schedule(lambda step: 1.0, objective), NanWatch(), max_epochs=4)
     assert "the cap on the learning rate goes back to" in caplog.text

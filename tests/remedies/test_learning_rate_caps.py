@@ -11,6 +11,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import optim
 
 from lightning_nanwatch import NanDetector, NanWatch, OperatorRepair, Rollback, StepSkipper
+from lightning_nanwatch.remedies.divergence import safe_lr
 
 
 def by_layer(kind, *rates, **options):
@@ -103,6 +104,42 @@ def test_without_replays_a_group_that_moves_its_weights_little_is_left_alone():
     callbacks = NanWatch(), NanDetector(replay=False), (rollback := Rollback())
     learn(functools.partial(Learner, momentum(1e-3, 1e-3, 30.0)), *callbacks, max_epochs=2)
     assert list(capped(rollback)) == [(0, 2)]
+
+
+def with_a_harmless_group(lr):
+    def objective(model, x, y):
+        return squared(model, x, y) + 1e-4 * model.offset.square().sum()
+
+    def optimizer(model):
+        model.offset = torch.nn.Parameter(torch.ones(3))
+        return optim.SGD([{"params": [model.offset]}, {"params": model.net.parameters()}], lr, 0.9)
+
+    return functools.partial(Learner, optimizer, objective)
+
+
+def test_groups_that_hold_one_tensor_as_their_learning_rate_have_one_cap():
+    learn(with_a_harmless_group(torch.tensor(3.0)), NanWatch(), rollback := Rollback(), max_epochs=1)
+    assert capped(rollback)[0, 0] == capped(rollback)[0, 1]
+
+
+def test_no_trial_is_run_without_the_memory_for_it(monkeypatch):
+    monkeypatch.setattr(safe_lr, "_COPIES", 1e15)
+    learn(with_a_harmless_group(3.0), NanWatch(), rollback := Rollback(), max_epochs=1)
+    assert list(capped(rollback)) == [(0, 0), (0, 1)]
+
+
+def test_if_no_trial_diverges_every_group_that_moves_its_weights_much_is_capped():
+    def optimizer(model):
+        model.net = torch.nn.Linear(64, 10).to(model.device)
+        return optim.Adam([{"params": [param]} for param in model.net.parameters()], 0.01)
+
+    def wreck(made, model, batch, batch_idx):
+        if made.global_step == 20:
+            model.net.weight.data += 1.0
+
+    callbacks = NanWatch(), (rollback := Rollback()), LambdaCallback(on_train_batch_start=wreck)
+    learn(functools.partial(Learner, optimizer), *callbacks, max_epochs=2)
+    assert list(capped(rollback)) == [(0, 0), (0, 1)]
 
 
 def test_a_group_that_is_added_later_has_no_cap_and_its_own_divergence_costs_no_rollback():

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from lightning_nanwatch.base.loop_terms import LIGHTNING
 from lightning_nanwatch.base.optimizers import parameters_in
 from lightning_nanwatch.data.bad_samples import KnownBadSamples
 from lightning_nanwatch.guard.diagnose import Diagnoser
@@ -25,8 +26,6 @@ from lightning_nanwatch.replay.change import Change
 from lightning_nanwatch.replay.loop import Loop
 from lightning_nanwatch.replay.replayer import Replayer
 
-_SHRUNK = 1000
-"""A spike that is this much smaller with earlier weights was the weights' doing."""
 _SHOWN_LOSSES = 6
 _Weights = Mapping[Tensor, Tensor]
 
@@ -41,11 +40,6 @@ class DivergenceAnalyzer(Analyzer):
     """The weights from no later than a step, and their own step, if someone keeps any."""
     other_advice: Callable[[int], str | None]
     """For a divergence from this step on, if it is known to have another cause than the learning rate."""
-    _cleared: int | None = None
-    """The last update before a look that found nothing."""
-    _usual_norm: float = math.inf
-    _unhealed: tuple[int, float] | None = None
-    """Of a finite divergence that was only reported: its last good step, and a loss that is high for it."""
 
     def analyze(self, failure: Failure, diagnoser: Diagnoser) -> Failure:
         """The same failure, unless it is a divergence or an outlier's doing."""
@@ -57,17 +51,12 @@ class DivergenceAnalyzer(Analyzer):
             if replay is not None and (norm := gradient_norm(replay, {})) is not None:
                 found = find_outliers(replay, {}, norm, incident, self.known)
             return replace(failure, incident=found[0], bad_samples=found[1]) if found else failure
-        if not steps or incident.phase == "buffer" or incident.kind == "spike":
-            return failure
-        if steps[-1].step == self._cleared or diagnoser.is_data_fault(incident):
+        if not steps or incident.kind == "spike" or diagnoser.is_data_fault(incident):
             return failure
         rise = rise_in([stats.loss for stats in steps], self.history.first)
         if failure.fault is not None and failure.fault.is_harmless:
-            explained = self.of_wrecked_weights(failure, rise)
-        else:
-            explained = self.of_a_rise(failure, rise, _growth_before_a_failure(rise), is_lost=True)
-        self._cleared = None if explained else steps[-1].step
-        return explained or failure
+            return self.of_wrecked_weights(failure, rise) or failure
+        return self.of_a_rise(failure, rise, _growth_before_a_failure(rise), is_lost=True) or failure
 
     def of_a_rise(self, failure: Failure, rise: Rise | None, needs_growth: float, *, is_lost: bool) -> Failure | None:
         """If the weights have grown so much since the loss began to rise."""
@@ -75,21 +64,16 @@ class DivergenceAnalyzer(Analyzer):
         found = self._explain(failure, steps, rise, _onset_among(steps, rise), needs_growth)
         if found is None or found.onset is None or rise is None:
             return found
-        if failure.fault is None:
-            self._unhealed = found.onset.best_step, rise.best + rise.margin
         return replace(found, onset=replace(found.onset, is_lost=is_lost))
 
     def of_wrecked_weights(self, failure: Failure, rise: Rise | None) -> Failure | None:
         """If they are many times the size of earlier ones that did as well. Their growth may have begun long before."""
         steps = list(self.history.steps)
         onset, levels = _onset_among(steps, rise), levels_of([stats.loss for stats in steps])
-        now = math.inf if rise is None else self.history.level + self.history.noise
+        now = math.inf if rise is None else self.history.level
         as_good = next((at for at, level in enumerate(levels[:onset]) if level <= now), onset)
         found = (self._explain(failure, steps, rise, since, WRECKED) for since in dict.fromkeys([onset, as_good]))
         return next(filter(None, found), None)
-
-    def rolled_back(self) -> None:
-        self._cleared = self._unhealed = None
 
     def _explain(
         self, failure: Failure, steps: list[StepStats], rise: Rise | None, grown_since: int, needs_growth: float
@@ -113,7 +97,7 @@ class DivergenceAnalyzer(Analyzer):
         last = failure.incident
         line = f" at {last.file}:{last.line}" if last.file else ""
         notes = [] if last.phase == "unknown" else [f"the operator that failed in the end was {last.culprit}{line}"]
-        if weights and (found := self._outlier(failure, weights, steps[at:])):
+        if weights and (found := self._outlier(failure, taken_at or 0, weights, steps[at:])):
             began = found.incident.onset or 0
             onset = Onset(began, began, {}, outlier_norm=next(stats.norm for stats in steps if stats.step == began))
             return replace(found, incident=with_notes(found.incident, *notes), onset=onset)
@@ -136,19 +120,17 @@ class DivergenceAnalyzer(Analyzer):
                 return ranks.all_ranks(groups_at_fault, replay, weights, lrs, caps, suspects, self.history.first)
             return None
 
-        self._usual_norm = min(self._usual_norm, statistics.median_low(stats.norm for stats in steps[: at + 1]))
-        best, around = steps[best_at], steps[at : at + 2] + self._since_the_last_loss(steps)
-        lrs = {key: max(other.lrs.get(key, -math.inf) for other in around) for stats in around for key in stats.lrs}
-        caps = safe_lrs(self.loop.optimizers, steps[: best_at + 1], lrs, self._usual_norm, growth, trial)
-        best_step = best.step
-        if self._unhealed is not None and best.loss > self._unhealed[1]:  # that one has gone on ever since
-            best_step = min(self._unhealed[0], best.step)
-        return Onset(steps[at].step, best_step, caps, max((lrs.get(key, 0.0) for key in caps or lrs), default=0.0))
+        usual_norm = statistics.median_low(stats.norm for stats in steps[: at + 1])
+        lrs = (self._since_the_last_loss(steps) or steps[at]).lrs
+        caps = safe_lrs(self.loop.optimizers, steps[: best_at + 1], lrs, usual_norm, growth, trial)
+        return Onset(
+            steps[at].step, steps[best_at].step, caps, max((lrs.get(key, 0.0) for key in caps or lrs), default=0.0)
+        )
 
-    def _since_the_last_loss(self, steps: Sequence[StepStats]) -> list[StepStats]:
+    def _since_the_last_loss(self, steps: Sequence[StepStats]) -> StepStats | None:
         """The newest step, if the history lacks it and others for their loss."""
         newest = self.history.without_loss
-        return [newest] if newest is not None and newest.step > steps[-1].step else []
+        return newest if newest is not None and newest.step > steps[-1].step else None
 
     def _earlier_weights(self, step: int, growth: Growth) -> tuple[int | None, _Weights]:
         """With their step, unless they are stand-ins. A network that no optimizer trains is part of the task."""
@@ -169,7 +151,7 @@ class DivergenceAnalyzer(Analyzer):
         outcome = failure.replay.run(
             looking_for="loss" if failure.fault is None else None, change=Change(weights=weights)
         )
-        if not outcome.finite or rise is None or failure.fault is not None and growth.factor > LEAPT:
+        if not outcome.finite or rise is None:
             return outcome.finite
         steps = self.history.steps
         since = [stats.loss for stats in steps if taken_at is not None and stats.step >= taken_at]
@@ -177,7 +159,10 @@ class DivergenceAnalyzer(Analyzer):
         now = self.history.level if failure.fault is None else steps[-1].loss
         return statistics.fmean(failure.replay.gather(sum(outcome.losses))) - expected < (now - rise.best) / 2
 
-    def _outlier(self, failure: Failure, weights: _Weights, steps: Sequence[StepStats]) -> Failure | None:
+    def _outlier(
+        self, failure: Failure, taken_at: int, weights: _Weights, steps: Sequence[StepStats]
+    ) -> Failure | None:
+        """A spike is its batch's doing only if it is one with the earlier weights too."""
         first_steps = [stats.step for stats in steps[:3]]
         for spike in [spike for spike in self.history.spikes if spike.step in first_steps]:
             if self.loop.ranks.any(not spike.batches) or self.replayer.obstacle(spike.batches):
@@ -185,7 +170,8 @@ class DivergenceAnalyzer(Analyzer):
             replay = self.replayer.of(spike.batches)
             norm = gradient_norm(replay, weights)
             usual = gradient_norm(failure.replay, weights) if failure.replay else None
-            if norm is None or norm < spike.norm / _SHRUNK:
+            then = [stats.norm for stats in self.history.steps if taken_at <= stats.step < spike.step][:SMOOTHING]
+            if norm is None or norm <= JUMP * statistics.median_low(then or [usual or 0.0]):
                 continue
             blank = spike.batches[0].position.blank_incident(self.loop.ranks, failure.incident.symptom)
             if found := find_outliers(replay, weights, norm, blank, self.known):
@@ -220,7 +206,8 @@ class DivergenceAnalyzer(Analyzer):
             kind="divergence",
             onset=onset.step,
             cause=cause,
-            advice=self.other_advice(onset.step) or f"{advice}; a longer warm-up or gradient_clip_val may allow more",
+            advice=self.other_advice(onset.step)
+            or f"{advice}; a longer warm-up or {LIGHTNING.clipping} may allow more",
         )
 
 
@@ -232,9 +219,5 @@ def _growth_before_a_failure(rise: Rise | None) -> float:
 
 
 def _onset_among(steps: Sequence[StepStats], rise: Rise | None) -> int:
-    """The update before the first high loss, or an earlier one if the gradients were already growing."""
-    at = len(steps) - 1 if rise is None else rise.begins_at - 1
-    usual = statistics.median_low(stats.norm for stats in steps[: at + 1][-32:])
-    while at > 0 and steps[at - 1].norm > 3 * usual:
-        at -= 1
-    return at
+    """The update before the first high loss."""
+    return len(steps) - 1 if rise is None else rise.begins_at - 1

@@ -36,6 +36,8 @@ def rise_in(losses: Sequence[float], first: float, most_noise: float = math.inf)
 
     >>> rise_in([3.0, 2.0] + [1.0] * 12 + [0.9, 4.0, 90.0], first=3.0)
     Rise(best_at=14, begins_at=15, best=1.0, margin=0.5, is_measured=True, length=2, peak=90.0)
+    >>> rise_in([3.0, 2.0] + [1.0] * 12 + [9.0] * 6, first=3.0).begins_at
+    14
     >>> rise_in([3.0, 2.0] + [1.0] * 12 + [50.0, 1.0, 1.1], first=3.0) is None
     True
     """

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
 from lightning_nanwatch.base import memory
 from lightning_nanwatch.base.optimizers import parameters_in, with_inner_optimizers
@@ -28,9 +28,6 @@ LARGEST_MOVE = 0.1
 """Of the weights' norm, for all that one gradient of the usual size does."""
 STEPS = 12
 """Of one trial. Each is a replay of the failed step."""
-
-STRESSES = (1, 2, 4, 8)
-"""A run may take longer to diverge than a trial lasts. The learning rates are raised so much until a trial does."""
 _COPIES = 5  # of the trainable weights: the start, the trial's, their gradients, and two moments
 
 
@@ -44,7 +41,6 @@ def safe_lrs(
 ) -> LearningRates:
     """For the groups that need one: a tenth, but no more than in the ``good_steps``, nor than the weights bear."""
     caps: LearningRates = {}
-    ahead: LearningRates = {}
     strain: dict[GroupKey, float] = {}
     for key, lr in at_onset.items():
         group = optimizers[key[0]].param_groups[key[1]]
@@ -53,12 +49,10 @@ def safe_lrs(
         earlier = statistics.median_high(stats.lrs.get(key, 0) for stats in good_steps[-SMOOTHING:])
         if (cap := float(f"{min(lr * CUT, bearable, earlier or math.inf):.2g}")) > 0:
             caps[key], strain[key] = cap, lr / bearable
-            # A group in warm-up has to bear the learning rate that is still to come.
-            ahead[key] = max(lr, float(group.get("max_lr", group.get("initial_lr", lr)))) if lr > earlier else lr
     if len(caps) < 2:
         return caps
     suspects = sorted(caps, key=strain.__getitem__)
-    at_fault = trial(ahead, caps, suspects) or {key for key in caps if strain[key] >= min(1, strain[suspects[-1]])}
+    at_fault = trial(at_onset, caps, suspects) or {key for key in caps if strain[key] >= min(1, strain[suspects[-1]])}
     caps = {key: cap for key, cap in caps.items() if key in at_fault}
     # Groups that hold one tensor as their learning rate have one cap.
     tensors = {key: group["lr"] for key, group in all_groups(optimizers).items() if isinstance(group.get("lr"), Tensor)}
@@ -81,25 +75,22 @@ def groups_at_fault(
     optimizers = replay.loop.optimizers
     size = sum(param.nbytes for optimizer in optimizers for param in parameters_in(optimizer) if param.requires_grad)
     fits = _COPIES * size * replay.loop.traits.ranks_on_node < memory.free_host_bytes() / 2
-    if replay.ranks.any(not fits) or any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
+    if replay.ranks.any(not fits):
         return None
     capped = _trial_losses(replay, weights, caps, math.inf)
-    if len(capped) < STEPS:
-        return None
     margin = margin_above(min(capped), max(first, capped[0]))
 
-    def holds(free: Iterable[GroupKey], stress: float) -> bool:
-        losses = _trial_losses(replay, weights, caps | {key: stress * lrs[key] for key in free}, max(capped) + margin)
+    def holds(free: Iterable[GroupKey]) -> bool:
+        losses = _trial_losses(replay, weights, caps | {key: lrs[key] for key in free}, max(capped) + margin)
         return len(losses) == STEPS and _final(losses) <= _final(capped) + margin
 
-    stress = next((stress for stress in STRESSES if not holds(suspects, stress)), None)
-    if stress is None:
+    if holds(suspects):  # the run took longer to diverge than a trial lasts
         return None
     free: list[GroupKey] = []
     blocks = _halves(suspects)
     while blocks and replay.budget.left >= STEPS:
         block = blocks.pop(0)
-        if len(free) + len(block) < len(suspects) and holds([*free, *block], stress):
+        if len(free) + len(block) < len(suspects) and holds([*free, *block]):
             free += block
         elif len(block) > 1:
             blocks += _halves(block)
