@@ -45,3 +45,20 @@ def shared(key: Hashable, change: contextlib.AbstractContextManager[Any]) -> Ite
             if not _USERS[key]:
                 del _USERS[key]
                 _UNDO.pop(key).close()
+
+
+class PatchTable(dict[str, str]):
+    """The attributes of a library that may be replaced, by path, each with the reason."""
+
+    def wrap(self, patches: Patches, root: object, path: str, wrapper: Callable[..., Any]) -> None:
+        """Calls go to ``wrapper``, with the original as its first argument."""
+        patches.wrap(*self.resolved(root, path), wrapper)
+
+    def replace(self, patches: Patches, root: object, path: str, value: object) -> None:
+        patches.set(*self.resolved(root, path), value)
+
+    def resolved(self, root: object, path: str) -> tuple[object, str]:
+        if path not in self:
+            raise KeyError(f"{path} is not in the table of patches")
+        _, *between, name = path.split(".")
+        return functools.reduce(getattr, between, root), name

@@ -36,14 +36,14 @@ class Everything(Toy):
 
 
 def test_every_entry_is_used_and_names_something_that_lightning_has(monkeypatch):
-    used, missing, resolved = set(), set(), patch_table._resolved
+    used, missing, resolved = set(), set(), patch_table.PATCHES.resolved
 
     def noting(root, path):
         owner, name = resolved(root, path)
         (used if hasattr(owner, name) else missing).add(path)
         return owner, name
 
-    monkeypatch.setattr(patch_table, "_resolved", noting)
+    monkeypatch.setattr(patch_table.PATCHES, "resolved", noting)
     overflowing, checkpoints = batches(bright), {"enable_checkpointing": True}
     finished = fit(
         Everything(), overflowing, NanWatch(), ModelCheckpoint(), validation=overflowing, **checkpoints, **fp16()
@@ -69,9 +69,8 @@ def test_the_adapter_and_the_callbacks_patch_through_the_table_alone():
     by_hand = re.compile(r"\b(?:patches|meanwhile|own)\w*\.(?:set|wrap)\(|\.\w+ = (?:lambda|functools\.partial)")
     on_self = re.compile(r"(self|session)\.\w+ = ")
     lightnings = [name for name in SOURCES if name.startswith(("integrations/lightning/", "callbacks/"))]
-    assert [name for name in lightnings if by_hand.search(on_self.sub("", SOURCES[name]))] == [
-        "integrations/lightning/patch_table.py"
-    ]
+    assert [name for name in lightnings if by_hand.search(on_self.sub("", SOURCES[name]))] == []
+    assert by_hand.search(SOURCES["base/patches.py"])
 
 
 def test_deepspeed_is_named_only_in_its_adapter_and_where_that_is_imported():

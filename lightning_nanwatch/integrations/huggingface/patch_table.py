@@ -3,13 +3,9 @@
 A ``TrainerCallback`` sees no batch and no loss, and cannot keep an update from happening.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from lightning_nanwatch.base.patches import PatchTable
 
-from lightning_nanwatch.base.patches import Patches
-
-PATCHES = {
+_REASONS = {
     # For as long as the Trainer lives
     "trainer.train": "begin and end a run, also after an exception",
     "trainer.evaluation_loop": "guard an evaluation, during training or by itself",
@@ -37,19 +33,5 @@ PATCHES = {
     "trainer._save_checkpoint": "rescue first, refuse a non-finite state, and add ours if anything has happened",
     "trainer.callback_handler.on_save": "callbacks do not hear of a checkpoint that was refused",
 }
-
-
-def wrap(patches: Patches, trainer: object, path: str, wrapper: Callable[..., Any]) -> None:
-    """Calls go to ``wrapper``, with the original as its first argument."""
-    patches.wrap(*_resolved(trainer, path), wrapper)
-
-
-def replace(patches: Patches, trainer: object, path: str, value: object) -> None:
-    patches.set(*_resolved(trainer, path), value)
-
-
-def _resolved(trainer: object, path: str) -> tuple[object, str]:
-    if path not in PATCHES:
-        raise KeyError(f"{path} is not in the table of patches")
-    _, *between, name = path.split(".")
-    return functools.reduce(getattr, between, trainer), name
+PATCHES = PatchTable(_REASONS)
+wrap, replace = PATCHES.wrap, PATCHES.replace

@@ -4,13 +4,9 @@ No callback hook can keep an update from happening or run a step again, and one 
 A path begins with the kind of object that it starts from.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from lightning_nanwatch.base.patches import PatchTable
 
-from lightning_nanwatch.base.patches import Patches
-
-PATCHES = {
+_REASONS = {
     # From setup to teardown
     "trainer._nanwatch": "the one session that all our callbacks share",
     "trainer.strategy.setup": "watch the loaders, before anything starts to iterate them",
@@ -79,19 +75,5 @@ PATCHES = {
     "plugin.test_step_context": "likewise",
     "plugin.predict_step_context": "likewise",
 }
-
-
-def wrap(patches: Patches, root: object, path: str, wrapper: Callable[..., Any]) -> None:
-    """Calls go to ``wrapper``, with the original as its first argument."""
-    patches.wrap(*_resolved(root, path), wrapper)
-
-
-def replace(patches: Patches, root: object, path: str, value: object) -> None:
-    patches.set(*_resolved(root, path), value)
-
-
-def _resolved(root: object, path: str) -> tuple[object, str]:
-    if path not in PATCHES:
-        raise KeyError(f"{path} is not in the table of patches")
-    _, *between, name = path.split(".")
-    return functools.reduce(getattr, between, root), name
+PATCHES = PatchTable(_REASONS)
+wrap, replace = PATCHES.wrap, PATCHES.replace
