@@ -254,10 +254,9 @@ class LoaderBatch:
             indices = dataclasses.replace(indices, keys=[sample_id.value for sample_id in named.values()])
         else:
             indices = indices.only(list(named))
-        now, again = (
-            fingerprints.samples_in(fingerprints.stacked_tensors(made)) for made in (batch, indices.collate())
-        )
-        return [position for position, sample in zip(named, again, strict=True) if _is_same(now[position], sample)]
+        now = fingerprints.samples_in(stacked_tensors(batch), named)
+        again = fingerprints.samples_in(stacked_tensors(indices.collate()))
+        return [position for position, *both in zip(named, now, again, strict=True) if _is_same(*both)]
 
     def _axis(self, batch: Any, tensor: Tensor) -> int | None:
         """The one that runs over the samples, if that is beyond doubt."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import neg
 from typing import Any, NamedTuple
@@ -58,10 +58,10 @@ def stacked_tensors(batch: Any) -> list[Tensor]:
     return list(filter(torch.is_tensor, torch_internals.leaves(batch)))
 
 
-def samples_in(tensors: Sequence[Tensor]) -> list[Sample]:
+def samples_in(tensors: Sequence[Tensor], rows: Iterable[int] | None = None) -> list[Sample]:
     with_rows = [tensor.detach() for tensor in tensors if _has_rows(tensor)]
     count = len(with_rows[0]) if with_rows else 0
-    return [[tensor[row] for tensor in with_rows if len(tensor) == count] for row in range(count)]
+    return [[tensor[row] for tensor in with_rows if len(tensor) == count] for row in rows or range(count)]
 
 
 def is_non_finite(sample: Sample) -> bool:

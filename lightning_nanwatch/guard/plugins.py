@@ -199,6 +199,7 @@ class HookRegistry:
         self._by_hook: dict[str, list[Plugin]] = dict.fromkeys(_DEFAULTS, [])
         self.due = self._by_hook
         """By hook, the plugins that are to be called now."""
+        self._idle: list[Plugin] = []
         self.next_review = 0.0
         """The micro-batch at which some plugin's pause ends."""
 
@@ -212,12 +213,19 @@ class HookRegistry:
 
     def review(self) -> None:
         """Decide which plugins are called from this micro-batch on."""
-        pauses = {
-            plugin: self._reporter.attempt(type(plugin).__name__, plugin.idle_for, self._clock.step) or 0
-            for plugin in self._by_hook["idle_for"]
-        }
-        awake = {hook: [plugin for plugin in self._by_hook[hook] if pauses.get(plugin, 0) <= 0] for hook in STEP_HOOKS}
-        self.due = self._by_hook | awake
+        pauses, step = dict[Plugin, float](), self._clock.step
+        for plugin in self._by_hook["idle_for"]:
+            try:
+                pauses[plugin] = plugin.idle_for(step)
+            except Exception as error:
+                self._reporter.failed(type(plugin).__name__, error)
+                pauses[plugin] = 0
+        idle = [plugin for plugin, pause in pauses.items() if pause > 0]
+        if idle != self._idle or self.due is self._by_hook:
+            awake = {
+                hook: [plugin for plugin in self._by_hook[hook] if pauses.get(plugin, 0) <= 0] for hook in STEP_HOOKS
+            }
+            self.due, self._idle = self._by_hook | awake, idle
         self.next_review = self._clock.micro_batches + min(pauses.values(), default=math.inf)
 
     def wake(self) -> None:

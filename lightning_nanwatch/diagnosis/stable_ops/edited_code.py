@@ -77,15 +77,18 @@ def _codes_in(tree: ast.Module, file: str) -> defaultdict[tuple[str, int], list[
 
 def _functions_of(file: str) -> set[FunctionType]:
     """Code that runpy or a notebook has run is in no module, and the collector does not list what is frozen."""
-    objects = [*gc.get_objects(), *(_held_by_module(file) if gc.get_freeze_count() else ())]
+    objects = gc.get_objects()
+    if id(sys.modules) not in map(id, objects):  # it is frozen. gc.get_freeze_count() would count a million objects
+        objects += _held_by_module(file)
     return {held for held in objects if type(held) is FunctionType and held.__code__.co_filename == file}
 
 
 def _held_by_module(file: str) -> list[object]:
     """The nearest first, without entering another module."""
     namespaces = [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
-    pending = deque[object](names for names in namespaces if names.get("__file__") == file)
-    seen, found = set(map(id, namespaces)), list[object]()
+    own = [names for names in namespaces if names.get("__file__") == file]
+    importers = [names.get("__loader__") for names in own]  # an import hook may hold the whole application
+    pending, seen, found = deque[object](own), set(map(id, [*namespaces, *importers])), list[object]()
     while pending and len(found) < _MOST_OBJECTS:
         for held in gc.get_referents(pending.popleft()):
             if gc.is_tracked(held) and id(held) not in seen:

@@ -1,6 +1,7 @@
 """Find a replaced call in the source, and write the line with another expression in its place. No file is changed."""
 
 import ast
+import functools
 import itertools
 import linecache
 import os
@@ -67,7 +68,7 @@ class Source:
         self._lines = linecache.getlines(file)
         self._bytes = "".join(self._lines).encode()
         self._offsets = [0, 0, *itertools.accumulate(len(line.encode()) for line in self._lines)]  # by line number
-        self._tree = ast.parse("".join(self._lines))
+        self._tree = _parsed("".join(self._lines))
         self._imports = dict(_imports_in(self._tree, package))
         self._bound = {name.id for name in _stores(self._tree)} | {arg.arg for arg in nodes_in(self._tree, ast.arg)}
         self._names: dict[tuple[str, ast.AST], str] = {}
@@ -77,9 +78,11 @@ class Source:
         """By its position if Python has told that, and otherwise only if the line leaves no doubt."""
         line, ops = replaced.site.line, (replaced.op, replaced.site.op)
         require([text.strip() for text in self._lines[line - 1 : line]] == [replaced.site.source])  # not edited since
-        calls = list(filter(None, map(self.as_call, ast.walk(self._tree))))
+        last = line if replaced.end is None else replaced.end[0]
+        nodes = [node for node in nodes_in(self._tree, ast.Call | ast.BinOp | ast.AugAssign) if _holds(node, last)]
+        calls = list(filter(None, map(self.as_call, nodes)))
         if replaced.end is None:
-            found = [call for call in calls if call.op in ops and _holds(call.node, line)]
+            found = [call for call in calls if call.op in ops]
         else:  # a module's call has any name, and nothing else can end at the same bracket
             calls = [call for call in calls if (call.node.end_lineno, call.node.end_col_offset) == replaced.end]
             found = [call for call in calls if call.op in ops] or [c for c in calls if isinstance(c.node, ast.Call)]
@@ -223,7 +226,19 @@ class Source:
 
 
 def nodes_in(tree: ast.AST, kind: Any) -> list[Any]:
-    return [node for node in ast.walk(tree) if isinstance(node, kind)]
+    nodes = _all_nodes(tree) if isinstance(tree, ast.Module) else ast.walk(tree)
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+@functools.lru_cache(maxsize=4)
+def _parsed(text: str) -> ast.Module:
+    """One patch takes several ``Source``s of a file. None of them changes the tree."""
+    return ast.parse(text)
+
+
+@functools.lru_cache(maxsize=4)
+def _all_nodes(tree: ast.Module) -> tuple[ast.AST, ...]:
+    return tuple(ast.walk(tree))
 
 
 def _stores(tree: ast.AST) -> list[ast.Name]:
