@@ -19,7 +19,7 @@ from lightning_nanwatch.numerics import value_range
 from lightning_nanwatch.numerics.value_range import count_non_finite, non_finite, non_finite_kind, real_values
 
 HARMLESS = 0.5  # inside the domain of log, sqrt, acos, atanh and logit
-_ALSO_HARMLESS = 1.5  # for acosh, and for log(x - 0.5)
+_ALSO_HARMLESS = 1.5, 0.0  # for acosh and log(x - 0.5), and for a product that any other number would overflow
 MATMULS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "convolution"})
 _SUMS = frozenset({"sum", "mean", "linalg_vector_norm", "mm", "bmm"})
 _NEW = -1  # the label of an element that no input accounts for
@@ -67,9 +67,10 @@ def _label_whole(call: Call, bad: dict[int, BadArgument], origins: list[int], re
         return None if again is None else non_finite(again)
 
     new = non_finite_with_only(None) if all(arg.has_finite for arg in bad.values()) else None
-    if new is not None and new.any():
-        still_new = non_finite_with_only(None, _ALSO_HARMLESS)
-        new = new & non_finite(values) & (True if still_new is None else still_new)
+    for fill in _ALSO_HARMLESS:
+        if new is not None and new.any():
+            still_new = non_finite_with_only(None, fill)
+            new = new & non_finite(values) & (True if still_new is None else still_new)
     if len(origins) == 1 and (new is None or not new.any()):
         return origins[0]
     labels = torch.full(values.shape, origins[-1], dtype=torch.int32, device=values.device)

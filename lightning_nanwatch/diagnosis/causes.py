@@ -482,6 +482,10 @@ def _division_by_zero(ctx: MatchContext) -> Explanation | None:
     if ctx.evidence.divides_by_a_number:
         advice = "check the size or the count that this line divides by, and use max(count, 1) if it may be 0"
         return Explanation("division_by_zero", f"{cause}; the denominator is the Python number 0", advice)
+    if arguments == (0, 0) and value.lineages and value.lineages[0].kernel.startswith("nll_loss"):
+        # As in transformers, which counts the labels before the step.
+        advice = "give each batch a label that is not ignored (-100); truncation may have cut the answer off"
+        return Explanation("division_by_zero", f"{cause}: a summed cross-entropy is divided by a count of 0", advice)
     is_an_operand = len(value.operands) == len(value.lineages)  # integers are not among the operands
     name = value.operands[-1].producer.name if value.operands and is_an_operand else None
     if not _is_norm(value) and (source := name or value.lineages and value.lineages[-1].maker):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import BAD, INF, NAN, Toy, batches, diagnose, fit, marked_line, put
+from kit import BAD, INF, IS_THOROUGH, NAN, Toy, batches, diagnose, fit, marked_line, put
 from torch import nn
 
 from lightning_nanwatch import NanDetector, NanWatch
@@ -238,7 +238,7 @@ class Residual(nn.Sequential):
         return h + super().forward(h)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(40 if IS_THOROUGH else 12))
 def test_a_fault_planted_anywhere_in_a_random_network_is_found_there(seed):
     rng, armed = random.Random(seed), {"row": seed % 6, "now": False}
     plain = [lambda: nn.Linear(5, 5), nn.Tanh, nn.GELU, lambda: nn.LayerNorm(5), lambda: nn.BatchNorm1d(5), Decoy]
@@ -264,3 +264,13 @@ def test_a_fault_planted_anywhere_in_a_random_network_is_found_there(seed):
     # A tanh further on can hide an infinity from the loss. It then comes back in either pass.
     assert incident.phase == phase or phase == "forward" and incident.symptom.endswith("gradient")
     assert (incident.line, incident.batch_idx, incident.samples) == (code.__code__.co_firstlineno, BAD, (seed % 6,))
+
+
+@pytest.mark.parametrize("value", [NAN, INF])
+def test_an_overflow_is_not_blamed_for_what_it_was_given_in_another_row(value):
+    def overflows_beside_bad_data(model, x, y):
+        gain = 1e6 if model.global_step == BAD else 1.0
+        return F.cross_entropy(model.body((x.half() * gain / gain).float()), y.argmax(1))
+
+    incident = diagnose(Toy(overflows_beside_bad_data), batches(put(value, at=2)))
+    assert (incident.kind, incident.samples) == ("bad_data", (2,))

@@ -70,6 +70,7 @@ def test_a_finite_outlier_never_writes_even_in_the_first_step(value, has_batch_n
     data.dataset.tensors[0][bad, 11] = value
     model = learn(make, watch := NanWatch(), own := SampleFilter(), data=data, max_epochs=4).lightning_module
     assert own.records == bad
+    assert value == 1e30 or "times as much as in the other samples" in watch.incidents[0].cause
     assert model.eval().accuracy() > 0.85
     assert watch.summary.status == "rescued"
 

@@ -77,6 +77,22 @@ def test_losing_much_of_one_class_is_a_reason_for_doubt(share):
     assert main(["check", "."]) == 1
 
 
+@pytest.mark.parametrize("share", [1, 0.5])
+def test_losing_much_of_a_class_whose_label_is_negative_is_a_reason_for_doubt(share):
+    x, signs = torch.ones(640, 3), torch.where(torch.arange(640) % 8 == 0, -1, 1)
+    x[: int(640 * share) : 8] = NAN
+    model = Toy(lambda model, x, signs: F.soft_margin_loss(model.body(x)[:, 0], signs.float()))
+    trainer(watch := NanWatch()).fit(model, DataLoader(list(zip(x, signs, strict=True)), 32, shuffle=True))
+    assert "batch[1] is `-1` in 100% of them" in watch.summary.reasons[0]
+
+
+def test_losing_the_batches_that_have_no_label_is_no_reason_for_doubt():
+    x, labels = torch.ones(1600, 3), torch.where(torch.arange(1600) // 4 % 12 == 5, -1, 1)
+    model = Toy(lambda model, x, labels: F.cross_entropy(model.body(x), labels, ignore_index=-1))
+    trainer(watch := NanWatch(without=["OperatorRepair"])).fit(model, DataLoader(list(zip(x, labels, strict=True)), 4))
+    assert watch.summary.status == "rescued"
+
+
 def test_losing_the_longest_sequences_is_a_reason_for_doubt():
     def pad(samples):
         samples = sorted(samples, key=lambda sample: -len(sample[1]))

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from lightning_nanwatch.base.ranks import Ranks
@@ -27,8 +28,10 @@ REMEMBERED = 600
 _ENOUGH = 60
 _READ_EVERY = 50
 _MOST_OF_A_BATCH = 16
+_MOST_REPEATS = 16
 _GROWTH = 1.2
 """Before a checkpoint or the end, they are judged again if the run has become so much longer."""
+_IGNORED_LABEL = -100
 _QUANTILES = 0.1, 0.25, 0.5, 0.75, 0.9
 _Sample = dict[str, Any]
 
@@ -58,7 +61,7 @@ class DroppedSamples(Findings):
         bad, was_kept = failure.bad_samples, plan is not None and plan.retries and plan.outcome != "filtered"
         if failure.is_evaluation or not failure.is_dropped or bad is None or was_kept:
             return
-        self._faulty_fields.add(failure.incident.tensor)
+        self._faulty_fields |= {failure.incident.tensor, *failure.incident.emptied_by}
         rank = self._ranks.rank if self._ranks.size > 1 else 0
         for at, recorded in enumerate(failure.batches):
             if rows := [position.row for position in bad.positions if position[:2] == (rank, at)]:
@@ -112,7 +115,7 @@ class DroppedSamples(Findings):
         if new := [row for row, key in keys.items() if key not in self._dropped]:
             self._dropped |= {keys[row]: own for row, own in samples.attributes(batch, new, exact=True).items()}
         self._repeats = 0 if new else self._repeats + 1
-        if self._repeats >= _MOST_OF_A_BATCH:  # another epoch has begun
+        if self._repeats >= _MOST_REPEATS:  # another epoch has begun
             self._next_dropped = self._clock.step + _READ_EVERY
         if (excess := len(self._dropped) - REMEMBERED) > 0:
             self._dropped = dict(itertools.islice(self._dropped.items(), excess, None))
@@ -134,14 +137,13 @@ class DroppedSamples(Findings):
                         f"{lost:.0%} of such samples"
                     )
                     found.append((evidence, text))
-        return max(found)[1] if found else None
+        return max(found, key=itemgetter(0))[1] if found else None
 
 
 def _by_name(samples: Iterable[_Sample]) -> dict[str, list[Any]]:
-    """A negative integer marks a label that is to be ignored, and is no class."""
     columns = defaultdict(list)
     for name, value in itertools.chain.from_iterable(map(dict.items, samples)):
-        if isinstance(value, str) or math.isfinite(value) and not (isinstance(value, int) and value < 0):
+        if isinstance(value, str) or math.isfinite(value) and value != _IGNORED_LABEL:
             columns[name].append(value)
     return columns
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from lightning_nanwatch.data.bad_samples import KnownBadSamples
 from lightning_nanwatch.data.batch_samples import BatchSamples
+from lightning_nanwatch.diagnosis.operator_call import counted
 from lightning_nanwatch.guard.clock import RecentEvents
 from lightning_nanwatch.guard.plugins import Findings, Policy
 from lightning_nanwatch.guard.results import BadSamples, Decline, Failure, Plan, Priority
@@ -163,7 +164,7 @@ class FilterSamples(Policy, Findings):
         if not (lost := count - self._count_at_start):
             return []
         return [
-            Finding("note", f"samples were left out of training {count} times; {known} are known to be bad"),
+            Finding("note", f"samples were left out of training {counted(count, 'time')}; {known} are known to be bad"),
             Finding("lost", f"{lost / max(self.recent.total * self.loop.ranks.size, lost):.1%} of the samples"),
         ]
 
