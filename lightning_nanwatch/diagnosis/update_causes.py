@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_nanwatch.base.loop_terms import LIGHTNING
 from lightning_nanwatch.base.optimizers import with_inner_optimizers
 from lightning_nanwatch.diagnosis.causes import Explanation, suggestion
 from lightning_nanwatch.diagnosis.graph import owner_of
@@ -51,7 +52,7 @@ def optimizer_evidence(parameter: Tensor, optimizer: Optimizer) -> Explanation |
     for key, value in state.items():
         if non_finite_kind(value) in ("inf", "-inf"):
             cause = f"{kind}'s {key} is past the end of {dtype} at {number(torch.finfo(value.dtype).max)}"
-            advice = "clip the gradients (gradient_clip_val), or scale the loss down"
+            advice = f"clip the gradients ({LIGHTNING.clipping}), or scale the loss down"
             return Explanation("overflow", f"{cause}, so those weights no longer learn", advice)
     return None
 
@@ -60,7 +61,7 @@ def _unexplained(parameter: Tensor, optimizer: Optimizer, just_now: bool) -> Exp
     grad = None if parameter.grad is None or not just_now else range_of(parameter.grad)
     if grad is not None and grad.worst:
         cause = f"its gradient was finite before clipping and the update, and is {grad.worst} after them"
-        advice = "check configure_gradient_clipping and the optimizer for a division by a norm that can be zero"
+        advice = f"check {LIGHTNING.custom_clipping} and the optimizer for a division by a norm that can be zero"
         return Explanation("unknown", cause, advice)
     lr = float(_group(parameter, optimizer).get("lr") or math.nan)
     seen = f"the learning rate is {'' if just_now else 'now '}{number(lr)}"

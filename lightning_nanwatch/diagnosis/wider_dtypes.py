@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from lightning_nanwatch.base.loop_terms import LIGHTNING
 from lightning_nanwatch.diagnosis.other_faults import is_left_with_another_fault
 from lightning_nanwatch.diagnosis.replay_protocol import Replay
 from lightning_nanwatch.incident import Incident, listed
@@ -36,7 +37,7 @@ def try_wider_dtypes(replay: Replay, incident: Incident, narrow: torch.dtype) ->
 def wider_setting(incident: Incident) -> str | None:
     """What the user is to set, for what has removed the fault."""
     if incident.cured_in:
-        return f"set precision='{'bf16-mixed' if 'bfloat16' in incident.cured_in else '32-true'}'"
+        return f"set {LIGHTNING.bfloat16 if 'bfloat16' in incident.cured_in else LIGHTNING.float32}"
     if incident.widened:
         names = listed(incident.widened, most=3)
         return f"keep {names} in float32: load it with that dtype, and remove any .half() or .to() that casts it"

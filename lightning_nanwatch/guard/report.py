@@ -119,7 +119,8 @@ class IncidentReporter:
         if not is_local:
             incident, plan = self._ranks.gather((incident, _picklable(plan)))[0]
         is_new = not self.ledger.find(incident)
-        entry = self.ledger.add(replace(incident, outcome=plan.outcome, action=plan.action))
+        advice = self.reporter.terms.reword(incident.advice)
+        entry = self.ledger.add(replace(incident, outcome=plan.outcome, action=plan.action, advice=advice))
         is_decisive = plan.removes_cause or bool(plan.may_go_on) or entry.ends_the_run
         news = is_new or is_decisive or (entry.key, entry.outcome) not in self._told
         self.was_news, self.ended_by = news, entry if entry.ends_the_run else self.ended_by

@@ -70,9 +70,7 @@ class Summarizer:
             totals.divergence = Divergence(began, onset.high_loss, onset.is_lost)
         if is_news:
             self._pauses.shorten()
-            self.due_at = self.clock.step
-            self.refresh()
-        elif self.due_at + LONGEST_PAUSE <= self.clock.step:  # no step has passed since
+        if is_news or self.due_at + LONGEST_PAUSE <= self.clock.step:  # the latter if no step has passed since
             self.due_at = self.clock.step
             self.refresh()
 
@@ -139,7 +137,8 @@ class Summarizer:
         checkpoint = self._checkpoint(doubts)
         summary = RunSummary(checkpoint=checkpoint, is_final=is_final)
         if doubts or incidents or any(finding.kind != "cleared" for finding in findings) or self.reporter.has_news:
-            steps = next_steps(incidents, self.reporter.records_file or self._records_file, self._patch)
+            records_file = self.reporter.records_file or self._records_file
+            steps = next_steps(incidents, records_file, self._patch, self.reporter.terms)
             steps += [doubt.advice for doubt in doubts if doubt.advice]
             if doubts and checkpoint:
                 steps.append(f"resume from {checkpoint}, the last checkpoint to trust")

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 
+from lightning_nanwatch.base.loop_terms import LoopTerms
 from lightning_nanwatch.monitors.layer_shortlist import Shortlist, bits
 from lightning_nanwatch.monitors.weight_statistics import WeightStatistics
 from lightning_nanwatch.numerics import time_series
@@ -129,11 +130,11 @@ class EarlyWarning:
             points = [(then, earlier[name]) for then, earlier in self._history if name in earlier]
             if forecast := time_series.forecast([then for then, _ in points], [headroom for _, headroom in points]):
                 self._warned.add(name)
-                self._reporter.notice(_message(name, step, layers[name], forecast))
+                self._reporter.notice(_message(name, step, layers[name], forecast, self._reporter.terms))
                 return
 
 
-def _message(name: str, step: int, layer: LayerStatistics, forecast: time_series.Forecast) -> str:
+def _message(name: str, step: int, layer: LayerStatistics, forecast: time_series.Forecast, terms: LoopTerms) -> str:
     if forecast.steps_left is None:
         outlook = "It is not growing steadily, but any step with larger values will overflow"
     else:
@@ -141,5 +142,5 @@ def _message(name: str, step: int, layer: LayerStatistics, forecast: time_series
     return (
         f"{name} is heading for an overflow. At step {step} its output reaches {number(layer.peak)}, which leaves "
         f"{forecast.headroom:.1f} bits of headroom. {outlook}. Normalise its input, decay its weights, "
-        "or use bf16-mixed."
+        f"or set {terms.bfloat16}."
     )

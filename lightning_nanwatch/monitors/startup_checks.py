@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from lightning_nanwatch.base.loop_terms import LoopTerms
 from lightning_nanwatch.base.optimizers import parameters_in
 from lightning_nanwatch.guard.plugins import Plugin
 from lightning_nanwatch.guard.results import Update
@@ -22,8 +23,8 @@ UPDATES = 10
 
 
 class StartupChecks(Plugin):
-    def __init__(self, loop: Loop, tracker: MutableStateTracker) -> None:
-        self._loop, self._tracker = loop, tracker
+    def __init__(self, loop: Loop, tracker: MutableStateTracker, terms: LoopTerms) -> None:
+        self._loop, self._tracker, self._terms = loop, tracker, terms
         self._dtypes: dict[str, torch.dtype] | None = None
         self._first_norms: Tensor | None = None
         self._updates = 0
@@ -58,15 +59,15 @@ class StartupChecks(Plugin):
         if not self._has_nonzero_lr:
             self._warn(
                 "lr",
-                f"The learning rate has been 0 for the first {UPDATES} updates. Check the optimizer's lr, and give a "
-                "warm-up scheduler 'interval': 'step', since by default Lightning steps it once an epoch.",
+                f"The learning rate has been 0 for the first {UPDATES} updates. Check the optimizer's lr, and "
+                f"{self._terms.warm_up}.",
             )
         elif self._first_norms is not None and torch.equal(self._first_norms, self._l1_norms()):
             self._warn(
                 "still",
                 f"No weight has moved in the first {UPDATES} updates. Check that the loss depends on the optimizer's "
-                "parameters (no detach, no model replaced after configure_optimizers), and that the learning rate is "
-                "not too small for their dtype.",
+                f"parameters (no detach, no model replaced after {self._terms.optimizer_setup}), and that the learning "
+                "rate is not too small for their dtype.",
             )
 
     def _check_parameters(self, trainable: dict[str, Tensor]) -> None:
@@ -82,7 +83,7 @@ class StartupChecks(Plugin):
             self._warn(
                 "orphans",
                 f"No optimizer owns these trainable parameters, so they will never learn: {listed(orphans, most=3)}. "
-                "Add them in configure_optimizers, or freeze them with requires_grad_(False).",
+                f"Add them in {self._terms.optimizer_setup}, or freeze them with requires_grad_(False).",
             )
 
     def _check_dtypes(self) -> None:
@@ -92,7 +93,8 @@ class StartupChecks(Plugin):
                 self._warn(
                     "cast",
                     f"{name} changed from {dtype_name(before)} to {dtype_name(parameter.dtype)} during a step, and the "
-                    "optimizer's state follows it. Remove the .half() or .to() call, and set Trainer(precision=...).",
+                    "optimizer's state follows it. Remove the .half() or .to() call, and set "
+                    f"{self._terms.mixed_precision}.",
                 )
 
     def _warn(self, topic: str, message: str) -> None:

@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Iterator, Sequence
 
+from lightning_nanwatch.base.loop_terms import LoopTerms
 from lightning_nanwatch.base.text import quoted
 from lightning_nanwatch.incident import Incident, listed
 from lightning_nanwatch.reporting.patch_file import PatchFile
@@ -11,7 +12,9 @@ from lightning_nanwatch.reporting.patch_file import PatchFile
 _MOST_OF_A_KIND = 3
 
 
-def next_steps(incidents: Sequence[Incident], records_file: str | None, patch: PatchFile) -> list[str]:
+def next_steps(
+    incidents: Sequence[Incident], records_file: str | None, patch: PatchFile, terms: LoopTerms
+) -> list[str]:
     """The precision, the learning rate, the samples, the lines to edit, and then the advice of all other incidents."""
     left = sorted((incident for incident in incidents if incident.kind != "spike"), key=lambda entry: -entry.count)
 
@@ -21,7 +24,7 @@ def next_steps(incidents: Sequence[Incident], records_file: str | None, patch: P
 
     edited = [incident for incident in left if incident.patch or incident.edits]
     steps = [
-        *_precision(take([incident for incident in left if _needs_precision(incident)])),
+        *_precision(take([incident for incident in left if _needs_precision(incident)]), terms),
         *_advice(take([incident for incident in left if incident.kind == "divergence"])),
         *_samples(take([incident for incident in left if _has_bad_samples(incident)]), records_file),
         *_git_apply([incident for incident in edited if incident.key in patch.fixes], patch),
@@ -41,11 +44,11 @@ def _has_bad_samples(incident: Incident) -> bool:
     return bool(incident.records or incident.sample_values) and incident.outcome != "repaired"
 
 
-def _precision(incidents: Sequence[Incident]) -> Iterator[str]:
+def _precision(incidents: Sequence[Incident], terms: LoopTerms) -> Iterator[str]:
     if tried := [incident for incident in incidents if incident.finite_in]:
-        precision = "bf16-mixed" if all("bfloat16" in incident.finite_in for incident in tried) else "32-true"
+        setting = terms.bfloat16 if all("bfloat16" in incident.finite_in for incident in tried) else terms.float32
         culprits = listed(list(dict.fromkeys(incident.culprit for incident in tried)), most=2)
-        yield f"set precision='{precision}': in a replay, that removed the fault in {culprits}"
+        yield f"set {setting}: in a replay, that removed the fault in {culprits}"
     yield from _advice([incident for incident in incidents if not incident.finite_in])
 
 
@@ -53,7 +56,7 @@ def _samples(incidents: Sequence[Incident], records_file: str | None) -> Iterato
     if not incidents:
         return
     culprits = listed(list(dict.fromkeys(incident.culprit for incident in incidents)), most=_MOST_OF_A_KIND)
-    step = f"mend or remove the bad samples, which fail in {culprits}"
+    step = f"fix or remove the bad samples, which fail in {culprits}"
     if any(incident.records for incident in incidents):
         step += f". They are listed in {records_file}" if records_file else ". The incidents list them"
         step += ", by id_key or by index in the loader's dataset, which a library may have split or shuffled"

@@ -24,9 +24,9 @@ HEADER = (
     "columns",
     "first_step",
 )
-_ALWAYS_REWRITTEN = 2**20
+_ALWAYS_REWRITTEN = 2**12
 """In bytes. A longer list is written again once it has grown by ``_LEAST_GROWTH``, and at the end."""
-_LEAST_GROWTH = 0.02
+_LEAST_GROWTH = 0.1
 _STAGE = HEADER.index("stage")
 # A spreadsheet takes the first six for the start of a formula. With the apostrophe, taking one off gives the id back.
 _NEED_AN_APOSTROPHE = ("=", "+", "-", "@", "\t", "\r", "'")

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from lightning_nanwatch.base import errors
+from lightning_nanwatch.base.loop_terms import LIGHTNING, LoopTerms
 from lightning_nanwatch.base.ranks import Ranks
 from lightning_nanwatch.base.text import printable, publishable
 from lightning_nanwatch.data.bad_samples import BadSample
@@ -32,8 +33,8 @@ _OUTPUT = (SAVING, "logging to", "writing to")
 
 
 class Reporter:
-    def __init__(self, sink: Sink) -> None:
-        self.sink = sink
+    def __init__(self, sink: Sink, terms: LoopTerms = LIGHTNING) -> None:
+        self.sink, self.terms = sink, terms
         self.files: IncidentFiles | None = None
         self.summary_files: SummaryFiles | None = None
         self.page_content: Callable[[], tuple[Sequence[Incident], RunCurves]] | None = None
@@ -57,6 +58,7 @@ class Reporter:
 
     def save_summary(self, summary: RunSummary) -> None:
         if self.summary_files is not None and self.sink.is_main:
+            self._flush_samples()
             self.attempt(SAVING, self.summary_files.write, summary)
 
     def save_patch(self, incidents: Sequence[Incident]) -> PatchFile:
@@ -122,6 +124,10 @@ class Reporter:
         if files is not None and self.attempt(SAVING, lambda: files.records.append(samples) > 0):
             self.records_file = files.records.path
 
+    def _flush_samples(self) -> None:
+        if self.records_file is not None and self.files is not None:
+            self.attempt(SAVING, self.files.records.flush)
+
     def action(self, message: str) -> None:
         """Announce something that was done without an incident."""
         message = printable(message, keep="\n\t")
@@ -143,8 +149,7 @@ class Reporter:
             self._save(incident)
             if incident.count.bit_count() != 1 or incident.records:  # it has changed since it was last sent
                 self._incident_to_trackers(incident, is_urgent=False)
-        if self.records_file is not None and self.files is not None:
-            self.attempt(SAVING, self.files.records.flush)
+        self._flush_samples()
         if summary is not None:
             self.say(str(summary))
             self.text("nanwatch/summary", str(summary))

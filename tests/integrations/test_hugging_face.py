@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hugging_face import DictNet, forget_accelerate, language, on_digits, rows_of
+from hugging_face import OLDEST, DictNet, forget_accelerate, language, on_digits, rows_of
 from jobs import assert_equal
 from kit import NAN, events, is_finite, scalars, texts
 from loops import BAD
@@ -17,7 +17,7 @@ from lightning_nanwatch import NanDetector, NanWatch, NonFiniteError, Rollback, 
 from lightning_nanwatch import watch_hf_trainer as watch_trainer
 from lightning_nanwatch.integrations.huggingface import patch_table
 
-transformers = pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers", OLDEST)
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,7 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
+import forks
 import fsspec
 import pytest
 import torch.nn.functional as F
@@ -26,15 +25,12 @@ def test_one_report_then_a_count_then_a_summary(capsys):
 
 @pytest.mark.parametrize("bar", ["TQDMProgressBar", "RichProgressBar"])
 def test_the_report_starts_on_a_line_of_its_own_beside_a_progress_bar(bar):
-    code = (
+    Path("script.py").write_text(
         "from kit import *; import lightning_nanwatch as n;"
         f"fit(Toy(), batches(put(NAN)), n.NanWatch(), pl.callbacks.{bar}(), enable_progress_bar=True)"
     )
-    environment = {"PYTHONPATH": str(Path(__file__).parents[1]), "FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "150"}
-    run = subprocess.run(
-        [sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment
-    )
-    before, report, _ = run.stdout.decode().partition("NaN loss at step 4")
+    run = forks.run("script.py", env={"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "150"}, merge=True)
+    before, report, _ = run.stdout.partition("NaN loss at step 4")
     assert report
     assert "Epoch" in before
     assert "Epoch" not in before.rpartition("\r")[2]

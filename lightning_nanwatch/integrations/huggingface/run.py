@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from lightning_nanwatch.base.loop_terms import HUGGING_FACE
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.integrations.hosted_run import HostedRun
 from lightning_nanwatch.integrations.huggingface import internals
@@ -25,7 +26,8 @@ class HfRun(HostedRun):
 
     def __init__(self, trainer: Any, model: nn.Module, callbacks: Sequence[Any], stage: str, run_id: str) -> None:
         self._trainer, self._sink = trainer, HfSink(trainer)
-        super().__init__(HfLoop(trainer, model, self.state_dict, fits=stage == "fit"), Reporter(self._sink), run_id)
+        loop = HfLoop(trainer, model, self.state_dict, fits=stage == "fit")
+        super().__init__(loop, Reporter(self._sink, HUGGING_FACE), run_id)
         self._adapter: HfAdapter | None = None
         self.enter(callbacks, stage)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lightning_nanwatch.base import loop_terms
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.guard.guard import Guard
 from lightning_nanwatch.guard.results import Continue
@@ -27,6 +28,12 @@ _NOT_RESTORED = (
 )
 
 
+def _terms_of(given: LoopArguments) -> loop_terms.LoopTerms:
+    if given.accelerator is not None:
+        return loop_terms.ACCELERATE
+    return loop_terms.PLAIN if given.fabric is None else loop_terms.FABRIC
+
+
 class PlainSink(Loggers):
     step = every_n_steps = 0
     is_main = True
@@ -40,7 +47,7 @@ class PlainRun(HostedRun):
     def __init__(self, given: LoopArguments, loggers: list[Any], every_n_steps: int) -> None:
         loop = PlainLoop(given, self.state_dict)
         self._sink, self._loggers = PlainSink(loggers, every_n_steps, loop.ranks.rank), loggers
-        super().__init__(loop, Reporter(self._sink), uuid.uuid4().hex)
+        super().__init__(loop, Reporter(self._sink, _terms_of(given)), uuid.uuid4().hex)
         self.should_stop = False
         self._batches = self._evaluation_batches = Batches(None, Patches(), None)
         self._started: tuple[Guard, PlainAdapter] | None = None

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lightning_nanwatch.base import errors
+from lightning_nanwatch.base.loop_terms import LIGHTNING
 from lightning_nanwatch.base.patches import Patches
 from lightning_nanwatch.diagnosis.other_faults import is_another_fault
 from lightning_nanwatch.diagnosis.tracer import Tracer
@@ -195,7 +196,7 @@ class WidenPrecision(Policy, Findings):
             op=type(self.loop.optimizers[0]).__name__.lower(),
             kind="eps_underflow",
             cause="in 16-true the optimizer's state is float16, which holds neither its eps nor small second moments",
-            advice="set precision='16-mixed' or 'bf16-mixed'",
+            advice=f"set {LIGHTNING.mixed_precision}",
         )
         action = f"weights moved to float32; training runs in {setting}"
         plan = Plan("fallback", action, Change(setting), apply=self._note_training)
