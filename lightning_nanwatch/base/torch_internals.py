@@ -226,7 +226,13 @@ def uncompiled() -> Iterator[None]:
 
 def saved_target(node: Any) -> Tensor | None:
     """That of a loss's node, unless it went through a hook: to read it would have a checkpoint computed again."""
-    return node._saved_target if getattr(node._raw_saved_target, "unpack_hook", True) is None else None
+    if hasattr(saved := node._raw_saved_target, "unpack_hook"):
+        return node._saved_target if saved.unpack_hook is None else None
+    try:  # an older torch tells of a hook only by refusing a second one
+        saved.register_hooks(Tensor.detach, Tensor.detach)
+    except RuntimeError:
+        return None
+    return node._saved_target
 
 
 def is_compiled(module: nn.Module) -> bool:

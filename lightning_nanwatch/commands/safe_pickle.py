@@ -40,6 +40,9 @@ class Stub:
         self.items.append((key, value))
 
     def __repr__(self) -> str:
+        match type(self).__name__, self.arguments:
+            case "getattr", (type() as owner, str() as name):  # how early releases of Python 3.11 pickle an enum
+                return f"{owner.__name__}.{name}"
         return f"{type(self).__name__}({', '.join(map(repr, self.arguments))})"
 
     def extend(self, values: Iterable[Any]) -> None:

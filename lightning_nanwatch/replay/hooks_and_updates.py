@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_nanwatch.base import torch_internals
+from lightning_nanwatch.base.loop_terms import LIGHTNING
 from lightning_nanwatch.base.nesting import tensors_in
 from lightning_nanwatch.base.optimizers import parameters_in, with_inner_optimizers
 from lightning_nanwatch.base.patches import Patches, shared
@@ -127,7 +128,7 @@ def _blame_cast(incident: Incident, recorded: RecordedBatch) -> Incident | None:
         **no_line,
         kind="overflow",
         cause=f"{cause}. It was then cast to float16, which ends at 65,504",
-        advice=causes.suggestion(f"normalise {incident.tensor} in the dataset, or set precision='bf16-mixed'"),
+        advice=causes.suggestion(f"normalise {incident.tensor} in the dataset, or set {LIGHTNING.bfloat16}"),
         about_records="none is named: the samples are finite",
     )
 

@@ -7,6 +7,7 @@ import enum
 import fractions
 import functools
 import os
+import pickle
 import zipfile
 from pathlib import Path
 
@@ -49,7 +50,10 @@ HOLDERS = {
     "counter": (lambda value: collections.Counter(a=value), '["a"]'),
     "set": (lambda value: {value}, "[0]"),
     "dataclass": (Average, "[0]"),
-    "enum key": (lambda value: {Phase.WARM: value}, "[Phase(1)]"),
+    "enum key": (
+        lambda value: {Phase.WARM: value},
+        "[Phase.WARM]" if b"WARM" in pickle.dumps(Phase.WARM) else "[Phase(1)]",
+    ),
     "namespace": (lambda value: argparse.Namespace(a=value, b=Path("data"), c=fractions.Fraction(1, 3)), ".a"),
     "dict subclass": (lambda value: Table(a=value), '["a"]'),
     "list subclass": (lambda value: History([value]), "[0]"),

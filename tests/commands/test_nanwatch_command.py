@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forks
 import numpy as np
 import pytest
 import torch
@@ -28,13 +29,12 @@ def saving():
 
 
 def nanwatch(*arguments):
-    command = Path(sys.executable).with_name("nanwatch")
-    return subprocess.run([command, *arguments], capture_output=True, text=True)
+    return forks.run(Path(sys.executable).with_name("nanwatch"), *arguments)
 
 
 def test_the_demos_incident_replays_in_a_fresh_process_and_passes_once_the_line_is_fixed():
     digits = pytest.importorskip("digits")
-    digits.train("demo", list(saving()), enable_progress_bar=False)
+    digits.train("demo", list(saving()), max_steps=45, enable_progress_bar=False)
     source = Path(shutil.copy(ROOT / "examples/digits.py", "."))
     before = nanwatch("replay", "saved", "--model", "digits:Digits")
     assert (before.returncode, before.stderr) == (1, "")

@@ -1,5 +1,6 @@
 """What a replay may not do, and what becomes of a run whose step cannot be repeated."""
 
+import contextlib
 import cProfile
 import os
 import signal
@@ -212,13 +213,13 @@ def test_a_second_ctrl_c_gets_out_of_a_replay():
             replays.append("hung")
         return log_of_y(model, x, y)
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    before, model = signal.signal(signal.SIGINT, signal.default_int_handler), Toy(objective)
     try:
-        with pytest.raises((SystemExit, KeyboardInterrupt)):
-            fit(Toy(objective), batches(put(-1.0, into="y")), NanWatch())
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):  # Lightning 2.2 returns instead
+            fit(model, batches(put(-1.0, into="y")), NanWatch())
     finally:
         signal.signal(signal.SIGINT, before)
-    assert replays == ["began", "went on"]
+    assert model.trainer.interrupted and replays == ["began", "went on"]
 
 
 def test_routine_overflows_are_never_replayed():
