@@ -1,18 +1,37 @@
-"""Files that a release wrote, one sample for each format version. They are never rewritten."""
+"""Files that a release wrote, at least one sample for each format version. They are never rewritten."""
 
+import csv
 import json
 import pickle
+import shutil
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
+from hugging_face import forget_accelerate, needs_its_trainer
 from kit import Toy, batches, fit, fp16, trainer
+from stored.make_samples import hf_trainer, named_samples, troubled
 
-from lightning_nanwatch import AdamEpsTuner, LoopWatch, NanWatch, OperatorRepair, Rollback, SampleFilter, StepSkipper
+from lightning_nanwatch import (
+    AdamEpsTuner,
+    LoopWatch,
+    NanDetector,
+    NanWatch,
+    OperatorRepair,
+    Rollback,
+    SampleFilter,
+    StepSkipper,
+    watch_hf_trainer,
+)
 from lightning_nanwatch.cli import main
 from lightning_nanwatch.reporting import incident_files
+from lightning_nanwatch.reporting.curves import RunCurves
 
 STORED = Path(__file__).parent / "stored"
+BAD_SAMPLES = list(range(150, 240, 15))
+each_release = pytest.mark.parametrize("release", sorted(STORED.glob("[0-9]*")), ids=lambda folder: folder.name)
+"""The folders that stored/make_samples.py has written."""
 
 
 class Sample(Toy):
@@ -40,17 +59,10 @@ def test_callback_state_of_version_1_resumes_whole():
     assert {each["version"] for each in torch.load(STORED / "state-v1.ckpt")["callbacks"].values()} == {1}
 
 
-def troubled():
-    """Under a relative name, which is what the samples hold."""
-    Path("sample.py").write_text(source := (STORED / "sample.py").read_text())
-    exec(compile(source, "sample.py", "exec"), names := {"__name__": "sample"})
-    return names["Troubled"]()
-
-
 def assert_whole(incidents, sample_filter, repair, rollback):
     assert [each.outcome for each in incidents] == ["repaired", "rolled_back", "filtered"]
     assert incidents[0].patch and incidents[1].onset is not None
-    assert list(incidents[2].records) == sample_filter.records == list(range(150, 240, 15))
+    assert list(incidents[2].records) == sample_filter.records == BAD_SAMPLES
     assert [each.op for each in repair.repairs] == ["sqrt"] and rollback.state_dict()["ceiling"]["rates"][0][2] < 1
 
 
@@ -103,3 +115,82 @@ def test_state_of_version_1_loses_its_secrets_when_it_is_saved_again():
     watch, *parts = pickle.loads((STORED / "callbacks-v1.pkl").read_bytes())
     first, again = watch.incidents[0], pickle.dumps([watch, *parts])
     assert [text for text in (first.source, first.patch) if text.encode() in again] == []
+
+
+@each_release
+def test_a_releases_checkpoint_resumes_under_its_cap_and_lists_its_bad_samples(release):
+    shutil.copytree(release / "nanwatch", "nanwatch")
+    watch, *parts = NanWatch(), SampleFilter(), OperatorRepair(), Rollback()
+    resumed = trainer(watch, *parts, NanDetector(dirpath="nanwatch"), max_epochs=2)
+    resumed.fit(troubled(), ckpt_path=release / "lightning.ckpt")
+    assert_whole(watch.incidents, *parts)
+    assert parts[-1].rollbacks == 1
+    assert resumed.optimizers[0].param_groups[0]["lr"] == 300  # the cap is applied around each update
+    assert Path("nanwatch/records.csv").read_bytes() == (release / "nanwatch/records.csv").read_bytes()
+    (listed,) = [line.split()[-1] for line in watch.summary.details if "are listed in" in line]
+    assert [int(row["record"]) for row in csv.DictReader(Path(listed).read_text().splitlines())] == BAD_SAMPLES
+
+
+@each_release
+def test_a_releases_pickled_callbacks_open_whole(release):
+    watch, *parts = pickle.loads((release / "callbacks.pkl").read_bytes())
+    assert [incident.outcome for incident in watch.incidents] == ["repaired", "rolled_back", "filtered"]
+    sample_filter, repair, rollback = parts
+    assert sample_filter.records == BAD_SAMPLES
+    assert [(applied.op, applied.line) for applied in repair.repairs] == [("sqrt", 16)]
+    assert rollback.state_dict()["ceiling"]["rates"] == [[0, 0, 0.018]]
+
+
+@each_release
+def test_a_releases_loop_watch_state_resumes_with_its_filters_own_ids(release):
+    model, sample_filter, rollback = troubled(), SampleFilter(id_key="name"), Rollback()
+    loader, callbacks = named_samples(model), [NanWatch(), sample_filter, rollback]
+    with LoopWatch(model, model.configure_optimizers(), callbacks=callbacks, dataloader=loader) as watch:
+        watch.load_state_dict(json.loads((release / "loop-watch.json").read_text()))
+        assert sample_filter.records == [f"scan-{index}" for index in BAD_SAMPLES]
+        assert sample_filter.filtered_records == 4
+        assert all(watch.step(lambda batch: model.loss(batch["x"]), batch).isfinite() for batch in loader)
+        assert watch.state_dict()["steps"] == 60
+    assert [incident.outcome for incident in watch.incidents] == ["repaired", "rolled_back", "filtered"]
+    assert rollback.rollbacks == 1
+
+
+@each_release
+def test_a_releases_incident_files_show_and_replay(release, capsys):
+    assert main(["show", str(release)]) == 0
+    shown = capsys.readouterr().out
+    assert "3 incidents" in shown
+    assert "6 records are listed" in shown
+    (folder,) = release.glob("nanwatch/*sqrt*")
+    assert main(["replay", str(folder), "--model", f"{__file__}:troubled"]) == 1
+    assert "the same culprit" in capsys.readouterr().out
+
+
+def test_the_summary_the_edits_and_the_curves_of_release_0_3_outlive_a_resume():
+    shutil.copytree(STORED / "0.3.0/nanwatch", "nanwatch")
+    assert main(["check", "nanwatch"]) == 0
+    Path("nanwatch/fixes.patch").unlink()
+    resumed = trainer(NanWatch(), NanDetector(dirpath="nanwatch"), max_epochs=2)
+    resumed.fit(troubled(), ckpt_path=STORED / "0.3.0/lightning.ckpt")
+    assert Path("nanwatch/fixes.patch").read_bytes() == (STORED / "0.3.0/nanwatch/fixes.patch").read_bytes()
+    curves = RunCurves.from_primitives(json.loads(Path("nanwatch/.curves.json").read_text()))
+    assert curves.curves["loss"].steps.min() < 30 < curves.curves["loss"].steps.max()
+
+
+@needs_its_trainer
+def test_the_state_in_a_hugging_face_checkpoint_of_release_0_3_resumes_whole():
+    forget_accelerate()
+    try:
+        # The Trainer's own files differ between its releases, and are not stored.
+        (first := hf_trainer(max_steps=1)).compute_loss = lambda model, inputs, **kwargs: model.body.bias.sum() * 0
+        first.train()
+        shutil.copy(STORED / "0.3.0/hugging-face.json", "run/checkpoint-1/nanwatch.json")
+        sample_filter, repair, rollback = SampleFilter(), OperatorRepair(), Rollback()
+        watch = watch_hf_trainer(resumed := hf_trainer(max_steps=3), [NanWatch(), sample_filter, repair, rollback])
+        resumed.train(resume_from_checkpoint="run/checkpoint-1")
+    finally:
+        forget_accelerate()
+    assert [incident.outcome for incident in watch.incidents] == ["repaired", "filtered", "rolled_back"]
+    assert sample_filter.records == BAD_SAMPLES
+    assert [applied.op for applied in repair.repairs] == ["sqrt"]
+    assert rollback.state_dict()["ceiling"]["rates"] == [[0, 0, 0.021]]
