@@ -1,5 +1,5 @@
 # Float16 on a GPU without native bfloat16, such as a T4 or V100: at the first overflow that float32 does not share,
-# the guilty layers go to float32 and the rest stays fast. On a CPU, Lightning takes 16-mixed to mean bfloat16.
+# the failing layers go to float32 and the rest stays fast. On a CPU, Lightning takes 16-mixed to mean bfloat16.
 trainer:
   precision: 16-mixed
   callbacks+:

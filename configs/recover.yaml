@@ -1,4 +1,5 @@
-# For a long run that nobody watches: also go back from a divergence that stays finite, and spare W&B or MLflow.
+# For a long run that nobody watches: roll a finite divergence back as soon as it is seen, stop sooner on bad data,
+# and keep per-layer curves out of W&B and MLflow.
 trainer:
   callbacks+:
     - class_path: lightning_nanwatch.NanWatch

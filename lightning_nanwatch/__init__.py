@@ -1,4 +1,7 @@
-"""PyTorch Lightning callbacks that name the operator and line behind a NaN, and keep the run alive."""
+"""Find the operator, line and samples behind a NaN loss, and keep the run alive.
+
+Start with ``NanWatch`` in Lightning, ``watch_hf_trainer`` for Hugging Face's Trainer, or ``LoopWatch`` in a plain loop.
+"""
 
 from lightning_nanwatch.integrations.lightning import flavours  # noqa: F401  (first, to see which Lightning is in use)
 
@@ -17,6 +20,8 @@ from lightning_nanwatch.callbacks.sample_filter import SampleFilter
 from lightning_nanwatch.callbacks.step_skipper import StepSkipper
 from lightning_nanwatch.incident import Incident, NonFiniteError
 from lightning_nanwatch.summary import RunSummary
+
+__version__ = "0.3.0"
 
 __all__ = [
     "AdamEpsTuner",

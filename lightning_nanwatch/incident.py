@@ -48,10 +48,11 @@ _PHASES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Incident:
-    """One culprit and what became of it. What is unknown or does not apply is ``None`` or ``()``.
+    """One operator or tensor that has made steps fail (the culprit), the cause, and what was done about it.
 
-    ``str(incident)`` is the report. Position fields (``step``, ``batch_idx``, ``samples``...) describe the first time
-    the culprit caused a failure; ``count``, ``outcome`` and ``action`` follow the latest.
+    ``str(incident)`` is the report. Position fields (``step``, ``batch_idx``, ``samples``...) describe the first
+    failure; ``count``, ``outcome`` and ``action`` follow the latest. What is unknown or does not apply is ``None`` or
+    ``()``.
     """
 
     step: int  # global_step of the failed step

@@ -22,12 +22,13 @@ class RunSummary:
     """Whether the model can be trusted, and what to change. ``str(summary)`` is what the console shows."""
 
     status: Status = "healthy"
+    """``"rescued"``: something went wrong, but no reason was found to doubt the model. ``"suspect"``: there is one."""
     reasons: tuple[str, ...] = ()
     """Why it is suspect or failed."""
     next_steps: tuple[str, ...] = ()
     """For the next run, the most important first."""
     checkpoint: str | None = None
-    """The last one to trust."""
+    """The path of the last checkpoint to trust."""
     details: tuple[str, ...] = ()
     """What happened: the incidents, what was lost, and what was changed."""
     is_final: bool = False

@@ -12,12 +12,13 @@ from lightning_nanwatch.replay.loop import Loop
 
 
 class AdamEpsTuner(NanWatchCallback):
-    """Tune eps per parameter group, for Adam, AdamW, NAdam, RAdam, SparseAdam, Adamax, RMSprop, Adagrad and Adadelta.
+    """Keep the eps of Adam and its relatives large enough for their dtype, and small enough for the gradients.
 
-    Where the state's dtype cannot carry eps or the second moment, eps is raised before the first update.
+    An eps that would round to 0, as 1e-8 does in float16, is raised before the first update. It works per parameter
+    group, on Adam, AdamW, NAdam, RAdam, SparseAdam, Adamax, RMSprop, Adagrad and Adadelta.
 
     Args:
-        adapt: Also lower eps where it makes the updates too small. If false, that case gets advice only.
+        adapt: Also lower an eps that is so large that the updates are too small. If false, that only gets a warning.
 
     Attributes:
         changes: Each change so far: its ``step``, ``optimizer`` and ``group`` indices, ``old`` and ``new`` eps.

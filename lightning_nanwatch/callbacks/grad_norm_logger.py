@@ -14,14 +14,14 @@ from lightning_nanwatch.replay.loop import Loop
 
 
 class GradNormLogger(NanWatchCallback):
-    """Log the total and per-parameter gradient norms, unscaled and before clipping, with the loss scale.
+    """Log the total and per-parameter gradient norms, unscaled and before clipping, and GradScaler's loss scale.
 
     Args:
         every_n_steps: How often to log. By default, the Trainer's ``log_every_n_steps``.
         norm_type: The order of the norm: 1 or more, or ``inf``.
-        include: Glob patterns for the parameters that get a curve. The total always covers all.
-        exclude: Glob patterns for those that do not.
-        max_layers: About how many parameters get a curve, the largest always among them. ``None`` for all.
+        include: Glob patterns for the parameters that get a curve, such as ``"encoder.*"``. The total covers all.
+        exclude: Glob patterns for the parameters that get none.
+        max_layers: About how many parameters get a curve, the largest norms always among them. ``None`` for all.
         per_layer: Which loggers get those curves: ``"all"``, or only ``"tensorboard"``.
     """
 

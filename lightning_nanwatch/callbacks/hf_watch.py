@@ -18,7 +18,7 @@ class HfWatch:
 
     @property
     def incidents(self) -> list[Incident]:
-        """One for each culprit, oldest first, and at most 100."""
+        """One for each operator or tensor that has made a step fail, oldest first."""
         return self._session.ledger.incidents
 
     @property
@@ -28,10 +28,16 @@ class HfWatch:
 
 
 def watch_hf_trainer(trainer: Any, callbacks: Sequence[NanWatchCallback] | None = None) -> HfWatch:
-    """Guard every later ``train``, ``evaluate`` and ``predict`` of a ``transformers.Trainer``, or of a subclass.
+    """Add NanWatch to every later ``train``, ``evaluate`` and ``predict`` of a Hugging Face Trainer.
 
     Args:
-        trainer: One that cannot be guarded is refused with a ``ValueError`` that says why.
-        callbacks: Those of this package, as for Lightning's Trainer. By default ``NanWatch()``.
+        trainer: A ``transformers.Trainer``, or a subclass such as TRL's ``SFTTrainer``.
+        callbacks: Callbacks of this package, as for Lightning's Trainer. By default ``[NanWatch()]``.
+
+    Returns:
+        An object with ``incidents`` and ``summary``.
+
+    Raises:
+        ValueError: If the set-up is not supported, as a sharded model is not. It says what to do instead.
     """
     return HfWatch(Session(trainer, checked_callbacks([NanWatch()] if callbacks is None else callbacks)))

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class LoopWatch:
-    """Guard a plain PyTorch, Fabric or accelerate loop. ``step`` runs the forward and backward pass and the update.
+    """NanWatch for a plain PyTorch, Fabric or accelerate loop. ``step`` runs forward, backward and the update.
 
     >>> model = nn.Linear(2, 1)
     >>> watch = LoopWatch(model, torch.optim.SGD(model.parameters(), lr=0.1))
@@ -36,19 +36,19 @@ class LoopWatch:
             it. Several go into one ``nn.ModuleDict``.
         optimizer: One, or a list.
         fabric: The ``Fabric``, which then gives the precision and the loggers.
-        accelerator: The ``Accelerator``, which then gives the precision and the accumulation.
-        also_restore: Objects with a ``state_dict``, such as an EMA, that a rollback is to take back too.
-        callbacks: Those of this package, as for a Trainer. By default ``NanWatch()``.
-        autocast: The dtype in which ``loss_fn`` runs.
+        accelerator: The ``Accelerator``, which then gives the precision and the gradient accumulation.
+        also_restore: Objects with a ``state_dict``, such as an EMA, that a rollback is to restore too.
+        callbacks: Callbacks of this package, as for a Trainer. By default ``[NanWatch()]``.
+        autocast: ``torch.float16`` or ``torch.bfloat16``, for AMP. Take your own ``autocast`` block out.
         scaler: The ``GradScaler`` that goes with ``autocast=torch.float16``.
         clip_norm: Clip the gradients to this 2-norm.
-        clip_value: Clip each of their elements to this magnitude.
-        accumulate: How many batches make one update. Each loss is divided by it.
-        scheduler: One or a list. Each is stepped after its optimizer's update.
-        epoch_scheduler: One or a list, which your loop steps. A rollback takes them back too.
+        clip_value: Clip each element of the gradients to this magnitude.
+        accumulate: Gradient accumulation: how many batches make one update. Each loss is divided by it.
+        scheduler: A learning-rate scheduler, or a list. ``LoopWatch`` steps each after its optimizer's update.
+        epoch_scheduler: A scheduler that your loop steps itself, or a list. A rollback restores them too.
         dataloader: The training ``DataLoader``, from which bad samples get their indices.
         logger: A ``SummaryWriter``, a logger of Lightning's, or a list of them.
-        log_every_n_steps: In updates.
+        log_every_n_steps: How often to log, in optimizer updates.
     """
 
     def __init__(
@@ -98,7 +98,7 @@ class LoopWatch:
 
     @property
     def incidents(self) -> list[Incident]:
-        """One for each culprit, oldest first, and at most 100."""
+        """One for each operator or tensor that has made a step fail, oldest first."""
         return self._run.options.ledger.incidents
 
     @property
@@ -119,14 +119,14 @@ class LoopWatch:
         optimizer: Optimizer | Sequence[Optimizer] | None = None,
         update_now: bool = False,
     ) -> Any:
-        """Returns ``loss_fn(batch)``, with the loss detached. For a step that was skipped, that is the non-finite loss.
+        """Train on one batch, and return ``loss_fn(batch)`` with the loss detached. A skipped step's is NaN or Inf.
 
         Args:
             loss_fn: It returns the loss, or ``(loss, extra)``. It may be run again, on this batch or a part of it, so
                 it has to read the data from its argument.
             batch: Tensors, in any nesting.
-            optimizer: The one, or those, that this loss is for. By default all step.
-            update_now: End an accumulation early, as at the end of an epoch.
+            optimizer: The optimizer, or a list, that this loss is for, as in a GAN. By default all of them step.
+            update_now: End a gradient accumulation early, as at the end of an epoch.
         """
         _check_function("step", loss_fn)
         return self._run.step(loss_fn, batch, optimizer, update_now=update_now)
@@ -140,14 +140,15 @@ class LoopWatch:
         return self._run.evaluate(fn, batch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Primitives only, for your checkpoint. It holds no collective, so one rank may call it alone."""
+        """What to put into your checkpoint. It holds no tensors, and one rank may call it alone."""
         return self._run.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resume from what ``state_dict`` returned. Call it before the first step."""
         self._run.load_state_dict(state_dict)
 
     def close(self) -> None:
-        """Check the last update, give the summary, and let go of the optimizer and the dataloader. On all ranks."""
+        """Check the last update, print the summary, and release the optimizer and the dataloader. All ranks call it."""
         self._run.catch_up()
         self._run.close()
 

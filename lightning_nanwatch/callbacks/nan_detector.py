@@ -22,17 +22,17 @@ _NOT_JUDGED = "The run had incidents under an earlier release, which did not jud
 
 
 class NanDetector(NanWatchCallback):
-    """Check every step, and name the operator and line behind a NaN or Inf.
+    """Check every step, and report the operator, line and samples behind a NaN or Inf.
 
     Args:
-        on_incident: What a failed training step leads to: ``"raise"`` a ``NonFiniteError``, ``"stop"`` the fit
-            cleanly, or ``"warn"`` and change nothing. Beside a rescuing callback it applies when the rescue gives up.
-        replay: Whether a step may be run again, by any callback. A replay is kept from files, sockets and loggers. Turn
-            it off if the step acts on the world through code that Python cannot see, such as a C extension.
-        save: ``"report"`` writes a folder for each incident, and ``"none"`` nothing. ``"replay"`` adds what
-            ``nanwatch replay`` needs, which includes the weights and the failed batch, and so training data.
-        dirpath: Where those folders go, as a path or an fsspec URL. By default a ``nanwatch`` folder for the run.
-            If another run has written there, this one gets ``run-2`` in it, and so on.
+        on_incident: What to do when a training step fails: ``"raise"`` a ``NonFiniteError``, ``"stop"`` training
+            cleanly, or ``"warn"`` and go on. Beside ``NanWatch``, it applies only when no remedy has helped.
+        replay: Whether a failed step may be run again, to find its cause and try remedies. Writes to files, sockets
+            and loggers are then blocked. Turn it off if the step has side effects in a C extension.
+        save: Which files to write: ``"report"``, ``"none"``, or ``"replay"``. The last adds the weights and the failed
+            batch, which is training data, for ``nanwatch replay``.
+        dirpath: Where to write them, as a path or an fsspec URL. By default ``nanwatch`` in the log directory. If
+            another run has written there, this one gets ``run-2`` in it, and so on.
     """
 
     _KEPT_IN_STATE = ("ledger",)
@@ -57,7 +57,7 @@ class NanDetector(NanWatchCallback):
 
     @property
     def incidents(self) -> list[Incident]:
-        """One for each culprit, oldest first, and at most 100."""
+        """One for each operator or tensor that has made a step fail, oldest first."""
         return self.ledger.incidents
 
     @property
@@ -78,7 +78,7 @@ class NanDetector(NanWatchCallback):
 
     def _plugins(self, guard: Guard, stage: str, *, asked_for: bool) -> Iterator[Plugin]:
         if not guard.loop.traits.keeps_weights:  # it would cast and flatten them by design
-            yield from (StartupChecks(guard.loop, guard.tracker), LostUpdates(guard.reporter))
+            yield from (StartupChecks(guard.loop, guard.tracker, guard.reporter.terms), LostUpdates(guard.reporter))
         yield (stalls := StalledTraining(guard.loop, guard.reporter, guard.summarizer.publish))
         yield ZeroGradients(guard.loop, guard.tracker, guard.diagnoser, stalls)
 

@@ -37,11 +37,13 @@ def _default_parts(per_layer: PerLayer = "all") -> list[NanWatchCallback]:
 
 
 class NanWatch(NanWatchCallback):
-    """Every callback of this package, with its defaults. One that the Trainer was given already is used instead.
+    """Find the cause of a NaN, keep the run alive, and say whether the model can be trusted.
+
+    It adds every callback of this package with its defaults. To change one, give the Trainer your own beside this.
 
     Args:
-        without: The names of callbacks to leave out, such as ``["StepSkipper"]``.
-        per_layer: Which loggers get a series for each layer: ``"all"``, or only ``"tensorboard"``.
+        without: The names of callbacks to leave out, such as ``["SampleFilter"]``.
+        per_layer: Which loggers get a curve for each layer: ``"all"``, or only ``"tensorboard"``.
     """
 
     per_layer: PerLayer = "all"  # for pickles from before this argument
@@ -58,7 +60,7 @@ class NanWatch(NanWatchCallback):
 
     @property
     def incidents(self) -> list[Incident]:
-        """One for each culprit, oldest first, and at most 100."""
+        """One for each operator or tensor that has made a step fail, oldest first."""
         return self._detector.incidents
 
     @property

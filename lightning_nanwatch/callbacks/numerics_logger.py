@@ -14,17 +14,18 @@ from lightning_nanwatch.monitors.probes import observable_modules
 
 
 class NumericsLogger(NanWatchCallback):
-    """On sampled steps, log activations and their gradients, attention logits, weights, updates and Adam's state.
+    """Log the size of each layer's activations, gradients, weights and updates, and warn before a layer overflows.
 
-    It warns once when a layer's headroom is under 2 bits or is shrinking steadily, also without a logger.
+    It also logs attention logits and Adam's state. The warning comes without a logger too.
 
     Args:
-        every_n_steps: How often to sample. By default, the Trainer's ``log_every_n_steps``.
-        include: Glob patterns for the modules and parameters to watch.
+        every_n_steps: How often to log. By default, the Trainer's ``log_every_n_steps``.
+        include: Glob patterns for the modules and parameters to watch, such as ``"encoder.*"``.
         exclude: Glob patterns for those to leave out.
         max_layers: About how many modules, and how many parameters, get curves, the worst always among them.
             ``None`` for all.
-        side_pass: Get a compiled model's activations by running each sampled batch once more, uncompiled.
+        side_pass: For a model under ``torch.compile``: run each logged batch once more, uncompiled, to read its
+            activations.
         per_layer: Which loggers get those curves: ``"all"``, or only ``"tensorboard"``.
     """
 

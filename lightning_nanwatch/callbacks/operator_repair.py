@@ -13,11 +13,10 @@ from lightning_nanwatch.remedies.skip.policy import ImplicitSkip
 
 
 class OperatorRepair(NanWatchCallback):
-    """Put a stable form in place of one call at one line, when that call fails for the third time in 100 steps.
+    """Replace a call that keeps making NaN by a numerically stable form, at that one line and for this run only.
 
-    It acts only where the mathematics gives one value, as for ``sqrt`` at 0 or the ``log`` of a ``softmax``, and only
-    after a replay has shown that the form makes the step finite. No file is edited. The number of repairs in force is
-    logged as ``nanwatch/repairs``.
+    It acts only where the mathematics gives one value, as for the gradient of ``sqrt`` at 0 or the ``log`` of a
+    ``softmax``, and only after a replay has shown that the step is then finite. No file is edited.
     """
 
     _KEPT_IN_STATE = ("_repairs",)
@@ -28,7 +27,7 @@ class OperatorRepair(NanWatchCallback):
 
     @property
     def repairs(self) -> list[Repair]:
-        """Those in force, at most 32. Each has a ``form``, ``op``, ``file``, ``line`` and ``patch``."""
+        """The repairs in force. Each has a ``form``, ``op``, ``file``, ``line`` and ``patch``."""
         return list(self._repairs)
 
     def _options(self) -> dict[str, Any]:

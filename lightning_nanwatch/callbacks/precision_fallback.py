@@ -20,17 +20,17 @@ from lightning_nanwatch.replay.upcast import PrecisionSetting, wider_than
 
 
 class PrecisionFallback(NanWatchCallback):
-    """Switch precision in mid-run, when steps fail in 16 bits and are finite when replayed wider.
+    """Switch to a wider precision during the run, when steps fail in 16 bits and a replay in that precision is finite.
 
-    A submodule that was cast to 16 bits, or loaded so, gets float32 weights if it overflows.
-    If only evaluation fails, evaluation alone goes wider. True float16 with an eps that it cannot hold gets float32
-    master weights before the first update.
+    A submodule that was cast to 16 bits, or loaded so, gets float32 weights if it overflows. If only evaluation fails,
+    only evaluation switches. A float16 model whose optimizer's eps is too small for float16 gets float32 weights
+    before the first update.
 
     Args:
-        to: ``"bf16"``, ``"fp32"``, ``"layers"`` (float32 for the failing module and its namesakes), or ``"auto"``: the
-            first of bf16, layers and fp32 that a replay confirms. Where the choice does not work, fp32 is next.
-        patience: How many such steps it takes.
-        window: Within how many steps.
+        to: ``"bf16"``, ``"fp32"``, ``"layers"`` (float32 for the failing layer, and the same layer of other blocks),
+            or ``"auto"``, the first of bf16, layers and fp32 that works. If the choice does not work, fp32 is next.
+        patience: Switch after this many such steps.
+        window: Count only those within this many steps.
     """
 
     _KEPT_IN_STATE = ("_fallback",)

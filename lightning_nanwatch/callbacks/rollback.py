@@ -26,20 +26,20 @@ _SHARE_OF_FREE_MEMORY = 0.2
 
 
 class Rollback(NanWatchCallback):
-    """Keep a few snapshots in host memory, and restore one when the state is non-finite or skipping gets nowhere.
+    """Restore earlier weights and optimizer state when they hold NaN, training diverges, or skipping does not help.
 
-    After a divergence or an outlier, it goes back to before the onset at once. Training then continues with the data
-    that comes next.
+    The snapshots are kept in host memory. The step count and the dataloader do not go back.
 
     Args:
-        every_n_steps: How often to take a snapshot. By default at steps 0, 20, 40, 80... and then every 500, but
-            at least 200 batches apart for each GB of a snapshot.
+        every_n_steps: How often to take a snapshot. By default often at first, and then more rarely, the more so for
+            a large model.
         max_rollbacks: After this many, the next failure ends the run.
-        max_host_gb: The memory for snapshots, for the whole node. By default a fifth of what is free, within the
+        max_host_gb: The host memory for snapshots, for the whole node. By default a fifth of what is free, within the
             cgroup's limit. If not even one fits, the last good checkpoint is used.
-        lower_rate: After a divergence, go on under a cap on the learning rate of the groups that need one.
-        on_divergence: For a divergence that stays finite: ``"auto"`` rolls back once the model is shown to be lost,
-            ``"rollback"`` as soon as it is seen, ``"warn"`` changes nothing, and ``"ignore"`` does not look.
+        lower_rate: After a divergence, cap the learning rate of the parameter groups that need it.
+        on_divergence: What to do when the loss blows up but stays finite: ``"auto"`` rolls back once it is clear that
+            the run does not recover, ``"rollback"`` does so at once, ``"warn"`` only reports it, and ``"ignore"``
+            does not look.
 
     Attributes:
         rollbacks: How many there have been, resumed runs included.

@@ -18,14 +18,14 @@ from lightning_nanwatch.replay.loop import Loop
 
 
 class SampleFilter(NanWatchCallback):
-    """When a culprit recurs and the step is finite without some samples, take the step without them.
+    """Leave out the samples that keep making steps fail, and train on the rest of their batch.
 
-    Known bad samples are then left out before their step. In a fit's validation, bad samples are left out at once.
+    In validation during a fit, bad samples are left out at once. The dataset and the dataloader are not changed.
 
     Args:
         max_share: Give up when more than this share of the recent samples is bad.
-        id_key: The field of the batch that identifies a sample: a key, an attribute, or a position in a tuple. By
-            default a sample is known by its index in the dataset, which an iterable dataset does not have.
+        id_key: The field of the batch that has each sample's id, for reports: a key, an attribute, or a position in a
+            tuple. By default the id is the index in the dataset, which an iterable dataset does not have.
 
     Attributes:
         filtered_records: How often a sample has been left out of a training step, resumed runs included.
@@ -44,7 +44,7 @@ class SampleFilter(NanWatchCallback):
 
     @property
     def records(self) -> list[int | str]:
-        """The training samples that were bad when they were last seen, sorted. Their fault is their own."""
+        """The ids of the training samples that were bad when they were last seen, sorted."""
         return sorted({sample_id.value for sample_id in self._filter.known.ids}, key=sort_key)
 
     @property

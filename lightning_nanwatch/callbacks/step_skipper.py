@@ -13,16 +13,14 @@ from lightning_nanwatch.replay.loop import Loop
 
 
 class StepSkipper(NanWatchCallback):
-    """Skip a step whose loss, gradients or buffers are not finite, and undo what it touched.
+    """Skip an optimizer step whose loss, gradients or buffers hold NaN or Inf, and undo what it changed.
 
     Args:
         max_consecutive: Give up at this many failed steps in a row, or when more than half of the recent steps have
-            failed. By default the run goes on for as long as other steps may still train: 10 failed steps in a row end
-            it if the weights may be at fault, 200 if the batches are, and up to 1,000 where failures are common.
-        spike_sigma: Also skip a step whose loss or gradient norm is this many robust standard deviations above its
-            recent median. After ``max_consecutive`` or 10 such steps the new level is accepted. With ``None``,
-            spikes are only counted.
-        hold_schedulers: Keep per-step learning-rate schedulers from counting a skipped step.
+            failed. By default it depends on the cause: bad batches may go on for much longer than bad weights.
+        spike_sigma: Also skip loss spikes: steps whose loss or gradient norm is this many robust standard deviations
+            above its recent median, such as 6. A level that lasts is accepted. By default spikes are only counted.
+        hold_schedulers: Keep learning-rate schedulers from advancing on a skipped step.
 
     Attributes:
         skipped_steps: How many steps have been skipped, resumed runs included.
