@@ -4,12 +4,16 @@ STEPS ?= 400
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install --quiet --no-compile
+
+# Few of the installed files are ever imported, so each is compiled at its first import, and must then be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 EXTRAS_demo := demo
 EXTRAS_dev := dev
 ifeq ($(shell uname -s),Linux)
 EXTRAS_dev := dev,deepspeed
-test: export NANWATCH_REQUIRE_DEEPSPEED := 1
+test test-draws: export NANWATCH_REQUIRE_DEEPSPEED := 1
 endif
 EXTRAS_models := $(EXTRAS_dev),models
 
@@ -22,7 +26,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n 2
 
 test-draws: $(VENV)/.dev
-	NANWATCH_DRAWS=300 $(BIN)/pytest -n 2 -k test_drawn
+	NANWATCH_DRAWS=300 $(BIN)/pytest -n 2 -k "test_drawn or a_fault_planted or wherever_one_rank_fails or reported_as_skipped_left"
 
 test-models: $(VENV)/.models
 	$(BIN)/pytest -m download tests
@@ -73,8 +77,6 @@ constraints: $(VENV)/.models
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# pip would compile on one core. As with pip, a file that does not compile is no error: some are for a newer Python.
 $(VENV)/.demo $(VENV)/.dev $(VENV)/.models: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt torch -e ".[$(EXTRAS_$*)]"
-	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' $(VENV)/lib lightning_nanwatch || true
+	$(INSTALL) -c constraints.txt torch -e ".[$(EXTRAS_$*)]"
 	touch $@

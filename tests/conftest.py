@@ -16,7 +16,7 @@ from jobs import Job
 collect_ignore = ["simulator.py", "startup"]  # importing them changes the whole process
 
 TESTS = Path(__file__).parent
-LONGEST = ["test_simulated.py", "test_filtering.py", "test_failing_monitors.py", "test_benchmarks.py"]
+LONGEST = ["test_simulated.py", "test_filtering.py", "test_failing_monitors.py", "test_ddp_and_fsdp2.py"]
 """Files that take long for their number of tests. One that started last would leave the other cores idle."""
 
 
@@ -45,6 +45,8 @@ def _with_a_small_heap():
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):  # as seed_everything has left them
+        os.environ.pop(name, None)
     torch.set_num_threads(1)
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)

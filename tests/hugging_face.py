@@ -2,10 +2,17 @@
 
 import os
 
+import pytest
 import torch
 from kit import loader
+from lightning_utilities.core.imports import RequirementCache
 from loops import Net, optimizer_for, records_for
 from torch.utils.data import SequentialSampler, default_collate
+
+OLDEST = "5.27"
+needs_its_trainer = pytest.mark.skipif(
+    not RequirementCache(f"transformers>={OLDEST}"), reason=f"needs transformers {OLDEST}, and so Python 3.11"
+)
 
 
 def forget_accelerate():
@@ -35,6 +42,7 @@ def new_accelerator(**options):
 def new_trainer(kind, model, arguments, **parts):
     from transformers import PrinterCallback, TrainingArguments
 
+    pytest.importorskip("transformers", OLDEST)
     forget_accelerate()
     quiet = {"report_to": "none", "disable_tqdm": True, "save_strategy": "no", "dataloader_pin_memory": False}
     defaults = quiet | {"use_cpu": True, "max_grad_norm": 0, "num_train_epochs": 1, "remove_unused_columns": False}

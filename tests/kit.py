@@ -1,6 +1,7 @@
 """A small model, its data and a quiet Trainer, shared by all tests."""
 
 import inspect
+import os
 import random
 
 import hardware
@@ -18,6 +19,8 @@ from lightning_nanwatch import NanDetector
 NAN, INF = float("nan"), float("inf")
 BAD = 4
 """The batch that is spoiled, unless a test says otherwise."""
+IS_THOROUGH = "NANWATCH_DRAWS" in os.environ
+"""Under ``make test-draws``, where sweeps have their full width."""
 
 
 class Toy(pl.LightningModule):

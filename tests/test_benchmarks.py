@@ -1,9 +1,8 @@
 """The benchmarks of step time still run. Their figures are not looked at."""
 
-import subprocess
-import sys
 from pathlib import Path
 
+import forks
 import pytest
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
@@ -13,6 +12,6 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
     ("script", "arguments"), [("step_time.py", ["small", "2"]), ("repair.py", ["2", "--workload", "small"])]
 )
 def test_a_benchmark_gives_a_line_for_each_contender(script, arguments):
-    run = subprocess.run([sys.executable, BENCHMARKS / script, *arguments], capture_output=True, text=True)
+    run = forks.run(BENCHMARKS / script, *arguments)
     assert run.returncode == 0, run.stderr
     assert {"bare", "OperatorRepair", "NanWatch"} <= {line.split()[0] for line in run.stdout.splitlines()}

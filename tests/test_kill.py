@@ -1,10 +1,10 @@
 """SIGKILL at random moments of a run that writes an incident on every other step."""
 
-import multiprocessing
 import random
 import time
 from pathlib import Path
 
+import forks
 import pytest
 import torch
 from kit import NAN, Toy, batches, fit, fp16, put
@@ -31,20 +31,16 @@ def callbacks():
     return NanDetector(save="replay", dirpath="saved"), StepSkipper(), PrecisionFallback(), AdamEpsTuner(), NanWatch()
 
 
-def train(folder):
-    import os
-
-    os.chdir(folder)
+def train():
+    forks.settle()
     torch.set_num_threads(1)
     saving = ModelCheckpoint("checkpoints", "{step:04d}", every_n_train_steps=10, save_top_k=-1)
     fit(Troubled(), data(), *callbacks(), saving, enable_checkpointing=True, **fp16())
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_the_files_are_readable_and_the_run_resumes_as_it_was(seed, tmp_path):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lightning_nanwatch", "torch._dynamo"])
-    process = context.Process(target=exec, args=(f"import test_kill; test_kill.train({str(tmp_path)!r})",))
+def test_the_files_are_readable_and_the_run_resumes_as_it_was(seed):
+    process = forks.CONTEXT.Process(target=exec, args=("import test_kill; test_kill.train()",))
     process.start()
     try:
         while process.is_alive() and len(list(Path().glob("checkpoints/*.ckpt"))) < 4:

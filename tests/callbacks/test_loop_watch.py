@@ -1,7 +1,5 @@
 import contextlib
 import io
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -162,16 +160,6 @@ def test_a_loop_that_fetches_ahead_and_changes_its_batches_gets_no_wrong_name():
     assert watch.incidents[0].records
     assert loader.dataset[list(watch.incidents[0].records)][0].isnan().any(1).all()
     assert is_finite(model)
-
-
-def test_the_verdict_comes_at_exit_without_a_close():
-    code = (
-        "import torch; from lightning_nanwatch import LoopWatch; model = torch.nn.Linear(1, 1);"
-        "watch = LoopWatch(model, torch.optim.SGD(model.parameters(), 0.1));"
-        "[watch.step(lambda x: model(x.log()).square().sum(), torch.tensor([x])) for x in (1.0, -1.0, 2.0)]"
-    )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "1 of 3 updates were lost" in done.stderr
 
 
 def steps(watch, model, between=lambda: None, context=contextlib.nullcontext, loss_fn=None):

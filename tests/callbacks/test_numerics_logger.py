@@ -225,7 +225,7 @@ def test_drift_is_announced_long_before_the_overflow_and_fills_the_dashboard():
         assert any(re.match(pattern, tag) for tag in [*tags["scalars"], "nanwatch/rate_ceiling", "nanwatch/repairs"]), (
             pattern
         )
-    documented = (Path(__file__).parents[2] / "docs/tensorboard.md").read_text()
+    documented = (Path(__file__).parents[2] / "docs/reference/tensorboard.md").read_text()
     assert not [tag for tag in tags["scalars"] if tag.startswith("nanwatch") and _family(tag) not in documented]
 
 

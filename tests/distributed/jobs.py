@@ -1,7 +1,5 @@
 """Run a function in several real processes, which stay up for a whole test module."""
 
-import gc
-import multiprocessing
 import os
 import queue
 import socket
@@ -9,6 +7,7 @@ import tempfile
 import traceback
 import warnings
 
+import forks
 import lightning.pytorch as pl
 import pytest
 import quick
@@ -17,8 +16,6 @@ from kit import batches
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 TIMEOUT = 120
-PRELOADED = ["lightning_nanwatch", "pytest", "tensorboard.backend.event_processing.event_accumulator"]
-"""Imported once for all ranks of all jobs, as that takes longer than most tests."""
 
 
 class Started(LightningEnvironment):
@@ -57,8 +54,7 @@ class Job:
         self._processes = []
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOADED)
+        context = forks.CONTEXT
         self._tasks, self._results = [context.Queue() for _ in range(self.size)], context.Queue()
         port = free_port()
         for rank, tasks in enumerate(self._tasks):
@@ -79,8 +75,7 @@ def serve(rank, size, port, tasks, results):
     )
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    quick.read_entry_points_once()
-    gc.freeze()  # a collection would also copy the pages that are shared with the fork server
+    forks.settle()
     while True:
         module, name, folder, args, kwargs = tasks.get()
         try:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from hugging_face import DictNet, language, new_accelerator, on_digits, over_batches
+from hugging_face import DictNet, language, needs_its_trainer, new_accelerator, on_digits, over_batches
 from jobs import Started, assert_equal, own_batches, spread
 from kit import BAD, NAN, Toy, fit, put
 from lightning.fabric import Fabric
@@ -147,7 +147,8 @@ ADAPTERS = {
 
 
 def marks_of(name):
-    return [mark for word, mark in (("deepspeed", needs_deepspeed), ("fsdp2", needs_fsdp2)) if word in name]
+    needs = {"deepspeed": needs_deepspeed, "fsdp2": needs_fsdp2, "hugging face": needs_its_trainer}
+    return [mark for word, mark in needs.items() if word in name]
 
 
 @pytest.fixture(params=[pytest.param(name, marks=marks_of(name)) for name in ADAPTERS])
@@ -244,6 +245,7 @@ def counts_tokens(rank):
     torch.testing.assert_close(trainer.model.state_dict(), mended.model.state_dict())
 
 
+@needs_its_trainer
 def test_hugging_face_counts_the_tokens_that_are_left_on_all_ranks(job):
     job.run(counts_tokens)
 
@@ -258,5 +260,6 @@ def takes_master_weights(rank):
     return list(model.parameters())
 
 
+@needs_its_trainer
 def test_hugging_face_goes_on_reducing_gradients_after_it_has_widened_the_weights(job):
     assert_equal(*job.run(takes_master_weights))

@@ -1,9 +1,9 @@
 import functools
-import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 
+import forks
 import pytest
 import torch
 import torch.distributed.nn
@@ -361,8 +361,7 @@ def launch(strategy, raises):
     here = Path(__file__)
     code = f"import sys; sys.path += {[str(here.parent), str(here.parents[1])]}\nfrom {here.stem} import launched\n"
     Path("script.py").write_text(f"{code}if __name__ == '__main__':\n    launched({strategy!r}, {raises})\n")
-    environment = {"MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
-    return subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=120, env=environment)
+    return forks.run("script.py", env={"MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"})
 
 
 def test_under_ddp_spawn_it_is_reported_once_and_the_parent_sees_it():

@@ -1,6 +1,7 @@
 """A loss that raises on one rank, ``join``, and communication hooks that keep state."""
 
 import contextlib
+import inspect
 
 import pytest
 import torch
@@ -15,6 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_nanwatch import LoopWatch, NanWatch, StepSkipper
 from lightning_nanwatch.base.ranks import Ranks
+
+needs_several_calls = pytest.mark.skipif(
+    "preserve_version_counter" not in inspect.getsource(DistributedDataParallel),
+    reason="in this torch a second call of the wrapper breaks a batch norm's backward pass, also in a bare loop",
+)
 
 
 def wrapped(width=12, **options):
@@ -59,6 +65,7 @@ def raising(rank, raises_at, bad, options):
     return results
 
 
+@needs_several_calls
 @pytest.mark.parametrize(
     ("raises_at", "bad", "options"),
     [(0, 0, {}), (0, 1, {}), (1, 0, {}), (1, 2, {"find_unused_parameters": True}), (2, 1, {}), (3, 3, {})],
@@ -107,6 +114,7 @@ def healthy(rank):
     return results
 
 
+@needs_several_calls
 def test_a_healthy_loop_keeps_the_weights_and_buffers_of_every_rank(job):
     for watched, bare in job.run(healthy):
         assert_equal(watched, bare)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed.nn
 import torch.nn.functional as F
 from jobs import assert_equal, own_batches, spread
-from kit import BAD, NAN, Toy, fit, marked_line, put, scalars
+from kit import BAD, IS_THOROUGH, NAN, Toy, fit, marked_line, put, scalars
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
@@ -173,9 +173,16 @@ def spoil_one(rank, fault, **options):
     return watch.incidents, weights(watched), weights(clean)
 
 
-@pytest.mark.parametrize("fault", ["batch", "loss", "gradient"])
-@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "32-true"])
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize(
+    ("stage", "precision", "fault"),
+    [
+        (stage, precision, fault)
+        for stage in range(4)
+        for row, precision in enumerate(["16-mixed", "bf16-mixed", "32-true"])
+        for column, fault in enumerate(["batch", "loss", "gradient"])
+        if IS_THOROUGH or (stage + row + column) % 3 == 0  # a third of them holds every pair of values
+    ],
+)
 def test_a_step_that_is_reported_as_skipped_left_the_weights_alone(job, stage, precision, fault):
     if (stage, precision, fault) == (3, "16-mixed", "gradient"):
         pytest.skip("without a replay, this is the scaler's routine overflow")

@@ -9,12 +9,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from jobs import assert_equal, own_batches, spread, weights_of
-from kit import Toy, events, fit
+from kit import IS_THOROUGH, Toy, events, fit
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_nanwatch import GradNormLogger, NumericsLogger
+
+PLACES = 20 if IS_THOROUGH else 7
 
 
 class Scarce(TorchDispatchMode):
@@ -82,7 +84,7 @@ def failing_everywhere_in_turn(rank, setup, on):
     count = torch.tensor(counting.count)
     torch.distributed.broadcast(count, on)
     runs = []
-    for start, length in [*((start, 1) for start in range(0, count, count // 20 + 1)), (0, 10**6)]:
+    for start, length in [*((start, 1) for start in range(0, count, count // PLACES + 1)), (0, 10**6)]:
         with Scarce(start, length if rank == on else 0), contextlib.redirect_stderr(said := io.StringIO()):
             finished = train(rank, setup, name := f"{start}+{length}")
         runs.append((name, re.findall(r"(.*) failed, and the run goes on", said.getvalue()), weights_of(finished)))

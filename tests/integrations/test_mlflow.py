@@ -1,6 +1,7 @@
 """MLflow's real client, on a local store and against a local server that has stopped answering."""
 
 import http.server
+import inspect
 import json
 import random
 import threading
@@ -40,7 +41,10 @@ class OddlyNamed(Toy):
 
 @pytest.mark.parametrize("synchronous", [True, False])
 def test_no_name_of_a_layer_costs_a_value_of_the_users_or_of_ours(synchronous, tmp_path):
-    logger = MLFlowLogger(tracking_uri=(tmp_path / "store").as_uri(), prefix="run", synchronous=synchronous)
+    options = {"synchronous": synchronous} if "synchronous" in inspect.signature(MLFlowLogger).parameters else {}
+    if not options and not synchronous:
+        pytest.skip("this Lightning logs to MLflow only synchronously")
+    logger = MLFlowLogger(tracking_uri=(tmp_path / "store").as_uri(), prefix="run", **options)
     fit(OddlyNamed(), batches(count=4), NanWatch(), logger=logger, log_every_n_steps=2)
     client = logger.experiment
     client._tracking_client.store.end_async_logging()

@@ -193,11 +193,12 @@ def test_a_page_that_cannot_be_written_costs_one_warning():
     assert Path("nanwatch/summary.json").exists()
 
 
-def test_a_loop_that_is_never_closed_has_its_final_page_when_python_exits():
+def test_a_loop_that_is_never_closed_has_its_verdict_and_its_final_page_when_python_exits():
     code = (
         "import torch; from lightning_nanwatch import LoopWatch; net = torch.nn.Linear(1, 1);"
         "watch = LoopWatch(net, torch.optim.SGD(net.parameters(), 0.1));"
         "[watch.step(lambda x: net(x).sum(), torch.full((1, 1), float(x))) for x in ('1', 'nan', '1')]"
     )
-    subprocess.run([sys.executable, "-c", code], check=True)
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "1 of 3 updates were lost" in done.stderr
     assert "so far" not in Page().text
