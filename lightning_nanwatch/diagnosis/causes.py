@@ -145,10 +145,13 @@ class MatchContext:
         lineages = self.value.lineages
         if self.evidence.empty_reduction is not None:
             emptied_by = next((lineage.emptied_by for lineage in lineages if lineage.emptied_by), None)
-            return emptied_by or (lineages[1] if self.value.kernel.startswith("nll_loss") else None)
+            return emptied_by or (lineages[1] if _is_nll_loss(self.value.kernel) else None)
         if self.value.kernel != "div" or self.is_derivative or self.evidence.arguments != (0, 0) or len(lineages) != 2:
             return None
         total, count = lineages
+        if _is_nll_loss(total.kernel):  # as in transformers, which counts the labels before the step
+            losses = (value for value in self.value.ancestors(_KEEP_ZERO) if _is_nll_loss(value.kernel))
+            return next((loss.lineages[1] for loss in losses), count)
         is_a_count = count.kernel in _COUNTS and (not count.from_weights or len(self.value.operands) == 1)
         return count if is_a_count and total.kernel == "sum" else None
 
@@ -300,7 +303,8 @@ def _empty_reduction(ctx: MatchContext) -> Explanation | None:
     selection, why = ctx.selection(), ctx.evidence.empty_reduction
     if why is None and selection is None:
         return None
-    why = why or "a sum over nothing is divided by a count of 0"
+    is_of_labels = why is None and _is_nll_loss(ctx.value.lineages[0].kernel)
+    why = why or f"a {'summed cross-entropy' if is_of_labels else 'sum over nothing'} is divided by a count of 0"
     advice = "take the sum and divide it by count.clamp_min(1), or leave the term out when there is nothing to reduce"
     if ctx.value.kernel in VARIANCES:
         advice = "pass correction=0, or set drop_last=True if a short last batch is the reason"
@@ -310,6 +314,8 @@ def _empty_reduction(ctx: MatchContext) -> Explanation | None:
         fields = listed(sorted(selection.fields), most=3)
         why += f"; the selection comes from {fields}"
         advice = f"check {fields}. Only if other batches do select something, {advice}"
+    if is_of_labels:
+        advice = "give each batch a label that is not ignored (-100); truncation may have cut the answer off"
     return Explanation("empty_reduction", f"{ctx.op} is {ctx.evidence.worst}: {why}", advice)
 
 
@@ -482,15 +488,15 @@ def _division_by_zero(ctx: MatchContext) -> Explanation | None:
     if ctx.evidence.divides_by_a_number:
         advice = "check the size or the count that this line divides by, and use max(count, 1) if it may be 0"
         return Explanation("division_by_zero", f"{cause}; the denominator is the Python number 0", advice)
-    if arguments == (0, 0) and value.lineages and value.lineages[0].kernel.startswith("nll_loss"):
-        # As in transformers, which counts the labels before the step.
-        advice = "give each batch a label that is not ignored (-100); truncation may have cut the answer off"
-        return Explanation("division_by_zero", f"{cause}: a summed cross-entropy is divided by a count of 0", advice)
     is_an_operand = len(value.operands) == len(value.lineages)  # integers are not among the operands
     name = value.operands[-1].producer.name if value.operands and is_an_operand else None
     if not _is_norm(value) and (source := name or value.lineages and value.lineages[-1].maker):
         cause += f"; the denominator comes from {source}"
     return Explanation("division_by_zero", cause, "add an eps to the denominator, or give it a floor with clamp_min")
+
+
+def _is_nll_loss(kernel: str) -> bool:
+    return kernel.startswith("nll_loss")
 
 
 def _is_norm(value: Value) -> bool:

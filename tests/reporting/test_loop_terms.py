@@ -82,6 +82,7 @@ def test_a_trainers_batch_whose_labels_are_all_ignored_is_told_so_and_not_to_add
     trainer.train()
     (incident,) = watch.incidents
     assert incident.records == (1,)
+    assert (incident.kind, incident.emptied_by) == ("empty_reduction", ('batch["labels"]',))
     assert "a label that is not ignored" in incident.advice
 
 
