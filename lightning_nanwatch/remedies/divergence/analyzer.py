@@ -164,12 +164,13 @@ class DivergenceAnalyzer(Analyzer):
     ) -> Failure | None:
         """A spike is its batch's doing only if it is one with the earlier weights too."""
         first_steps = [stats.step for stats in steps[:3]]
-        for spike in [spike for spike in self.history.spikes if spike.step in first_steps]:
+        spikes = [spike for spike in self.history.spikes if spike.step in first_steps]
+        usual = gradient_norm(failure.replay, weights) if spikes and failure.replay else None
+        for spike in spikes:
             if self.loop.ranks.any(not spike.batches) or self.replayer.obstacle(spike.batches):
                 continue
             replay = self.replayer.of(spike.batches)
             norm = gradient_norm(replay, weights)
-            usual = gradient_norm(failure.replay, weights) if failure.replay else None
             then = [stats.norm for stats in self.history.steps if taken_at <= stats.step < spike.step][:SMOOTHING]
             if norm is None or norm <= JUMP * statistics.median_low(then or [usual or 0.0]):
                 continue
