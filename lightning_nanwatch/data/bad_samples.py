@@ -67,9 +67,10 @@ class HarmfulPatterns:
         self.unproven: Counter[Pattern] = Counter()
         self._passed: set[Pattern] = set()
 
-    def failed_with(self, pattern: Pattern, culprit: Hashable) -> None:
+    def failed_with(self, pattern: Pattern, culprit: Hashable, *, others_hold_it: bool) -> None:
+        """A constant that other samples hold too does not count, but the steps that pass are searched for it."""
         if pattern not in self._passed and pattern not in self.culprits and len(self.unproven) < _MOST_PATTERNS:
-            self.unproven[pattern] += 1
+            self.unproven[pattern] += 0 if others_hold_it and pattern.constant is not None else 1
             if self.unproven[pattern] >= MIN_FAILURES:
                 self.culprits[pattern] = culprit
                 del self.unproven[pattern]

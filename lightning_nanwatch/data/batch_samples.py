@@ -35,7 +35,7 @@ from lightning_nanwatch.data.sample_id import LoaderName, SampleId, SampleSet
 from lightning_nanwatch.data.sample_values import Attributes
 from lightning_nanwatch.data.slicing import part_at, with_part
 from lightning_nanwatch.incident import listed
-from lightning_nanwatch.numerics.value_range import non_finite_kind, number
+from lightning_nanwatch.numerics.value_range import bad_rows, non_finite_kind, number
 
 MOST_COLUMNS = 20
 _FIX = "set id_key to a field of the batch that identifies a sample"
@@ -187,14 +187,35 @@ class LoaderBatch:
         singles = {row: self.alone(batch, row) for row in positions}
         return {row: fingerprint(single) for row, single in singles.items() if single is not None}
 
-    def peaks(self, batch: Any, path: str) -> dict[str, list[float]]:
-        """For each floating-point field, each sample's largest magnitude."""
-        if self.stacked:
-            found = fingerprints.row_peaks(batch, path, self.size).items()
-            return {name: peaks.tolist() for name, peaks in found}
-        singles = [fingerprints.row_peaks(self.alone(batch, position), path) for position in range(self.size or 0)]
-        names = dict.fromkeys(name for single in singles for name in single)
-        return {name: [single[name].max().item() if name in single else 0.0 for single in singles] for name in names}
+    def extreme(self, batch: Any, path: str, usual: Mapping[str, float]) -> dict[int, ExtremeField]:
+        """Most collate_fns keep the order: all samples are fetched again only if those of the extreme rows differ."""
+
+        @functools.cache
+        def alone(position: int) -> Any:
+            return self.alone(batch, position)
+
+        def peaks_of(position: int) -> dict[str, float]:
+            return {name: peaks.max().item() for name, peaks in fingerprints.row_peaks(alone(position), path).items()}
+
+        def extreme_among(peaks: Mapping[str, list[float]]) -> dict[int, tuple[str, float]]:
+            rows = ((row, name) for name in peaks for row in extreme_rows(peaks[name], usual.get(name, 0)))
+            return {row: (name, peaks[name][row]) for row, name in rows}
+
+        size = self.size or 0
+        found = extreme_among(
+            {name: peaks.tolist() for name, peaks in fingerprints.row_peaks(batch, path, size).items()}
+        )
+        if not self.stacked:
+            floats = [tensor for _, tensor in tensors_in(batch, path) if tensor.is_floating_point() and tensor.ndim]
+            has_rows = bool(found) or all(slicing.axes_of_length(tensor, size, (0, 1)) == [0] for tensor in floats)
+            if not has_rows or any(peaks_of(row).get(name) != peak for row, (name, peak) in found.items()):
+                singles = list(map(peaks_of, range(size)))
+                names = dict.fromkeys(name for single in singles for name in single)
+                found = extreme_among({name: [single.get(name, 0.0) for single in singles] for name in names})
+        return {
+            row: ExtremeField(name, sample_values.extreme_columns(alone(row), name, path), peak)
+            for row, (name, peak) in found.items()
+        }
 
     def only(self, kept: Sequence[int]) -> "LoaderBatch":
         indices = self.indices and self.indices.only(self._index_positions(self.indices, kept))
@@ -237,13 +258,8 @@ class LoaderBatch:
                     columns[position].append(column)
                 for position, found in columns.items():
                     yield position, NonFiniteField(name, tuple(found[:MOST_COLUMNS]) if has_columns else ())
-        without_axis = [name for name, axis in axes.items() if axis is None]
-        for position, single in enumerate(self._singles(path) if without_axis else []):
-            for name in without_axis:
-                if name in single and _has_non_finite(own := single[name].to_dense()):
-                    # The last axis is one of columns unless samples are joined or stacked along it.
-                    has_columns = own.ndim > 1 and own.shape[-1] == non_finite[name].shape[-1]
-                    yield position, NonFiniteField(name, _columns(~own.isfinite()) if has_columns else ())
+        if self.indices and (without_axis := {name: non_finite[name] for name, axis in axes.items() if axis is None}):
+            yield from self._non_finite_alone(self.indices, without_axis, path)
 
     def reproducible(self, batch: Any, named: Mapping[int, SampleId]) -> list[int]:
         """A batch that is not stacked was collated again for its replays, which has shown that already."""
@@ -267,15 +283,28 @@ class LoaderBatch:
             return None
         return axes[0]
 
-    def _singles(self, path: str) -> list[dict[str, Tensor]]:
-        """For each position, the tensors of a batch of that sample alone."""
-        if not self.indices:
-            return []
-        singles = _collate_singly(self.indices)
-        return [
-            dict(tensors_in(singles[at], path))
-            for at in self._index_positions(self.indices, range(self.size or 0), singles)
-        ]
+    def _non_finite_alone(
+        self, indices: BatchIndices, fields: Mapping[str, Tensor], path: str
+    ) -> list[tuple[int, NonFiniteField]]:
+        """Each sample is fetched again by itself. If those of the bad rows are bad alike, the others need not be."""
+
+        def among(singles: Mapping[int, Any]) -> Iterator[tuple[int, NonFiniteField]]:
+            for position, single in singles.items():
+                for name, tensor in tensors_in(single, path):
+                    if name in fields and _has_non_finite(own := tensor.to_dense()):
+                        # The last axis is one of columns unless samples are joined or stacked along it.
+                        has_columns = own.ndim > 1 and own.shape[-1] == fields[name].shape[-1]
+                        yield position, NonFiniteField(name, _columns(~own.isfinite()) if has_columns else ())
+
+        if self.id_field is None and all(tensor.shape[:1] == (self.size,) for tensor in fields.values()):
+            bad = {(row, name) for name, tensor in fields.items() for row in bad_rows(tensor)}
+            rows = sorted({row for row, _ in bad})
+            found = list(among(dict(zip(rows, _collate_singly(indices.only(rows)), strict=True))))
+            if {(position, flaw.field) for position, flaw in found} == bad:
+                return found
+        singles = _collate_singly(indices)
+        drawn_at = self._index_positions(indices, range(self.size or 0), singles)
+        return list(among({position: singles[at] for position, at in enumerate(drawn_at)}))
 
     def _index_positions(
         self, indices: BatchIndices, positions: Sequence[int], singles: list[Any] | None = None
@@ -415,16 +444,8 @@ class BatchSamples:
 
     def extreme(self, batch: Any, usual: Mapping[str, float]) -> dict[int, ExtremeField]:
         """The samples that are far larger than the others, and than ``usual`` in that field."""
-
-        def of_part(part: LoaderBatch, share: Any, _: list[int]) -> dict[int, ExtremeField]:
-            path = _path_of(batch, part)
-            return {
-                row: ExtremeField(name, sample_values.extreme_columns(part.alone(share, row), name, path), peaks[row])
-                for name, peaks in part.peaks(share, path).items()
-                for row in extreme_rows(peaks, usual.get(name, 0))
-            }
-
-        return self._by_part(batch, range(self.size or 0), of_part)
+        positions = range(self.size or 0)
+        return self._by_part(batch, positions, lambda part, share, _: part.extreme(share, _path_of(batch, part), usual))
 
     @property
     def dataset_sizes(self) -> list[int]:

@@ -127,15 +127,11 @@ class Diagnoser:
         fault = Fault(Symptom("exception", type(error).__name__), position.step)
         why = self.replayer.obstacle_here(batches) or (_NO_PEERS if self._loop.traits.shards_the_model else None)
         replay = None if why else self.replayer.of(batches)
-        speaks_of_nan = bool(_SPEAKS_OF_NAN.search(str(error)))
-        refusal = None if why or speaks_of_nan else self._usual_refusal(batches, error)
-        if refusal is not None and not suspects_among([named for _, named in _inputs(batches)]):
-            return refusal, True
         without_nan = None if replay is None else sanitized_outcome(replay)
         if replay is not None and without_nan is None and replay.run(looking_for="exception").needs_peers:
             why = _NO_PEERS
         # With harmless numbers a step may raise all the same, as when they do not add up to 1.
-        admits = not self.ranks.has_peers and speaks_of_nan
+        admits = not self.ranks.has_peers and bool(_SPEAKS_OF_NAN.search(str(error)))
         unrepeatable = self.replayer.unrepeatable.why(position.stage) if self.replayer.unrepeatable else None
         if why := why or unrepeatable:
             # A replay without the NaN that differs has got past the exception, to where the step reaches outside.
@@ -156,19 +152,12 @@ class Diagnoser:
             return self._explain_refusal(batches, error)
         return incident, is_cured or admits
 
-    def _usual_refusal(self, batches: Sequence[RecordedBatch], error: Exception) -> Incident | None:
-        """What the last several replays have found, of steps that raised through the same lines on finite values."""
-        signature = _raised_through(error)
-        if self._budget.allows(signature, self.now) or not (usual := self._budget.usual_culprit(signature)):
-            return None
-        return self._repeat(usual, batches, batches[-1].position.blank_incident(self.ranks, type(error).__name__))
-
     def _explain_refusal(self, batches: Sequence[RecordedBatch], error: Exception) -> tuple[Incident | None, bool]:
         """For an exception that no non-finite value is behind."""
         replay, signature = self.replayer.of(batches), _raised_through(error)
         blank = batches[-1].position.blank_incident(self.ranks, type(error).__name__)
-        if usual := self._usual_refusal(batches, error):
-            return usual, True
+        if not self._budget.allows(signature, self.now) and (usual := self._budget.usual_culprit(signature)):
+            return self._repeat(usual, batches, blank), True
         diagnosis = diagnose_refusal(replay, error, blank, self._known)
         if (change := batch_of_one.with_two_samples(replay)) and replay.run(change=change).finite:
             incident = diagnosis.incident if diagnosis else _at_its_line(blank, error)
@@ -249,7 +238,9 @@ class Diagnoser:
         return [(batch_idx, named) for batch_idx, named in found if suspects_among([named], excused)]
 
     def _signature(self, batches: Sequence[RecordedBatch], fault: Fault) -> Hashable:
-        own = frozenset(named.name for named in suspects_among([named for _, named in _inputs(batches)]))
+        # The culprit is the first, so a NaN in a later micro-batch says nothing of it.
+        inputs = _inputs(batches[: min(fault.bad_losses, default=len(batches)) + 1])
+        own = frozenset(named.name for named in suspects_among([named for _, named in inputs]))
         settings = batches[0].position.stage, self._loop.precision.name, tuple(self.replayer.repairs)
         # A retry is rid of its first culprit, so the same symptom has another.
         is_a_retry = self._last_failed is not None and self._last_failed[0] is batches[0].position

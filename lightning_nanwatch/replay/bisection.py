@@ -83,12 +83,10 @@ class StepSamples:
         return self._ask(self.positions, lambda _, recorded, __: recorded.samples.patterns(recorded.copy.batch))
 
     def learn_patterns(self, bad: Positions, incident: Incident) -> None:
-        """Of samples whose fault is their own. A constant that other samples hold too tells nothing."""
+        """Of samples whose fault is their own. The others may yet fail, as a step shows one fault at a time."""
         of_others = {found for at in self.patterns.keys() - set(bad) for found in self.patterns[at]}
         for pattern in [found for at in bad for found in self.patterns.get(at, ())]:
-            self.known.patterns.failed_with(pattern, incident.key)
-            if pattern in of_others:
-                self.known.patterns.passed_with(pattern)
+            self.known.patterns.failed_with(pattern, incident.key, others_hold_it=pattern in of_others)
 
     def preview(self, position: SamplePosition) -> str | None:
         """A few of its values."""

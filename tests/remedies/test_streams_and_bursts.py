@@ -5,9 +5,10 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import NAN, Toy, assert_same, batches, fit, is_finite, put
+from kit import NAN, Toy, assert_same, batches, fit, is_finite, put, trainer
 from learning import Learner, entropy, learn, training_data
 from torch import nn, optim
+from torch.utils.data import DataLoader, default_collate
 
 from lightning_nanwatch import LoopWatch, NanWatch, NonFiniteError, SampleFilter, StepSkipper
 from lightning_nanwatch.replay.budget import SAVED_REPLAYS
@@ -141,3 +142,31 @@ def test_a_burst_may_outlast_an_epoch():
             return (batch[0] * NAN, batch[1]) if 30 <= self.global_step < 50 else batch
 
     assert fit(Delivering(), batches(), NanWatch(), max_epochs=8).global_step == 64
+
+
+def test_two_faults_in_different_micro_batches_are_each_learnt_and_not_taken_for_the_other():
+    data = batches(put(NAN), bad=range(1, 80, 2), count=80)
+    for x, _ in data:
+        x[0] = 0
+    model = Toy(lambda model, x, y: F.mse_loss(model.body(x / x.norm(dim=1, keepdim=True)), y))
+    fit(model, data, watch := NanWatch(), SampleFilter(max_share=0.5), accumulate_grad_batches=2)
+    assert {incident.kind for incident in watch.incidents} == {"bad_data", "division_by_zero"}
+    assert max(incident.count for incident in watch.incidents) <= 12
+
+
+@pytest.mark.parametrize("value", [NAN, -99999.0])
+@pytest.mark.parametrize("reverses", [False, True])
+def test_under_a_collate_fn_that_keeps_the_order_only_the_bad_samples_are_fetched_alone(value, reverses):
+    fetched_alone = set()
+
+    def collate(samples):
+        if len(samples) == 1:
+            fetched_alone.add(samples[0][2])
+        return default_collate([sample[:2] for sample in (samples[::-1] if reverses else samples)])
+
+    x, y = (torch.cat(field) for field in zip(*batches(count=20), strict=True))
+    y[(bad := list(range(1, 120, 12))), 1] = value
+    data = DataLoader(list(zip(x, y, range(120), strict=True)), 6, collate_fn=collate)
+    trainer(watch := NanWatch()).fit(Toy(), data)
+    assert sorted({record for incident in watch.incidents for record in incident.records}) == bad
+    assert (fetched_alone == set(bad)) != reverses
