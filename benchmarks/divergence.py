@@ -65,7 +65,8 @@ def held_out_loss(optimizer, rate, steps, callbacks=(), **options):
 def main(name, steps=1500):
     optimizer, too_high, sweep = OPTIMIZERS[name]
     run = functools.partial(held_out_loss, optimizer, steps=int(steps))
-    rescuers = {"NanWatch()": [], "with on_divergence='rollback'": [Rollback(on_divergence="rollback")]}
+    rescuers = {"NanWatch()": []}
+    rescuers |= {f"with on_divergence={mode!r}": [Rollback(on_divergence=mode)] for mode in ("warn", "rollback")}
     for label, others in rescuers.items():
         loss = run(too_high, callbacks=[watch := NanWatch(), *others])
         print(f"{label}: {loss:.3f}", *(each.action for each in watch.incidents), flush=True)
