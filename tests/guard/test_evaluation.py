@@ -62,6 +62,35 @@ def test_other_values_are_watched_only_if_something_monitors_them(monitored, inc
     assert len(watch.incidents) == incidents
 
 
+@pytest.mark.parametrize(
+    ("name", "beside", "is_watched"),
+    [
+        ("val_mse", "val_acc", True),
+        ("Valid/NLL", "val_acc", True),
+        ("val", "val_acc", True),
+        ("val_mse_class3", "val_acc", False),
+        ("val_mse", "val_loss", False),
+    ],
+)
+def test_a_loss_under_another_name_is_watched_where_nothing_is_called_one(name, beside, is_watched):
+    class Scored(Evaluated):
+        def validation_step(self, batch, batch_idx):
+            self.log_dict({name: self.score(batch), beside: 1.0})
+
+    trainer(watch := NanWatch()).validate(Scored(), loader(batches(negative_label)), verbose=False)
+    assert [(each.op, each.batch_idx) for each in watch.incidents] == [("log", BAD)] * is_watched
+    assert watch.summary.status == ("suspect" if is_watched else "healthy")
+
+
+def test_a_loss_under_another_name_is_watched_at_the_end_of_each_dataloader():
+    class Scored(Toy):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.log("val_mse", 3e38 * dataloader_idx, reduce_fx="sum", batch_size=1)
+
+    trainer(watch := NanWatch()).validate(Scored(), [loader(batches()), loader(batches())], verbose=False)
+    assert watch.summary.reasons == ("In the last validation, val_mse/dataloader_idx_1 was not finite.",)
+
+
 def test_a_logged_metric_is_traced_and_its_result_is_not_changed():
     class Measured(Toy):
         def validation_step(self, batch, batch_idx):

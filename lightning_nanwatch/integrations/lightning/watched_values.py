@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
@@ -26,6 +27,9 @@ from lightning_nanwatch.replay.hooks_and_updates import TracedCall, trace_callab
 MOST_METRICS = 256
 _Computed = dict[int, tuple[Metric, dict[str, Any]]]
 _LISTENING = threading.local()
+_LOSS_WORDS = {"mse", "rmse", "mae", "ce", "bce", "nll", "ppl", "perplexity", "elbo", "err", "error"}
+_STAGE_WORDS = {"val", "valid", "validation", "dev", "eval", "test", "step", "epoch"}
+_Value = TypeVar("_Value")
 
 
 def _monitored_names(trainer: Trainer) -> set[str]:
@@ -36,8 +40,17 @@ def _monitored_names(trainer: Trainer) -> set[str]:
     return {reader.monitor for reader in (*readers, *trainer.lr_scheduler_configs) if reader.monitor}
 
 
-def _is_watched(name: str, monitored: set[str]) -> bool:
-    return "loss" in name.lower() or name in monitored or f"{name}_epoch" in monitored
+def _watched(values: list[tuple[str, _Value]], trainer: Trainer) -> list[tuple[str, _Value]]:
+    """Where nothing is called a loss, a name such as ``val_mse`` stands for it, though ``val_mse_class3`` does not."""
+    monitored, has_loss = _monitored_names(trainer), any("loss" in name.lower() for name, _ in values)
+
+    def is_watched(name: str) -> bool:
+        if "loss" in name.lower() or name in monitored or f"{name}_epoch" in monitored:
+            return True
+        words = re.findall(r"[^\W_]+", name.partition("/dataloader_idx_")[0].lower())
+        return not has_loss and set(words) <= _LOSS_WORDS | _STAGE_WORDS
+
+    return [(name, value) for name, value in values if is_watched(name)]
 
 
 class WatchedValues:
@@ -48,11 +61,24 @@ class WatchedValues:
         self.tensors: list[tuple[str, Tensor]] = []
         self.metrics: set[str] = set()
         """The names under which torchmetrics were logged. Their states stay NaN after the step that made them so."""
-        self._monitored = _monitored_names(trainer)
+        self._trainer = trainer
+        self._logged: list[tuple[str, Tensor | Metric]] = []
 
     def on_logged(self, name: str, value: Tensor | Metric) -> None:
-        if not _is_watched(name, self._monitored):
-            return
+        self._logged.append((name, value))
+
+    def on_returned(self, output: Any) -> None:
+        for name, value in _watched(self._logged, self._trainer):
+            self._add(name, value)
+        if self.kind == "output":
+            self.tensors += tensors_in(output, "prediction")
+        elif isinstance(output, Tensor) and output.numel() == 1:
+            self.tensors.append(("loss", output))
+        elif isinstance(output, Mapping):
+            tensors = [(str(key), value) for key, value in output.items() if isinstance(value, Tensor)]
+            self.tensors += _watched(tensors, self._trainer)
+
+    def _add(self, name: str, value: Tensor | Metric) -> None:
         if isinstance(value, Tensor):
             self.tensors.append((name, value))
             return
@@ -63,19 +89,10 @@ class WatchedValues:
         ]
         self.metrics.add(name)
 
-    def on_returned(self, output: Any) -> None:
-        if self.kind == "output":
-            self.tensors += tensors_in(output, "prediction")
-        elif isinstance(output, Tensor) and output.numel() == 1:
-            self.tensors.append(("loss", output))
-        elif isinstance(output, Mapping):
-            tensors = [(str(key), value) for key, value in output.items() if isinstance(value, Tensor)]
-            self.tensors += [(name, value) for name, value in tensors if _is_watched(name, self._monitored)]
-
 
 def epoch_values(trainer: Trainer) -> list[tuple[str, Tensor]]:
-    monitored, logged = _monitored_names(trainer), internals.logged_in_this_loop(trainer).items()
-    return [(name, value) for name, value in logged if isinstance(value, Tensor) and _is_watched(name, monitored)]
+    logged = internals.logged_in_this_loop(trainer).items()
+    return _watched([(name, value) for name, value in logged if isinstance(value, Tensor)], trainer)
 
 
 class MetricStates:

@@ -163,8 +163,9 @@ class FilterSamples(Policy, Findings):
         count, known = self.state.count, len(self.state.known.ids)
         if not (lost := count - self._count_at_start):
             return []
+        bad = f"{known} {'is' if known == 1 else 'are'} known to be bad"
         return [
-            Finding("note", f"samples were left out of training {counted(count, 'time')}; {known} are known to be bad"),
+            Finding("note", f"samples were left out of training {counted(count, 'time')}; {bad}"),
             Finding("lost", f"{lost / max(self.recent.total * self.loop.ranks.size, lost):.1%} of the samples"),
         ]
 
