@@ -44,19 +44,26 @@ def _has_bad_samples(incident: Incident) -> bool:
     return bool(incident.records or incident.sample_values) and incident.outcome != "repaired"
 
 
+def _places(incidents: Sequence[Incident], most: int) -> str:
+    """A culprit's name has a comma of its own.
+
+    >>> _places([Incident(step=0, module="norm", op="div"), Incident(step=1, tensor="batch[0]")], most=2)
+    'in norm, div and in batch[0]'
+    """
+    return listed(list(dict.fromkeys(f"in {incident.culprit}" for incident in incidents)), most)
+
+
 def _precision(incidents: Sequence[Incident], terms: LoopTerms) -> Iterator[str]:
     if tried := [incident for incident in incidents if incident.finite_in]:
         setting = terms.bfloat16 if all("bfloat16" in incident.finite_in for incident in tried) else terms.float32
-        culprits = listed(list(dict.fromkeys(incident.culprit for incident in tried)), most=2)
-        yield f"set {setting}: in a replay, that removed the fault in {culprits}"
+        yield f"set {setting}: in a replay, that removed the fault {_places(tried, most=2)}"
     yield from _advice([incident for incident in incidents if not incident.finite_in])
 
 
 def _samples(incidents: Sequence[Incident], records_file: str | None) -> Iterator[str]:
     if not incidents:
         return
-    culprits = listed(list(dict.fromkeys(incident.culprit for incident in incidents)), most=_MOST_OF_A_KIND)
-    step = f"fix or remove the bad samples, which fail in {culprits}"
+    step = f"fix or remove the bad samples, which fail {_places(incidents, most=_MOST_OF_A_KIND)}"
     if any(incident.records for incident in incidents):
         step += f". They are listed in {records_file}" if records_file else ". The incidents list them"
         step += ", by id_key or by index in the loader's dataset, which a library may have split or shuffled"
