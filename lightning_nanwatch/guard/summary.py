@@ -138,7 +138,7 @@ class Summarizer:
         summary = RunSummary(checkpoint=checkpoint, is_final=is_final)
         if doubts or incidents or any(finding.kind != "cleared" for finding in findings) or self.reporter.has_news:
             records_file = self.reporter.records_file or self._records_file
-            steps = next_steps(incidents, records_file, self._patch, self.reporter.terms)
+            steps = next_steps(incidents, records_file, self._patch, self.reporter.terms, is_in_doubt=bool(doubts))
             steps += [doubt.advice for doubt in doubts if doubt.advice]
             if doubts and checkpoint:
                 steps.append(f"resume from {checkpoint}, the last checkpoint to trust")

@@ -13,9 +13,12 @@ _MOST_OF_A_KIND = 3
 
 
 def next_steps(
-    incidents: Sequence[Incident], records_file: str | None, patch: PatchFile, terms: LoopTerms
+    incidents: Sequence[Incident], records_file: str | None, patch: PatchFile, terms: LoopTerms, *, is_in_doubt: bool
 ) -> list[str]:
-    """The precision, the learning rate, the samples, the lines to edit, and then the advice of all other incidents."""
+    """The precision, the learning rate, the samples, the lines to edit, and then the advice of all other incidents.
+
+    Where the model ``is_in_doubt``, dropping samples was not enough, so the lines they fail in get their advice too.
+    """
     left = sorted((incident for incident in incidents if incident.kind != "spike"), key=lambda entry: -entry.count)
 
     def take(wanted: list[Incident]) -> list[Incident]:
@@ -23,10 +26,14 @@ def next_steps(
         return wanted
 
     edited = [incident for incident in left if incident.patch or incident.edits]
+    of_precision = take([incident for incident in left if _needs_precision(incident)])
+    divergences = take([incident for incident in left if incident.kind == "divergence"])
+    of_samples = take([incident for incident in left if _has_bad_samples(incident)])
+    left += [incident for incident in of_samples if is_in_doubt and incident.file]
     steps = [
-        *_precision(take([incident for incident in left if _needs_precision(incident)]), terms),
-        *_advice(take([incident for incident in left if incident.kind == "divergence"])),
-        *_samples(take([incident for incident in left if _has_bad_samples(incident)]), records_file),
+        *_precision(of_precision, terms),
+        *_advice(divergences),
+        *_samples(of_samples, records_file),
         *_git_apply([incident for incident in edited if incident.key in patch.fixes], patch),
         *_edits(edited, patch),
         *_advice([incident for incident in left if incident not in edited]),

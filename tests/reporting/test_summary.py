@@ -86,6 +86,18 @@ def test_losing_much_of_a_class_whose_label_is_negative_is_a_reason_for_doubt(sh
     assert "batch[1] is `-1` in 100% of them" in watch.summary.reasons[0]
 
 
+@pytest.mark.parametrize(("every", "status"), [(8, "suspect"), (25, "rescued")])
+def test_the_line_gets_its_advice_too_if_dropping_its_samples_leaves_a_doubt(every, status):
+    x, labels = torch.ones(640, 3), torch.arange(640) % 8
+    x[::every] = 0
+    model = Toy(lambda model, x, labels: model.body(x / x.sum(1, keepdim=True)).square().mean())
+    data = DataLoader(list(zip(x, labels, strict=True)), 32, shuffle=True)
+    trainer(watch := NanWatch(without=["OperatorRepair"])).fit(model, data)
+    samples, *others = watch.summary.next_steps
+    assert (watch.summary.status, "records.csv" in samples) == (status, True)
+    assert any("eps to the denominator" in step for step in others) == (status == "suspect")
+
+
 def test_losing_the_batches_that_have_no_label_is_no_reason_for_doubt():
     x, labels = torch.ones(1600, 3), torch.where(torch.arange(1600) // 4 % 12 == 5, -1, 1)
     model = Toy(lambda model, x, labels: F.cross_entropy(model.body(x), labels, ignore_index=-1))
