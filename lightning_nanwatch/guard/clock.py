@@ -64,6 +64,10 @@ class Backoff:
         self.pause = min(max(2 * self.pause, self.shortest), self.longest)
         self.due_at = now + self.pause
 
+    def postpone_longest(self, now: int) -> None:
+        self.pause = self.longest
+        self.postpone(now)
+
     def shorten(self) -> None:
         """The next pause is the shortest again."""
         self.pause = 0

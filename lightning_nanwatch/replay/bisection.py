@@ -145,12 +145,13 @@ class Trials:
     weights: Mapping[Tensor, Tensor] = field(default_factory=dict)
     highest_norm: float = math.inf
     """A trial also fails by a gradient norm above this."""
-    _count: int = 0
+    most: int = MOST_TRIALS
+    count: int = 0
     _passed: set[frozenset[SamplePosition]] = field(default_factory=set)
 
     @property
     def left(self) -> int:
-        return min(MOST_TRIALS - self._count, self.samples.replay.budget.left)
+        return min(self.most - self.count, self.samples.replay.budget.left)
 
     def fails(self, kept: Positions) -> bool | None:
         """Whether it fails as the step did. ``None`` for any other exception: it cannot take such a batch."""
@@ -195,7 +196,7 @@ class Trials:
         return self.samples.subsets.change(rows), sum(map(len, rows.values()))
 
     def _run(self, kept: Positions) -> Outcome:
-        self._count += 1
+        self.count += 1
         replay, subsets, known = self.samples.replay, self.samples.subsets, self.samples.known
         if (change := self.change(kept)[0]) is None:
             return Outcome(error="such a batch cannot be made")

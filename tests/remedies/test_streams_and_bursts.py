@@ -127,6 +127,22 @@ def test_all_replays_together_keep_to_their_budget():
     assert len(calls) < SAVED_REPLAYS + 100
 
 
+def test_a_formula_that_fails_on_many_good_samples_is_searched_once_and_briefly():
+    """Every row has a NaN at the line, though only a sixth of them use it, so nothing hints at which those are."""
+    calls = []
+
+    def objective(model, x, y):
+        calls.append(1)
+        scores = 1 + x + 0.1 * model.body(x)
+        return torch.cat([scores, -scores], 1).log()[:, 0].square().mean()
+
+    generator = torch.Generator().manual_seed(0)
+    data = [(torch.randn(64, 3, generator=generator), torch.zeros(64, 3)) for _ in range(9)]
+    fit(Toy(objective), data, watch := NanWatch(without=["OperatorRepair"]))
+    assert not watch.incidents[0].records
+    assert len(calls) < 100
+
+
 def test_the_same_row_of_every_ready_made_batch_is_no_sample():
     with pytest.raises(NonFiniteError) as raised:
         fit(Toy(), batches(put(NAN), bad=range(3, 40), count=40), NanWatch())

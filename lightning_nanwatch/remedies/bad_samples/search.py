@@ -25,6 +25,8 @@ RANDOM_WEIGHTS = 6
 """A zero is a sample's own if the sample fails, and the others do not, with so many sets of random weights."""
 LONGEST_PAUSE = 64
 """Each search that finds nothing doubles the number of failures that go unsearched, up to this."""
+TRIALS_FOR_GOOD_SAMPLES = 40
+"""Finding the good samples on which the model fails saves one update, and teaches nothing for the next."""
 TRUSTED_AFTER = 3
 """After a hint has been exactly right so many times running, it is taken as it is, and the retry is the trial."""
 _BY_LOSS, _BY_PATTERN = -1, -2
@@ -174,7 +176,12 @@ class _Search:
         is_whole = incident.phase == "input" and not others and len(hinted) > 2
         if is_whole and all(trials.fails(pair) for pair in (hinted[:2], hinted[-2:])):
             return self.by_inspection()
+        is_of_the_model = not tries_other_weights and len(self.may_be_bad) < len(samples.positions)
+        if is_of_the_model:
+            trials.most = min(trials.most, TRIALS_FOR_GOOD_SAMPLES + len(self.may_be_bad))
         good, bad, subset = bisect_samples(trials, hinted, others, self._is_known, self._learn)
+        if is_of_the_model and trials.count >= trials.most and not failure.is_evaluation:
+            culprit.searches.postpone_longest(culprit.failures)
         culprit.hints.learn(bad)
         if bad:
             # One may have failed at another line. It is named when it fails by itself.
