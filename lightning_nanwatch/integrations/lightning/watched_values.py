@@ -40,17 +40,17 @@ def _monitored_names(trainer: Trainer) -> set[str]:
     return {reader.monitor for reader in (*readers, *trainer.lr_scheduler_configs) if reader.monitor}
 
 
-def _watched(values: list[tuple[str, _Value]], trainer: Trainer) -> list[tuple[str, _Value]]:
-    """Where nothing is called a loss, a name such as ``val_mse`` stands for it, though ``val_mse_class3`` does not."""
-    monitored, has_loss = _monitored_names(trainer), any("loss" in name.lower() for name, _ in values)
+def _stands_for_a_loss(name: str) -> bool:
+    """``val_mse`` does, and ``val_mse_class3`` does not."""
+    words = re.findall(r"[^\W_]+", name.partition("/dataloader_idx_")[0].lower())
+    return set(words) <= _LOSS_WORDS | _STAGE_WORDS
 
-    def is_watched(name: str) -> bool:
-        if "loss" in name.lower() or name in monitored or f"{name}_epoch" in monitored:
-            return True
-        words = re.findall(r"[^\W_]+", name.partition("/dataloader_idx_")[0].lower())
-        return not has_loss and set(words) <= _LOSS_WORDS | _STAGE_WORDS
 
-    return [(name, value) for name, value in values if is_watched(name)]
+def _watched(values: list[tuple[str, _Value]], monitored: set[str]) -> list[tuple[str, _Value]]:
+    """The monitored values, and those called a loss or, if there are none, those whose name stands for one."""
+    losses = {name for name, _ in values if "loss" in name.lower()}
+    names = monitored | (losses or {name for name, _ in values if _stands_for_a_loss(name)})
+    return [(name, value) for name, value in values if name in names or f"{name}_epoch" in monitored]
 
 
 class WatchedValues:
@@ -61,14 +61,14 @@ class WatchedValues:
         self.tensors: list[tuple[str, Tensor]] = []
         self.metrics: set[str] = set()
         """The names under which torchmetrics were logged. Their states stay NaN after the step that made them so."""
-        self._trainer = trainer
+        self._monitored = _monitored_names(trainer)
         self._logged: list[tuple[str, Tensor | Metric]] = []
 
     def on_logged(self, name: str, value: Tensor | Metric) -> None:
         self._logged.append((name, value))
 
     def on_returned(self, output: Any) -> None:
-        for name, value in _watched(self._logged, self._trainer):
+        for name, value in _watched(self._logged, self._monitored):
             self._add(name, value)
         if self.kind == "output":
             self.tensors += tensors_in(output, "prediction")
@@ -76,7 +76,7 @@ class WatchedValues:
             self.tensors.append(("loss", output))
         elif isinstance(output, Mapping):
             tensors = [(str(key), value) for key, value in output.items() if isinstance(value, Tensor)]
-            self.tensors += _watched(tensors, self._trainer)
+            self.tensors += _watched(tensors, self._monitored)
 
     def _add(self, name: str, value: Tensor | Metric) -> None:
         if isinstance(value, Tensor):
@@ -92,7 +92,7 @@ class WatchedValues:
 
 def epoch_values(trainer: Trainer) -> list[tuple[str, Tensor]]:
     logged = internals.logged_in_this_loop(trainer).items()
-    return _watched([(name, value) for name, value in logged if isinstance(value, Tensor)], trainer)
+    return _watched([(name, value) for name, value in logged if isinstance(value, Tensor)], _monitored_names(trainer))
 
 
 class MetricStates:
